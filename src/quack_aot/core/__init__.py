@@ -1,0 +1,1 @@
+"""What the generator and the run time share. Nothing here imports torch or the launcher."""

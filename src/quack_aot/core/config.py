@@ -1,0 +1,135 @@
+"""What is tuned about a GEMM, and its one-word spelling in tables and kernel names."""
+
+import enum
+import functools
+import re
+from dataclasses import dataclass, replace
+
+FAMILIES = ("persistent", "split", "gemv")
+MAX_CLUSTER_BLOCKS = 8
+
+
+class SplitKMode(enum.IntEnum):
+    """How the parts of a split K are summed when they do not fit one cluster."""
+
+    SERIAL = 0
+    """The last block to finish sums them in order: the same bits on every run."""
+    PARALLEL = 1
+    """They are added atomically, in arrival order."""
+    SEPARATE = 2
+    """They are stored, and a second kernel sums them in order."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GemmConfig:
+    """One way to run a GEMM.
+
+    The fields up to `swap_ab` are compiled into a kernel; the rest are launch arguments, so any
+    baked kernel takes any value of them. Where None is allowed it means "choose for me".
+    """
+
+    family: str | None = None
+    """`persistent`, `split` (one tile's share of K a block) or `gemv`."""
+    tile_m: int = 128
+    tile_n: int = 256
+    tile_k: int | None = None
+    cluster_m: int = 1
+    cluster_n: int = 1
+    stages: int | None = None
+    pingpong: bool = False
+    swap_ab: bool = False
+    """Compute the transposed product: `tile_m` and `cluster_m` then count along N."""
+
+    split_k: int = 1
+    """The number of parts that K is cut into."""
+    cluster_k: int | None = None
+    """How many of the parts share a cluster (`split` family). It divides `split_k`."""
+    split_tail: bool = False
+    """Cut only the tiles of the last, partial wave (`persistent` family)."""
+    is_dynamic_persistent: bool = False
+    """Blocks draw tiles from a counter, not by their index (`persistent` family)."""
+    raster_order: str | None = None
+    """`m` or `n`: the direction in which consecutive tiles lie."""
+    raster_group: int | None = None
+    """How many clusters go that way before the next row or column starts."""
+
+    def __post_init__(self) -> None:
+        optional = ("tile_k", "stages", "cluster_k", "raster_group")
+        for name in ("tile_m", "tile_n", "cluster_m", "cluster_n", "split_k", *optional):
+            value = getattr(self, name)
+            if not (type(value) is int and value > 0) and not (value is None and name in optional):
+                raise ValueError(f"GemmConfig.{name} must be a positive int, got {value!r}")
+        for name, allowed in (("family", FAMILIES), ("raster_order", ("m", "n"))):
+            if (value := getattr(self, name)) not in (None, *allowed):
+                raise ValueError(f"GemmConfig.{name} must be one of {allowed}, got {value!r}")
+        if self.cluster_k and self.split_k % self.cluster_k:
+            raise ValueError(
+                f"GemmConfig.cluster_k={self.cluster_k} must divide split_k={self.split_k}"
+            )
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The rows and columns of the output that one cluster covers."""
+        extent = self.tile_m * self.cluster_m, self.tile_n * self.cluster_n
+        return extent[::-1] if self.swap_ab else extent
+
+    def compiled(self) -> "GemmConfig":
+        """This config without its launch arguments."""
+        return parse_config(str(self).partition("+")[0])
+
+    def on(self, baked: "GemmConfig") -> "GemmConfig | None":
+        """This config with its open fields taken from `baked`, or None if it is another kernel."""
+        filled = replace(
+            self,
+            family=self.family or baked.family,
+            tile_k=self.tile_k or baked.tile_k,
+            stages=self.stages or baked.stages,
+        )
+        return filled if filled.compiled() == baked else None
+
+    @staticmethod
+    def parse(text: str) -> "GemmConfig":
+        """The config that prints as `text`, such as `persistent_128x256x64_c2x1_s4+k2+tail`."""
+        return parse_config(text)
+
+    def __str__(self) -> str:
+        raster = self.raster_order or self.raster_group
+        return "".join(
+            (
+                f"{self.family}_" if self.family else "",
+                f"{self.tile_m}x{self.tile_n}",
+                f"x{self.tile_k}" if self.tile_k else "",
+                f"_c{self.cluster_m}x{self.cluster_n}",
+                f"_s{self.stages}" if self.stages else "",
+                "_pingpong" if self.pingpong else "",
+                "_swap" if self.swap_ab else "",
+                f"+k{self.split_k}" if self.split_k > 1 else "",
+                f"+ck{self.cluster_k}" if self.cluster_k else "",
+                "+tail" if self.split_tail else "",
+                "+dynamic" if self.is_dynamic_persistent else "",
+                f"+r{self.raster_order or ''}{self.raster_group or ''}" if raster else "",
+            )
+        )
+
+
+_SPELLING = re.compile(
+    r"(?:(?P<family>[a-z]+)_)?(?P<tile_m>\d+)x(?P<tile_n>\d+)(?:x(?P<tile_k>\d+))?"
+    r"(?:_c(?P<cluster_m>\d+)x(?P<cluster_n>\d+))?(?:_s(?P<stages>\d+))?"
+    r"(?P<pingpong>_pingpong)?(?P<swap_ab>_swap)?"
+    r"(?:\+k(?P<split_k>\d+))?(?:\+ck(?P<cluster_k>\d+))?(?P<split_tail>\+tail)?"
+    r"(?P<is_dynamic_persistent>\+dynamic)?(?:\+r(?P<raster_order>[mn])?(?P<raster_group>\d+)?)?"
+)
+
+
+@functools.lru_cache(maxsize=8192)
+def parse_config(text: str) -> GemmConfig:
+    """The inverse of `str(config)`."""
+    match = _SPELLING.fullmatch(text)
+    if match is None:
+        raise ValueError(f"{text!r} is not a config; one is persistent_128x256x64_c2x1_s4")
+    fields = {
+        name: int(word) if word.isdigit() else word if word.isalpha() else True
+        for name, word in match.groupdict().items()
+        if word
+    }
+    return GemmConfig(**fields)  # type: ignore[arg-type]

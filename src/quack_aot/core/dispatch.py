@@ -1,0 +1,126 @@
+"""Choosing a kernel: a pure function of the pack, the GPU and the problem."""
+
+import functools
+import warnings
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from .config import GemmConfig, parse_config
+from .cost import Array, Model, Options, splits
+from .errors import PackError
+from .gpu import Gpu
+from .pack import Kernel, Pack
+from .problem import GemmProblem, kernel_name, parse_kernel_name
+
+
+class Choice(NamedTuple):
+    kernel: Kernel
+    config: GemmConfig
+    reason: str
+
+
+class Menu(NamedTuple):
+    """Every way to run one dtype and layout."""
+
+    choices: list[Choice]
+    model: Model
+    needs_whole_k: Array
+    """Infinite for kernels that assume K is a multiple of 8."""
+
+
+class Dispatcher:
+    def __init__(self, pack: Pack, gpu: Gpu) -> None:
+        self.pack = pack
+        self.table = pack.nearest_table(gpu)
+        own = self.table and (self.table.gpu.name, self.table.gpu.sms) == (gpu.name, gpu.sms)
+        self.own_table = bool(own)
+        # Cards of one model differ in which SMs are fused off, and so in how many clusters they
+        # hold. The table's record makes them all choose alike, and so give the same bits.
+        self.gpu = self.table.gpu if self.table and own else gpu
+        self.menu = functools.lru_cache(maxsize=64)(self._menu)
+        self.baked = functools.cache(self._baked)
+
+    def choose(
+        self, problem: GemmProblem, config: GemmConfig | None = None, split_k: int | None = None
+    ) -> Choice:
+        """The caller's config, else a pin, else the least time under the cost model."""
+        if config is not None and (forced := self._forced(problem, config, split_k)):
+            return forced
+        if split_k is None and (pinned := self._pinned(problem)):
+            return pinned
+        choices, times = self._price(problem, split_k)
+        return choices[times.argmin()]
+
+    def ranking(self, problem: GemmProblem, split_k: int | None = None) -> list[tuple[Choice, float]]:
+        """Every legal choice with its predicted microseconds, fastest first."""
+        choices, times = self._price(problem, split_k)
+        return [(choices[i], float(times[i])) for i in times.argsort(kind="stable") if times[i] < np.inf]
+
+    def predict_us(self, problem: GemmProblem, choice: Choice) -> float | None:
+        """None for a kernel that only another GPU's table has."""
+        if self.table is None or choice.kernel.name not in self.table.kernels:
+            return None
+        return float(self._model([choice]).time_us(*problem[:4], problem.plain_store)[0])
+
+    def _price(self, problem: GemmProblem, split_k: int | None) -> tuple[list[Choice], Array]:
+        m, n, k, batch, dtype, layout, plain_store = problem
+        menu = self.menu(dtype, layout, split_k)
+        times = menu.model.time_us(m, n, k, batch, plain_store)
+        return menu.choices, times + menu.needs_whole_k if k % 8 else times
+
+    def _baked(self, dtype: str, layout: str) -> dict[GemmConfig, Kernel]:
+        prefix = kernel_name(dtype, layout, "")
+        kernels = (kernel for name, kernel in self.pack.kernels.items() if name.startswith(prefix))
+        return {parse_kernel_name(kernel.name)[2]: kernel for kernel in kernels}
+
+    def _menu(self, dtype: str, layout: str, split_k: int | None) -> Menu:
+        choices = []
+        for config, kernel in self.baked(dtype, layout).items():
+            if self.table is None or kernel.name not in self.table.kernels:
+                continue
+            if split_k is None:
+                choices += [Choice(kernel, x, "cost model") for x in splits(config)]
+            elif split_k == 1 or config.family != "gemv":
+                choices.append(Choice(kernel, replace(config, split_k=split_k), "cost model"))
+        if not choices:
+            raise PackError(f"{self.pack.folder} has no table for {dtype} {layout} GEMMs")
+        picky = [np.inf if "k_multiple" in x.kernel.facts else 0.0 for x in choices]
+        return Menu(choices, self._model(choices), np.array(picky))
+
+    def _model(self, choices: list[Choice]) -> Model:
+        assert self.table is not None
+        options = Options.of(self.gpu, [(x.config, x.kernel.blocks_per_sm) for x in choices])
+        return Model(options, [self.table.kernels[x.kernel.name] for x in choices])
+
+    def _pinned(self, problem: GemmProblem) -> Choice | None:
+        if self.table is None or not self.own_table:
+            return None
+        for low, high, text in self.table.pins.get(str(GemmProblem(0, *problem[1:])), ()):
+            if low <= problem.m <= high:
+                kernel = self.pack.kernels[kernel_name(problem.dtype, problem.layout, text)]
+                return Choice(kernel, parse_config(text), f"pinned for M of {low} to {high}")
+        return None
+
+    def _forced(self, problem: GemmProblem, config: GemmConfig, split_k: int | None) -> Choice | None:
+        if split_k is not None and split_k != config.split_k:
+            config = replace(config, split_k=split_k, cluster_k=None)
+        baked = self.baked(problem.dtype, problem.layout)
+        if kernel := baked.get(config.compiled()):
+            return Choice(kernel, config, "forced by config=")
+        for candidate, kernel in baked.items():
+            if filled := config.on(candidate):
+                return Choice(kernel, filled, "forced by config=")
+        retired = [name for slug in self.pack.gpus for name in self.pack.table(slug).retired]
+        for name in retired:
+            if name.startswith(kernel_name(problem.dtype, problem.layout, "")) and config.on(
+                parse_kernel_name(name)[2]
+            ):
+                message = f"config {config} is no longer baked; running the table's choice"
+                warnings.warn(message, stacklevel=2)
+                return None
+        raise ValueError(
+            f"config {config} is not baked for {problem.dtype} {problem.layout}. These are; "
+            f"GemmConfig.parse reads them:\n  " + "\n  ".join(map(str, baked))
+        )

@@ -1,0 +1,54 @@
+"""A GPU model's dispatch table: `tables/<gpu>/table.json`, which a pack carries unchanged."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from .errors import PackError
+from .gpu import Gpu
+
+TABLE_FORMAT = 1
+SHORT_HASH = 16
+"""Hex digits of a cubin's SHA-256 that tables keep."""
+
+
+@dataclass(frozen=True)
+class Table:
+    gpu: Gpu
+    kernels: dict[str, dict[str, float]]
+    """The kernels that dispatch chooses from, each with its coefficients in the cost model."""
+    pins: dict[str, list[tuple[int, int, str]]] = field(default_factory=dict)
+    """For a problem with its M set to 0: (lowest M, highest M, config) where the model lost."""
+    verified: dict[str, str] = field(default_factory=dict)
+    """The short hash of each kernel's cubin that passed its checks on this GPU."""
+    retired: list[str] = field(default_factory=list)
+    """Kernels that an earlier table had. A `config=` that names one warns, and still runs."""
+    source: str = "measured"
+
+    def to_json(self) -> bytes:
+        """One line a kernel, pin or hash, so that a retune can be read as a diff."""
+        fields = {"format": TABLE_FORMAT, **asdict(self)}
+        return ("{\n" + ",\n".join(_section(*item) for item in fields.items()) + "\n}\n").encode()
+
+    @classmethod
+    def from_json(cls, data: bytes, path: object) -> "Table":
+        try:
+            fields = json.loads(data)
+            check_format(fields.pop("format"), TABLE_FORMAT, path)
+            return cls(**{**fields, "gpu": Gpu.from_json(fields["gpu"])})
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise PackError(f"{path} is damaged: {error!r}") from error
+
+
+def check_format(found: int, known: int, path: object) -> None:
+    if found > known:
+        raise PackError(
+            f"{path} has format {found}, and this release reads up to {known}: upgrade quack_aot"
+        )
+
+
+def _section(name: str, value: Any) -> str:
+    if value and isinstance(value, dict):
+        lines = ",\n".join(f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in sorted(value.items()))
+        return f' "{name}": {{\n{lines}\n }}'
+    return f' "{name}": ' + json.dumps(value, indent=2)

@@ -1,0 +1,1 @@
+"""CuTe DSL sources: a folder a family, and the parts that they share."""

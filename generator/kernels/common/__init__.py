@@ -1,0 +1,1 @@
+"""Parts that do not depend on how a kernel multiplies."""

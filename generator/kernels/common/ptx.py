@@ -1,0 +1,106 @@
+"""Single PTX instructions on plain addresses: Int32 for shared memory, Int64 for global."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import cutlass.cute as cute
+from cutlass import AddressSpace, Boolean, Float32, Int32, Int64
+from cutlass._mlir import ir
+from cutlass._mlir.dialects import llvm
+
+_CONSTRAINT = {Int32: "r", Int64: "l", Float32: "f"}
+
+
+def asm(text: str, *inputs: Any, out: Sequence[Any] = (), pure: bool = False) -> list[Any]:
+    """Inline PTX. `$0`, `$1`, ... are the outputs, then the inputs."""
+    constraints = [f"=&{_CONSTRAINT[kind]}" for kind in out]
+    constraints += [_CONSTRAINT[type(x)] for x in inputs]
+    types = [kind.mlir_type for kind in out]
+    several = len(out) > 1
+    result = llvm.inline_asm(
+        llvm.StructType.get_literal(types) if several else types[0] if out else None,
+        [x.ir_value() for x in inputs],
+        text,
+        ",".join(constraints if pure else [*constraints, "~{memory}"]),
+        has_side_effects=not pure,
+    )
+    if not several:
+        return [kind(result) for kind in out]
+    return [
+        kind(llvm.extractvalue(kind.mlir_type, result, ir.DenseI64ArrayAttr.get([i])))
+        for i, kind in enumerate(out)
+    ]
+
+
+def _operands(first: int, count: int) -> str:
+    names = ", ".join(f"${first + i}" for i in range(count))
+    return f"{{{names}}}" if count > 1 else names
+
+
+def load(opcode: str, address: Any, kind: Any, count: int = 1, when: Any = True) -> list[Any]:
+    """`count` registers from `address`, or zeros where `when` is false."""
+    vector = f".v{count}" if count > 1 else ""
+    space, _, width = opcode.rpartition(".")
+    text = f"{space}{vector}.{width} {_operands(0, count)}, [${count}];"
+    if when is True:
+        return asm(text, address, out=[kind] * count)
+    zeros = " ".join(f"mov.b32 ${i}, 0;" for i in range(count))
+    guarded = f"{{ .reg .pred p; setp.ne.s32 p, ${count + 1}, 0; {zeros} @p {text} }}"
+    return asm(guarded, address, Int32(Boolean(when)), out=[kind] * count)
+
+
+def store(opcode: str, address: Any, values: Sequence[Any], when: Any = True) -> None:
+    """Write (or, with a `red` opcode, add) `values` to `address` where `when` is true."""
+    count = len(values)
+    vector = f".v{count}" if count > 1 else ""
+    space, _, width = opcode.rpartition(".")
+    text = f"{space}{vector}.{width} [$0], {_operands(1, count)};"
+    if when is True:
+        asm(text, address, *values)
+    else:
+        guarded = f"{{ .reg .pred p; setp.ne.s32 p, ${count + 1}, 0; @p {text} }}"
+        asm(guarded, address, *values, Int32(Boolean(when)))
+
+
+def pack(dtype: str, low: Float32, high: Float32) -> Int32:
+    """Two floats rounded to `dtype`, in one register."""
+    kind = {"bf16": "bf16x2", "fp16": "f16x2"}[dtype]
+    return asm(f"cvt.rn.{kind}.f32 $0, $1, $2;", high, low, out=[Int32], pure=True)[0]
+
+
+def widen(dtype: str, bits: Int32) -> Float32:
+    """The low half of `bits`, read as `dtype`."""
+    kind = {"bf16": "bf16", "fp16": "f16"}[dtype]
+    text = f"{{ .reg .b16 low, high; mov.b32 {{low, high}}, $1; cvt.f32.{kind} $0, low; }}"
+    return asm(text, bits, out=[Float32], pure=True)[0]
+
+
+def shared(address: Int32, kind: Any = Int64) -> cute.Pointer:
+    """A shared-memory address as a pointer, for the DSL's own operations."""
+    return cute.make_ptr(kind, address, AddressSpace.smem, assumed_align=8)
+
+
+def shared_base() -> Int32:
+    """The start of the block's dynamic shared memory."""
+    return Int32(cute.arch.get_dyn_smem(Int32, alignment=1024).toint())
+
+
+def in_block(address: Int32, rank: Int32) -> Int32:
+    """The same shared-memory address in block `rank` of the cluster."""
+    return asm("mapa.shared::cluster.u32 $0, $1, $2;", address, rank, out=[Int32], pure=True)[0]
+
+
+def warp_index() -> Int32:
+    return cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] >> 5) & 31
+
+
+def divide(dividend: Int32, divisor: Int32) -> tuple[Int32, Int32]:
+    """Quotient and remainder of numbers that are not negative."""
+    quotient = asm("div.u32 $0, $1, $2;", dividend, divisor, out=[Int32], pure=True)[0]
+    return quotient, dividend - quotient * divisor
+
+
+def keep(*params: Any) -> None:
+    """Mention a kernel's parameters. The compiler would drop from its list any that are unused."""
+    addresses = [Int64(x.get_ptr().toint()) for x in params if hasattr(x, "get_ptr")]
+    asm("", *addresses, *(x for x in params if type(x) in _CONSTRAINT))

@@ -1,0 +1,1 @@
+"""Hopper's GEMMs: TMA loads and WGMMA."""

@@ -1,0 +1,136 @@
+"""The persistent kernel's scheduler: one warp a cluster hands out jobs through mailboxes.
+
+There is one mailbox a team of consumers, and jobs go to the teams in turn. The loader reads all.
+
+    barrier     waited on by                  signalled by
+    posted[t]   the loader and team t         the scheduler, and the job's bytes if from afar
+    taken[t]    the scheduler (in block 0)    the loader and each warp of team t, in every block
+
+A job of no steps tells its readers to stop.
+"""
+
+from typing import Any, NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Constexpr, Int32
+
+from ...spaces.sm90 import Geometry
+from ..common import ptx
+from ..common.raster import choose, k_range, locate
+from .ring import RING_BARRIER_BYTES, Slab
+
+JOB_BYTES = 32
+WHOLE = -1
+
+
+class Job(NamedTuple):
+    slab: Slab
+    part: Int32
+    slot: Int32
+    """Which of the split tiles this is, counting each block's; or WHOLE."""
+
+
+def teams(g: Geometry) -> int:
+    return g.consumers // g.team
+
+
+def mailbox(g: Geometry, team: Any) -> Int32:
+    return ptx.shared_base() + g.barriers_offset + RING_BARRIER_BYTES + 64 * team
+
+
+def posted(g: Geometry, team: Any) -> Int32:
+    return mailbox(g, team) + JOB_BYTES
+
+
+def taken(g: Geometry, team: Any) -> Int32:
+    return posted(g, team) + 8
+
+
+def turn(g: Geometry, team: Any) -> cute.Pointer:
+    """Ping-pong: signalled by each warp of the other team, once it has issued a job's WGMMAs."""
+    return ptx.shared(posted(g, team) + 16)
+
+
+@cute.jit
+def initialise(g: Constexpr) -> None:
+    """Run by one warp, before the barrier that starts the block."""
+    with cute.arch.elect_one():
+        for team in cutlass.range_constexpr(teams(g)):
+            cute.arch.mbarrier_init(ptx.shared(posted(g, team)), 1)
+            cute.arch.mbarrier_init(ptx.shared(taken(g, team)), (4 * g.team + 1) * g.multicast)
+            cute.arch.mbarrier_init(turn(g, team), 4)
+
+
+@cute.jit
+def describe(g: Constexpr, args: Any, index: Int32, rank: Int32, position: Int32) -> Job:
+    """Job `index` for block `rank`: first the whole tiles, then the others, part by part."""
+    tile, part, slot, first, steps = index, Int32(0), Int32(WHOLE), Int32(0), args.steps
+    if index >= args.work:
+        tile, steps = Int32(0), Int32(0)
+    elif index >= args.whole_tiles:
+        part, split = ptx.divide(index - args.whole_tiles, args.tiles - args.whole_tiles)
+        tile, slot = args.whole_tiles + split, split * g.multicast + rank
+        first, steps = k_range(args, part)
+    batch, a_row, b_row = locate(g.config, args, tile, rank)
+    return Job(Slab(batch, a_row, b_row, first, steps, position), part, slot)
+
+
+def post(g: Geometry, team: Int32, job: Job, rank: Int32) -> None:
+    words = [*job.slab, job.part, job.slot]
+    if g.multicast == 1:
+        ptx.store("st.shared.b32", mailbox(g, team), words[:4])
+        ptx.store("st.shared.b32", mailbox(g, team) + 16, words[4:])
+        cute.arch.mbarrier_arrive(ptx.shared(posted(g, team)))
+        return
+    box, barrier = ptx.in_block(mailbox(g, team), rank), ptx.in_block(posted(g, team), rank)
+    ptx.asm(f"mbarrier.arrive.expect_tx.shared::cluster.b64 _, [$0], {JOB_BYTES};", barrier)
+    send = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
+    for half in (0, 1):
+        four = words[4 * half : 4 * half + 4]
+        ptx.asm(f"{send} [$0], {{$2, $3, $4, $5}}, [$1];", box + 16 * half, barrier, *four)
+
+
+@cute.jit
+def run(g: Constexpr, args: Any) -> None:
+    """Post jobs until every team has been told to stop. Lane r serves block r."""
+    lane = cute.arch.lane_idx()
+    clusters = cute.arch.grid_dim()[0] // g.multicast
+    index = cute.arch.block_idx()[0] // g.multicast - clusters
+    count, stopped, position = Int32(0), Int32(0), Int32(0)
+    if args.ticket != 0:
+        cute.arch.griddepcontrol_wait()
+    while stopped < teams(g):
+        team = count % teams(g)
+        cute.arch.mbarrier_wait(ptx.shared(taken(g, team)), (count // teams(g) & 1) ^ 1)
+        index += clusters
+        if args.ticket != 0:
+            if lane == 0:
+                draw = "atom.relaxed.gpu.global.add.s32 $0, [$1], 1;"
+                index = ptx.asm(draw, args.ticket, out=[Int32])[0]
+            index = cute.arch.shuffle_sync(index, 0)
+        job = describe(g, args, index, lane, position)
+        if lane < g.multicast:
+            post(g, team, job, lane)
+        cute.arch.sync_warp()
+        position = (position + job.slab.steps) % (2 * g.stages)
+        stopped += choose(job.slab.steps == 0, 1, 0)
+        count += 1
+
+
+@cute.jit
+def receive(g: Constexpr, count: Int32) -> Job:
+    """Wait for this block's job number `count`. The whole warp calls this."""
+    team = count % teams(g)
+    cute.arch.mbarrier_wait(ptx.shared(posted(g, team)), count // teams(g) & 1)
+    words = ptx.load("ld.shared.b32", mailbox(g, team), Int32, 4)
+    words = words + ptx.load("ld.shared.b32", mailbox(g, team) + 16, Int32, 4)
+    words = [cute.arch.make_warp_uniform(word) for word in words]
+    cute.arch.sync_warp()
+    # Nothing follows a stop. Testing a word of each load holds the signal until both have landed.
+    if (cute.arch.lane_idx() == 0) & (words[3] | words[4] != 0):
+        if cutlass.const_expr(g.multicast == 1):
+            cute.arch.mbarrier_arrive(ptx.shared(taken(g, team)))
+        else:
+            cute.arch.mbarrier_arrive(ptx.shared(taken(g, team)), Int32(0))
+    return Job(Slab(*words[:6]), *words[6:])

@@ -1,0 +1,132 @@
+"""The persistent kernel's epilogue. Each warp stores its own rows, so it needs no barrier.
+
+A warp holds bands of 16 rows (see `ring.multiply`). An aligned 16-bit result goes through
+`stmatrix` and TMA. Anything else is transposed through shared memory in fp32, so that a warp
+reads C and writes the output 32 neighbouring columns at a time, under a predicate.
+"""
+
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Constexpr, Float32, Int32
+from cutlass.experimental import primitives as prims
+
+from ...spaces.sm90 import STORE_BUFFER_BYTES, STORE_COLUMNS, Geometry
+from ..common import output, ptx
+from ..common.output import Place, Scales
+
+
+def bands(g: Geometry) -> int:
+    return g.a.rows // (64 * g.team)
+
+
+def buffer(g: Geometry, index: int) -> Int32:
+    slot = ptx.warp_index() * g.store_buffers + index % g.store_buffers
+    return ptx.shared_base() + g.ring_bytes + slot * STORE_BUFFER_BYTES
+
+
+@cute.jit
+def load_bias(g: Constexpr, args: Any, batch: Int32, col: Int32) -> cute.Tensor:
+    """The tile's bias, spread over the warp: lane l holds columns l, l + 32, ..."""
+    bits = cute.make_rmem_tensor(-(-g.b.rows // 32), Int32)
+    bits.fill(0)
+    if args.bias != 0:
+        for i in cutlass.range_constexpr(cute.size(bits)):
+            bits[i] = output.load_bias(args, batch, col + 32 * i + cute.arch.lane_idx())
+    return bits
+
+
+def scale_and_shift(g: Geometry, args: Any, acc: cute.Tensor, alpha: Float32, bits: Any) -> None:
+    bias = [output.bias_value(g.dtype, args, bits[i]) for i in range(cute.size(bits))]
+    first = 2 * (cute.arch.lane_idx() % 4)
+    for col in range(0, g.b.rows, 8):
+        for odd in (0, 1):
+            shift = cute.arch.shuffle_sync(bias[col // 32], first + (col % 32 + odd))
+            for band in range(bands(g)):
+                for lower in (0, 2):
+                    i = (band * g.b.rows + col) // 2 + lower + odd
+                    acc[i] = alpha * acc[i] + shift
+
+
+def stage_packed(g: Geometry, acc: cute.Tensor, first: int, width: int, start: Int32) -> None:
+    """Round 16 x `width` values into a buffer: swizzled if 64 wide, else plain rows."""
+    lane = cute.arch.lane_idx()
+    row, right = lane % 16, lane // 16
+    for block in range(width // 16):
+        unit = 2 * block + right
+        if width == STORE_COLUMNS:
+            unit ^= row % 8
+        i = first + 8 * block
+        words = [ptx.pack(g.dtype, acc[i + j], acc[i + j + 1]) for j in (0, 2, 4, 6)]
+        address = start + 2 * width * row + 16 * unit
+        prims.stmatrix(ptx.shared(address).llvm_ptr, words, prims.MMALayout.ROW)
+
+
+@cute.jit
+def store_by_tma(g: Constexpr, d: Any, d_edge: Any, acc: cute.Tensor, at: Place) -> None:
+    per_band = -(-g.b.rows // STORE_COLUMNS)
+    for chunk in cutlass.range_constexpr(bands(g) * per_band):
+        band, col = chunk // per_band, chunk % per_band * STORE_COLUMNS
+        width = min(STORE_COLUMNS, g.b.rows - col)
+        if cutlass.const_expr(chunk == 0 or chunk >= g.store_buffers):
+            pending = 0 if cutlass.const_expr(chunk == 0) else g.store_buffers - 1
+            cute.arch.cp_async_bulk_wait_group(pending, read=True)
+            cute.arch.sync_warp()
+        stage_packed(g, acc, (band * g.b.rows + col) // 2, width, buffer(g, chunk))
+        cute.arch.fence_proxy("async.shared", space="cta")
+        cute.arch.sync_warp()
+        target = (d if cutlass.const_expr(width == STORE_COLUMNS) else d_edge).get_ptr()
+        source = ptx.shared(buffer(g, chunk)).llvm_ptr
+        with cute.arch.elect_one():
+            corner = [at.col + col, at.row + 64 * g.team * band, at.batch]
+            prims.cp_async_bulk_tensor_global_shared_cta(target, source, corner)
+            cute.arch.cp_async_bulk_commit_group()
+
+
+def stage_floats(acc: cute.Tensor, first: int, width: int, start: Int32) -> None:
+    """Put 16 x `width` values into a buffer: element (r, c) at word 32 * r + (c ^ 8 * (r % 4))."""
+    lane = cute.arch.lane_idx()
+    row = lane // 4
+    for block in range(width // 8):
+        word = 32 * row + 8 * (block ^ row % 4) + 2 * (lane % 4)
+        for lower in (0, 1):
+            i = first + 4 * block + 2 * lower
+            ptx.store("st.shared.f32", start + 4 * word + 1024 * lower, [acc[i], acc[i + 1]])
+
+
+@cute.jit
+def store_by_element(g: Constexpr, args: Any, beta: Float32, acc: cute.Tensor, at: Place) -> None:
+    lane, start = cute.arch.lane_idx(), buffer(g, 0)
+    per_band = -(-g.b.rows // 32)
+    # A rolled loop keeps the code small. Only the choice of registers has to be unrolled.
+    for chunk in cutlass.range(bands(g) * per_band, unroll=1):
+        for known in cutlass.range_constexpr(bands(g) * per_band):
+            if chunk == known:
+                left = known % per_band * 32
+                first = (known // per_band * g.b.rows + left) // 2
+                stage_floats(acc, first, min(32, g.b.rows - left), start)
+        cute.arch.sync_warp()
+        values = cute.make_rmem_tensor(16, Float32)
+        for row in cutlass.range_constexpr(16):
+            word = 32 * row + (lane ^ 8 * (row % 4))
+            values[row] = ptx.load("ld.shared.f32", start + 4 * word, Float32)[0]
+        cute.arch.sync_warp()
+        col = chunk % per_band * 32 + lane
+        here = Place(at.batch, at.row + chunk // per_band * 64 * g.team, at.col + col)
+        if (col < g.b.rows) & (here.col < args.n):
+            output.add_c(g.dtype, args, beta, values, here, args.m - here.row, True)
+            output.store_run(g.dtype, args, values, here, args.m - here.row, True)
+
+
+@cute.jit
+def store(
+    g: Constexpr, d: Any, d_edge: Any, args: Any, scales: Scales, acc: Any, bias: Any, at: Place
+) -> None:
+    """Finish and store a warp's rows of a tile, the first of which starts at `at`."""
+    if (args.bias != 0) | (scales.alpha != 1.0):
+        scale_and_shift(g, args, acc, scales.alpha, bias)
+    if (args.out_wide != 0) & (args.out_fp32 == 0) & (scales.beta == 0.0):
+        store_by_tma(g, d, d_edge, acc, at)
+    else:
+        store_by_element(g, args, scales.beta, acc, at)

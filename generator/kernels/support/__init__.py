@@ -1,0 +1,1 @@
+"""Kernels that run before or after a GEMM."""

@@ -1,0 +1,16 @@
+"""Zero `units` x 16 bytes of scratch. Unlike a memset, a kernel keeps a chain of PDL launches."""
+
+from typing import Any
+
+import cutlass.cute as cute
+from cutlass import Constexpr, Int32, Int64
+
+from ..common import ptx
+
+
+@cute.kernel
+def kernel(args: Any, threads: Constexpr) -> None:
+    cute.arch.griddepcontrol_launch_dependents()
+    cute.arch.griddepcontrol_wait()
+    unit = Int64(cute.arch.block_idx()[0]) * threads + cute.arch.thread_idx()[0]
+    ptx.store("st.global.b32", args.start + 16 * unit, [Int32(0)] * 4, when=unit < args.units)

@@ -1,0 +1,50 @@
+"""Copy 16-bit operands of any strides into rows that TMA can address, padded with zeros.
+
+One launch serves both operands: the first `a_blocks` blocks copy A and the rest copy B.
+Neighbouring threads take neighbouring pairs of elements, so the accesses coalesce at any
+alignment.
+"""
+
+from typing import Any
+
+import cutlass.cute as cute
+from cutlass import Constexpr, Int32, Int64
+
+from ..common import ptx
+
+
+@cute.kernel
+def kernel(args: Any, constants: Constexpr) -> None:
+    block = cute.arch.block_idx()[0]
+    if block < args.a_blocks:
+        copy(args, "a", block, *constants)
+    else:
+        copy(args, "b", block - args.a_blocks, *constants)
+
+
+def copy(args: Any, operand: str, block: Int32, threads: int, pairs: int) -> None:
+    names = "from to row col batch rows cols all_rows pitch lanes_log2 row_blocks".split()
+    source, target, row_bytes, col_bytes, batch_bytes, rows, cols, all_rows, pitch, shift, blocks = (
+        getattr(args, f"{operand}_{name}") for name in names
+    )
+    thread, lanes = cute.arch.thread_idx()[0], 1 << shift
+    row_block, col_block = ptx.divide(block, blocks)
+    line = row_block * (threads >> shift) + (thread >> shift)
+    batch, row = ptx.divide(line, rows)
+    first = 2 * (col_block * pairs * lanes + (thread & lanes - 1))
+    source += Int64(batch) * batch_bytes + Int64(row) * row_bytes + Int64(first) * col_bytes
+    target += 2 * (Int64(line) * Int64(pitch) + Int64(first))
+    # How many columns remain to read and to write, counting from `first`.
+    readable, writable = (Int32(line < all_rows) * (end - first) for end in (cols, pitch))
+    cute.arch.griddepcontrol_wait()
+    cute.arch.griddepcontrol_launch_dependents()
+
+    words = []
+    for pair in range(pairs):
+        ahead = 2 * pair * lanes
+        start = source + Int64(ahead) * col_bytes
+        low = ptx.load("ld.global.u16", start, Int32, when=ahead < readable)[0]
+        high = ptx.load("ld.global.u16", start + col_bytes, Int32, when=ahead + 1 < readable)[0]
+        words.append((ahead, low | high << 16))
+    for ahead, word in words:
+        ptx.store("st.global.b32", target + 2 * Int64(ahead), [word], when=ahead < writable)

@@ -1,0 +1,53 @@
+"""Turn a recipe into a cubin. This is the only caller of the DSL's compiler."""
+
+import collections
+import importlib
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import cutlass.cute as cute
+from cutlass import BFloat16, Constexpr, Float32, Int32, Int64
+from cutlass.experimental.cuda import create_tensor_map_tiled
+
+from ..spaces.recipe import Recipe
+
+SCALAR = {"ptr": Int64, "i64": Int64, "i32": Int32, "f32": Float32}
+
+
+@cute.jit
+def host(kernel: Constexpr, recipe: Constexpr, args: Any, address: Int64, size: Int32) -> None:
+    """Traced and never run: it only gives the kernel its parameter types.
+
+    Every argument is a distinct run-time value, because the compiler merges equal ones. So is the
+    grid, because it would fold a constant one into the kernel.
+    """
+    count = sum(kind == "map" for _, kind in recipe.params)
+    maps = [
+        create_tensor_map_tiled(address + 16 * i, BFloat16, [size, size, size], [8, 8], [8, 8, 1])
+        for i in range(count)
+    ]
+    kernel(*maps, args, recipe.geometry).launch(
+        grid=(size, 1, 1),
+        block=(recipe.threads, 1, 1),
+        cluster=(size + 1, 1, 1),
+        smem=recipe.smem_bytes,
+        min_blocks_per_mp=recipe.blocks_per_sm,
+        preferred_smem_carveout=100,  # or the DSL would ask a GPU
+    )
+
+
+def trace(recipe: Recipe) -> tuple[str, bytes]:
+    """The kernel's entry name and its cubin."""
+    kernel = importlib.import_module(f"{__package__}.{recipe.module}").kernel
+    kernel.set_name_prefix(
+        f"quack_aot_{recipe.name}", remove_cutlass_symbol=True, keep_mangled_name=False
+    )
+    scalars = {name: SCALAR[kind](0) for name, kind in recipe.params if kind != "map"}
+    args = collections.namedtuple("Args", scalars)(**scalars)  # type: ignore[misc]
+    with tempfile.TemporaryDirectory() as dump:
+        options = (
+            f"--gpu-arch {recipe.arch} --divmod-semantics=legacy --keep-cubin --dump-dir {dump}"
+        )
+        compiled = cute.compile(host, kernel, recipe, args, Int64(0), Int32(1), options=options)
+        return next(iter(compiled.kernel_info)), next(Path(dump).glob("*.cubin")).read_bytes()

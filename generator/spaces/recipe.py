@@ -1,0 +1,36 @@
+"""What a space tells the stages about one kernel."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+Params = tuple[tuple[str, str], ...]
+"""A kernel's parameters in order, as (name, type). The types are in `core.pack.PARAM_BYTES`."""
+
+
+class Pruned(Exception):  # noqa: N818
+    """The hardware, or the kernel's design, cannot hold a config. The message says why."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that the compiler and the manifest need."""
+
+    name: str
+    arch: str
+    module: str
+    """The source, relative to `generator.kernels`. It defines `kernel(*maps, args, geometry)`."""
+    geometry: Any
+    """A frozen record of constants. Its repr is part of the cache key."""
+    params: Params
+    threads: int
+    smem_bytes: int = 0
+    blocks_per_sm: int = 1
+    """How many blocks the compiler must leave registers for."""
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    """What the planner must know to launch it, such as TMA boxes. It goes in the manifest."""
+
+
+def params(**types: str) -> Params:
+    """`params(ptr="a b", i32="n")`: parameters grouped by type."""
+    return tuple((name, kind) for kind, names in types.items() for name in names.split())

@@ -1,0 +1,33 @@
+"""Parameter lists that several kernels share. The planner binds them by name.
+
+Strides are in bytes. A pointer of 0 means that the tensor is absent. A `_fp32` flag says that
+the tensor holds fp32, not the kernel's 16-bit type.
+"""
+
+from .recipe import params
+
+# out = alpha * sum + bias + beta * c, over m x n. `alpha_at` and `beta_at` point to device
+# scalars. `out_wide`: out's rows are contiguous, and whole, aligned 16-byte units.
+OUTPUT = params(
+    ptr="out c bias alpha_at beta_at",
+    i64="out_row out_col out_batch c_row c_col c_batch bias_col bias_batch",
+    f32="alpha beta",
+    i32="m n out_fp32 out_wide c_fp32 bias_fp32",
+)
+
+# `_hint` is an L2 eviction policy, and `_batched` is 0 for an operand that the batch shares.
+# A block prefetches its first `prefetch_steps` K tiles before the previous kernel has ended, and
+# lets the next kernel start when it has `lead_steps` left to load.
+LOADS = params(
+    i64="a_hint b_hint",
+    i32="a_batched b_batched stage_bytes prefetch_steps lead_steps",
+)
+
+# Clusters go `raster_group` at a time along one side, which is `grouped` clusters long, and sweep
+# the other, which is `swept` long. `along_m`: the grouped side is the MMA's M.
+RASTER = params(i32="grouped swept raster_group along_m tiles")
+
+# K's tiles are cut into `parts`: `part_steps` each, and one more for the first `longer_parts`.
+# With `counters`, the last part to finish sums `partials`, which are added in place if `atomic`.
+# Without, part p is stored as batch entry `p * part_batches + batch` for a second kernel.
+SPLIT = params(ptr="partials counters", i32="parts part_steps longer_parts atomic part_batches")

@@ -1,0 +1,39 @@
+"""The small kernels that run before and after a GEMM. They are not tuned, and always baked."""
+
+from .recipe import Recipe, params
+from .signatures import OUTPUT
+
+THREADS = 256
+REPACK_PAIRS = 8  # pairs of elements that a thread copies from each operand
+
+
+def recipes(arch: str) -> dict[str, Recipe]:
+    # A block repacks `THREADS >> lanes_log2` rows; `row_blocks` of them cover a row.
+    copies = [
+        params(
+            ptr=f"{x}_from {x}_to",
+            i64=f"{x}_row {x}_col {x}_batch",
+            i32=f"{x}_rows {x}_cols {x}_all_rows {x}_pitch {x}_lanes_log2 {x}_row_blocks",
+        )
+        for x in "ab"
+    ]
+    repack = copies[0] + copies[1] + params(i32="a_blocks")
+    reduce = OUTPUT + params(ptr="partials", i64="elements", i32="parts")
+    every = [
+        Recipe("clear", arch, "support.clear", THREADS, params(ptr="start", i64="units"), THREADS),
+        Recipe(
+            "repack",
+            arch,
+            "support.repack",
+            (THREADS, REPACK_PAIRS),
+            repack,
+            THREADS,
+            blocks_per_sm=4,
+            facts={"thread_elements": 2 * REPACK_PAIRS},
+        ),
+        *(
+            Recipe(f"reduce_{dtype}", arch, "support.reduce", (dtype, THREADS), reduce, THREADS)
+            for dtype in ("bf16", "fp16")
+        ),
+    ]
+    return {recipe.name: recipe for recipe in every}

@@ -1,0 +1,155 @@
+/* The hot path: patch addresses into a plan and launch its kernels. It knows no op.
+ *
+ * A plan is a bytes object that runtime/plan.py packs: a Context, then steps. A step is a Step,
+ * one flag a cell (padded to 8 bytes), its MapSpecs, then its cells. A cell is one kernel
+ * parameter in 8 bytes. A flagged cell, and a map's address, hold a slot in their top byte and an
+ * offset below it. The caller's arguments fill slots 1, 2, ...; slot 0 is zero.
+ *
+ * The driver's entry points come in the plan, so this file links to neither libcuda nor libtorch.
+ */
+#include <Python.h>
+#include <cuda.h>
+#include <stdint.h>
+#include <string.h>
+
+enum { MAX_SLOTS = 32, MAX_MAPS = 12, MAX_CELLS = 128, SLOT_SHIFT = 56 };
+
+typedef struct {
+  __typeof__(cuLaunchKernelEx) *launch;
+  __typeof__(cuTensorMapEncodeTiled) *encode;
+  __typeof__(cuCtxGetCurrent) *get_context;
+  __typeof__(cuCtxGetDevice) *get_device;
+  __typeof__(cuCtxPushCurrent) *push;
+  __typeof__(cuCtxPopCurrent) *pop;
+  CUcontext primary;
+  int64_t device;
+} Context;
+
+typedef struct {
+  CUfunction kernel;
+  uint32_t threads, smem_bytes, maps, cells, blocks, cluster;
+} Step;
+
+typedef struct {
+  uint64_t address;
+  cuuint64_t sizes[3], strides[2];
+  cuuint32_t box[3], type, swizzle, promotion; /* a box of 0 marks a map that is never used */
+} MapSpec;
+
+static uint64_t resolve(uint64_t cell, const uint64_t *slots) {
+  return slots[(cell >> SLOT_SHIFT) % MAX_SLOTS] + (cell & ((1ULL << SLOT_SHIFT) - 1));
+}
+
+static size_t padded(size_t bytes) { return (bytes + 7) & ~(size_t)7; }
+
+static size_t step_bytes(const Step *step) {
+  return sizeof(Step) + padded(step->cells) + step->maps * sizeof(MapSpec) + step->cells * 8;
+}
+
+static CUresult launch_step(const Context *context, const Step *step, const uint64_t *slots,
+                            CUstream stream) {
+  static const cuuint32_t dense[3] = {1, 1, 1};
+  const char *flags = (const char *)(step + 1);
+  const MapSpec *specs = (const MapSpec *)(flags + padded(step->cells));
+  const uint64_t *planned = (const uint64_t *)(specs + step->maps);
+  _Alignas(128) CUtensorMap maps[MAX_MAPS];
+  uint64_t cells[MAX_CELLS];
+  void *params[MAX_MAPS + MAX_CELLS];
+
+  for (uint32_t i = 0; i < step->maps; i++) {
+    const MapSpec *spec = &specs[i];
+    params[i] = &maps[i];
+    if (spec->box[0] == 0) {
+      memset(&maps[i], 0, sizeof(CUtensorMap));
+      continue;
+    }
+    CUresult status = context->encode(
+        &maps[i], spec->type, 3, (void *)resolve(spec->address, slots), spec->sizes, spec->strides,
+        spec->box, dense, CU_TENSOR_MAP_INTERLEAVE_NONE, spec->swizzle, spec->promotion,
+        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    if (status != CUDA_SUCCESS) return status;
+  }
+  for (uint32_t i = 0; i < step->cells; i++) {
+    cells[i] = flags[i] ? resolve(planned[i], slots) : planned[i];
+    params[step->maps + i] = &cells[i];
+  }
+
+  CUlaunchAttribute attributes[2] = {
+      {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+       .value.programmaticStreamSerializationAllowed = 1},
+      {.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, .value.clusterDim = {step->cluster, 1, 1}},
+  };
+  CUlaunchConfig config = {
+      .gridDimX = step->blocks, .gridDimY = 1, .gridDimZ = 1,
+      .blockDimX = step->threads, .blockDimY = 1, .blockDimZ = 1,
+      .sharedMemBytes = step->smem_bytes, .hStream = stream,
+      .attrs = attributes, .numAttrs = step->cluster ? 2 : 1,
+  };
+  return context->launch(&config, step->kernel, params, NULL);
+}
+
+static CUresult launch_plan(const char *plan, const char *end, const uint64_t *slots,
+                            CUstream stream) {
+  const Context *context = (const Context *)plan;
+  CUcontext current = NULL;
+  CUdevice device = -1;
+  CUresult status = context->get_context(&current);
+  if (status != CUDA_SUCCESS) return status;
+  /* Keep any context of the right device, a green one for instance. A new thread has none. */
+  int borrow = current != context->primary &&
+               (!current || context->get_device(&device) || device != context->device);
+  if (borrow && (status = context->push(context->primary)) != CUDA_SUCCESS) return status;
+
+  for (const char *at = plan + sizeof(Context); at < end && status == CUDA_SUCCESS;) {
+    const Step *step = (const Step *)at;
+    if (at + sizeof(Step) > end || step->maps > MAX_MAPS || step->cells > MAX_CELLS ||
+        (at += step_bytes(step)) > end) {
+      status = CUDA_ERROR_INVALID_VALUE;
+    } else {
+      status = launch_step(context, step, slots, stream);
+    }
+  }
+  if (borrow) context->pop(&current);
+  return status;
+}
+
+static PyObject *launch(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+  (void)module;
+  char *plan;
+  Py_ssize_t size;
+  if (count < 2 || count > MAX_SLOTS + 1) {
+    return PyErr_Format(PyExc_TypeError, "launch takes a plan, a stream and up to %d slots",
+                        MAX_SLOTS - 1);
+  }
+  if (PyBytes_AsStringAndSize(args[0], &plan, &size) < 0) return NULL;
+  if (size < (Py_ssize_t)sizeof(Context)) return PyErr_Format(PyExc_ValueError, "not a plan");
+
+  CUstream stream = PyLong_AsVoidPtr(args[1]);
+  uint64_t slots[MAX_SLOTS] = {0};
+  for (Py_ssize_t i = 2; i < count; i++) {
+    if (PyFloat_CheckExact(args[i])) {
+      float value = (float)PyFloat_AsDouble(args[i]);
+      memcpy(&slots[i - 1], &value, sizeof value);
+    } else {
+      slots[i - 1] = (uintptr_t)PyLong_AsVoidPtr(args[i]);
+    }
+  }
+  if (PyErr_Occurred()) return NULL;
+
+  CUresult status;
+  Py_BEGIN_ALLOW_THREADS
+  status = launch_plan(plan, plan + size, slots, stream);
+  Py_END_ALLOW_THREADS
+  return PyLong_FromLong(status);
+}
+
+static PyMethodDef methods[] = {
+    {"launch", (PyCFunction)(void (*)(void))launch, METH_FASTCALL,
+     "launch(plan, stream, *slots) -> CUresult. A slot is an address, or a float for an f32."},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {
+    .m_base = PyModuleDef_HEAD_INIT, .m_name = "quack_aot._launcher", .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__launcher(void) { return PyModuleDef_Init(&definition); }

@@ -1,0 +1,1 @@
+"""The public ops: checking a call, planning it, and running it."""

@@ -1,0 +1,165 @@
+"""Checking a GEMM's arguments, and putting them in the one form that the planner takes."""
+
+from typing import NamedTuple
+
+import torch
+
+from ..core.config import GemmConfig, SplitKMode
+from ..runtime.plan import slot
+from ..runtime.tensors import Layout
+from .overlap import overlaps_itself
+
+DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+MAX_SIZE = 2**31 - 2**12
+"""TMA's coordinates are 32-bit, and a tile may reach past the edge."""
+
+# The launcher's arguments, in the order in which `ops.gemm` passes them.
+A, B, OUT, SCRATCH, C, BIAS, ALPHA, BETA = (slot(i + 1) for i in range(8))
+
+
+class Matrix(NamedTuple):
+    """A batch of matrices. Strides are in bytes; that of a dimension of one element is 0."""
+
+    address: int
+    batch: int
+    row: int
+    col: int
+    fp32: bool = False
+    aligned: bool = True
+
+    def transposed(self) -> "Matrix":
+        return Matrix(self.address, self.batch, self.col, self.row, self.fp32, self.aligned)
+
+
+ABSENT = Matrix(0, 0, 0, 0)
+
+
+class Request(NamedTuple):
+    """The caller's say in how a GEMM runs."""
+
+    config: GemmConfig | None = None
+    split_k: int | None = None
+    split_k_mode: SplitKMode = SplitKMode.SERIAL
+    dynamic_scheduler: bool = False
+
+
+class Call(NamedTuple):
+    """out = alpha * a @ b.T + bias + beta * c. Both operands have K as their columns."""
+
+    m: int
+    n: int
+    k: int
+    batch: int
+    dtype: str
+    a: Matrix
+    b: Matrix
+    out: Matrix
+    c: Matrix = ABSENT
+    bias: Matrix = ABSENT
+    alpha_on_device: bool = False
+    beta_on_device: bool = False
+
+
+def check_request(request: Request) -> None:
+    config, split_k, mode, _ = request
+    if config is not None and not isinstance(config, GemmConfig):
+        raise TypeError(f"config must be a GemmConfig, got {config!r}")
+    if split_k is not None and not (isinstance(split_k, int) and 0 < split_k < 2**31):
+        raise ValueError(f"split_k must be a positive int or None, got {split_k!r}")
+    if mode not in (SplitKMode.SERIAL, SplitKMode.PARALLEL, SplitKMode.SEPARATE):
+        raise ValueError(f"split_k_mode must be a SplitKMode, got {mode!r}")
+
+
+def check_tensors(tensors: dict[str, Layout], out_dtype: torch.dtype | None) -> Layout:
+    """Raise for a wrong call. Returns the output's layout: the given one, or one to allocate."""
+    a, b, out = tensors["A"], tensors["B"], tensors.get("out")
+    if a.dtype not in DTYPE_NAMES:
+        raise TypeError(f"A has dtype {a.dtype}; it must be torch.bfloat16 or torch.float16")
+    if b.dtype != a.dtype:
+        raise TypeError(f"B has dtype {b.dtype}, but A has {a.dtype}")
+    shape = result_shape(a.shape, b.shape)
+    for name, x in tensors.items():
+        check_storage(name, x, a)
+        if name in ("C", "out") and x.shape != shape:
+            raise ValueError(f"{name} has shape {tuple(x.shape)}, but A @ B has {shape}")
+        if name == "bias" and x.shape not in (shape[-1:], (*shape[:-2], shape[-1])):
+            batched = f" or {(shape[0], shape[2])}" if len(shape) == 3 else ""
+            raise ValueError(f"bias has shape {tuple(x.shape)}; it must be {shape[-1:]}{batched}")
+        if name in ("alpha", "beta") and (x.dtype != torch.float32 or set(x.shape) - {1}):
+            raise TypeError(
+                f"{name} is a {x.dtype} tensor of shape {tuple(x.shape)}; "
+                "it must be a float, or a torch.float32 tensor of one element"
+            )
+    if out_dtype not in (None, a.dtype, torch.float32):
+        raise TypeError(f"out_dtype is {out_dtype!r}; it must be {a.dtype} or torch.float32")
+    if out is None:
+        row = shape[-1] or 1
+        strides = ((shape[-2] or 1) * row, row, 1)[-len(shape) :]
+        return Layout(torch.Tensor, shape, strides, out_dtype or a.dtype, a.device, 0, False)
+    if out_dtype not in (None, out.dtype):
+        raise TypeError(f"out has dtype {out.dtype}, but out_dtype is {out_dtype}")
+    if overlaps_itself(out):
+        raise ValueError(f"out overlaps itself: shape {shape}, strides {out.strides}")
+    return out
+
+
+def check_storage(name: str, x: Layout, a: Layout) -> None:
+    if x.kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:  # type: ignore[attr-defined]
+        raise TypeError(f"{name} is a {x.kind.__name__}; only plain, dense tensors are supported")
+    if x.device != a.device:
+        raise ValueError(f"{name} is on {x.device}, but A is on {a.device}")
+    if x.dtype != a.dtype and x.dtype != torch.float32:
+        allowed = "torch.float32" if name in ("alpha", "beta") else f"{a.dtype} or torch.float32"
+        raise TypeError(f"{name} has dtype {x.dtype}; it must be {allowed}")
+    if x.negated:
+        raise ValueError(f"{name} is a lazily negated view; pass {name}.resolve_neg()")
+
+
+def result_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
+    for name, shape in (("A", a), ("B", b)):
+        if len(shape) not in (2, 3):
+            raise ValueError(f"{name} has shape {tuple(shape)}; it must have 2 or 3 dimensions")
+        if max(shape) > MAX_SIZE:
+            raise ValueError(f"{name} has shape {tuple(shape)}; no size may exceed {MAX_SIZE}")
+    if a[-1] != b[-2]:
+        raise ValueError(f"A has shape {tuple(a)} and B {tuple(b)}: K is {a[-1]} and {b[-2]}")
+    if len(a) == len(b) == 2:
+        return a[0], b[1]
+    if len(a) == len(b) and a[0] != b[0]:
+        raise ValueError(f"A has shape {tuple(a)} and B {tuple(b)}: their batches differ")
+    return a[0] if len(a) == 3 else b[0], a[-2], b[-1]
+
+
+def matrix(address: int, x: Layout | None) -> Matrix:
+    if x is None:
+        return ABSENT
+    size, shape, strides = x.dtype.itemsize, x.shape, x.strides
+    return Matrix(
+        address,
+        size * strides[0] if len(shape) == 3 and shape[0] > 1 else 0,
+        size * strides[-2] if len(shape) > 1 and shape[-2] > 1 else 0,
+        size * strides[-1] if shape[-1] > 1 else 0,
+        size == 4,
+        not x.misalignment,
+    )
+
+
+def normalise(tensors: dict[str, Layout], result: Layout) -> Call:
+    """The call that `check_tensors` passed, in the cheapest equivalent form."""
+    a_layout = tensors["A"]
+    batch, m, n = (1, *result.shape)[-3:]
+    a, b = matrix(A, a_layout), matrix(B, tensors["B"]).transposed()
+    out, c, bias = matrix(OUT, result), matrix(C, tensors.get("C")), matrix(BIAS, tensors.get("bias"))
+    if bias.row:  # an (L, N) bias
+        bias = bias._replace(batch=bias.row, row=0)
+
+    # One B for the whole batch: stack the rows, and read it once.
+    shared = batch > 1 and not (b.batch or bias.batch) and m * batch <= MAX_SIZE
+    if shared and a.batch and (m == 1 or all(x.batch == m * x.row for x in (a, out, c))):
+        a, out, c = (x._replace(batch=0, row=x.batch // m) for x in (a, out, c))
+        batch, m = 1, m * batch
+    # A column-major output is the row-major output of the transposed product.
+    if out.row == result.dtype.itemsize and out.col and not bias.address:
+        m, n, a, b, out, c = n, m, b, a, out.transposed(), c.transposed()
+    dtype, k = DTYPE_NAMES[a_layout.dtype], a_layout.shape[-1]
+    return Call(m, n, k, batch, dtype, a, b, out, c, bias, "alpha" in tensors, "beta" in tensors)

@@ -1,0 +1,185 @@
+"""The launch of a GEMM kernel itself. `generator/spaces/signatures.py` defines each parameter."""
+
+import math
+from typing import Any, NamedTuple
+
+from ..core.config import GemmConfig
+from ..core.dispatch import Choice
+from ..core.gpu import Gpu
+from ..runtime.plan import UNUSED_MAP, Launch, tensor_map
+from .gemm_call import Call, Matrix
+
+EVICT_NORMAL = 0x1000_0000_0000_0000
+EVICT_FIRST = 0x12F0_0000_0000_0000
+
+
+class Operand(NamedTuple):
+    """A or B in memory order: `outer` rows of `inner` elements."""
+
+    address: int
+    k_major: bool
+    inner: int
+    outer: int
+    step_bytes: int
+    pitch_bytes: int
+    batch_bytes: int
+    """0 if the whole batch shares it."""
+    addressable: bool
+    """By TMA."""
+
+
+class Split(NamedTuple):
+    """How the work is cut up, and the scratch that this takes."""
+
+    tiles: int
+    cut_tiles: int
+    """How many, from the end, are summed through scratch."""
+    cluster_k: int
+    groups: int
+    ticket: int
+    cleared_bytes: int
+    partials: int = 0
+    counters: int = 0
+    atomic: bool = False
+    part_batches: int = 0
+
+    @property
+    def parts(self) -> int:
+        return self.cluster_k * self.groups
+
+
+def ceil_div(x: int, y: int) -> int:
+    return -(-x // y)
+
+
+def count_tiles(config: GemmConfig, call: Call) -> int:
+    span_m, span_n = config.span
+    return ceil_div(call.m, span_m) * ceil_div(call.n, span_n) * call.batch
+
+
+def tiled_launch(
+    gpu: Gpu,
+    choice: Choice,
+    call: Call,
+    a: Operand,
+    b: Operand,
+    out: Matrix,
+    output: dict[str, Any],
+    split: Split,
+) -> Launch:
+    """A `persistent` or a `split` kernel."""
+    kernel, config, _ = choice
+    assert config.tile_k is not None
+    m, n = (call.n, call.m) if config.swap_ab else (call.m, call.n)
+    a, b = (b, a) if config.swap_ab else (a, b)
+    a_map, a_rows = operand_map(a, call.batch, kernel.facts["a_box"], config.tile_m)
+    b_map, b_rows = operand_map(b, call.batch, kernel.facts["b_box"], config.tile_n)
+    rows = ceil_div(m, config.tile_m * config.cluster_m)
+    cols = ceil_div(n, config.tile_n * config.cluster_n)
+    steps, parts = ceil_div(call.k, config.tile_k), split.parts
+    cluster = config.cluster_m * config.cluster_n * split.cluster_k
+    resident = gpu.resident(kernel.blocks_per_sm, cluster)
+    work = split.tiles + split.cut_tiles * (split.groups - 1)
+    along_m, group = raster(config, rows, cols, resident)
+    values = {
+        "a": a_map,
+        "b": b_map,
+        "a_batched": a.batch_bytes > 0,
+        "b_batched": b.batch_bytes > 0,
+        "stage_bytes": 2 * config.tile_k * (a_rows + b_rows),
+        "grouped": rows if along_m else cols,
+        "swept": cols if along_m else rows,
+        "raster_group": group,
+        "along_m": along_m,
+        "tiles": split.tiles,
+        "steps": steps,
+        "parts": parts,
+        "part_steps": steps // parts,
+        "longer_parts": steps % parts,
+        "cluster_k": split.cluster_k,
+        "groups": split.groups,
+        "partials": split.partials,
+        "counters": split.counters,
+        "atomic": split.atomic,
+        "part_batches": split.part_batches,
+        **output,
+        **streaming(config, rows, cols, min(work, resident) * cluster, a_rows, b_rows),
+    }
+    if config.family == "split":
+        return Launch(kernel.name, work * cluster, cluster, values)
+
+    d = edge = UNUSED_MAP
+    if output["out_wide"] and not out.fp32:
+        sizes, pitch = (n, m, call.batch), out.row or 2 * n
+        strides = pitch, out.batch or pitch
+        d = tensor_map(out.address, sizes, strides, kernel.facts["d_box"], 128)
+        if kernel.facts["d_edge_box"][0]:
+            edge = tensor_map(out.address, sizes, strides, kernel.facts["d_edge_box"], 0)
+    whole = split.tiles - split.cut_tiles
+    values.update(d=d, d_edge=edge, ticket=split.ticket, whole_tiles=whole, work=work)
+    return Launch(kernel.name, min(work, resident) * cluster, cluster, values)
+
+
+def operand_map(x: Operand, batch: int, box: list[int], tile_rows: int) -> tuple[bytes, int]:
+    """An operand's tensor map, and the rows of it that arrive in a stage."""
+    width, height = box
+    if x.k_major and x.outer < height == tile_rows:
+        # Boxes that lie mostly out of bounds are slow. The rows left stale reach no output.
+        height = tile_rows = x.outer
+    sizes = x.inner, x.outer, batch if x.batch_bytes else 1
+    strides = x.pitch_bytes, x.batch_bytes or x.pitch_bytes
+    return tensor_map(x.address, sizes, strides, (width, height), 2 * width), tile_rows
+
+
+def raster(config: GemmConfig, rows: int, cols: int, resident: int) -> tuple[bool, int]:
+    """Whether bands of tiles run along the MMA's M, and their width in clusters.
+
+    A wave reads least when it covers a square. Bands cut the shorter side, evenly.
+    """
+    height, width = config.tile_m * config.cluster_m, config.tile_n * config.cluster_n
+    along_m = rows * height <= cols * width
+    if config.raster_order:
+        along_m = (config.raster_order == "m") != config.swap_ab
+    length, extent = (rows, height) if along_m else (cols, width)
+    if config.raster_group:
+        return along_m, min(length, config.raster_group)
+    bands = max(1, round(length * extent / math.sqrt(resident * height * width)))
+    return along_m, ceil_div(length, bands)
+
+
+PREFETCH_BYTES = 6 * 2**20
+LEAD_BYTES = 2**30
+STREAM_HINT = EVICT_NORMAL
+
+
+def streaming(
+    config: GemmConfig, rows: int, cols: int, blocks: int, a_rows: int, b_rows: int
+) -> dict[str, int]:
+    """How to overlap the launch with the kernels before and after, and what the L2 should keep."""
+    step_bytes = 2 * (config.tile_k or 1) * blocks * (a_rows / cols + b_rows / rows)
+    return {
+        "prefetch_steps": min(round(PREFETCH_BYTES / step_bytes), config.stages or 1),
+        "lead_steps": min(round(LEAD_BYTES / step_bytes), 2**16),
+        "a_hint": STREAM_HINT if cols == 1 else EVICT_NORMAL,
+        "b_hint": STREAM_HINT if rows == 1 else EVICT_NORMAL,
+    }
+
+
+def gemv_launch(choice: Choice, call: Call, a: Operand, b: Operand, output: dict[str, Any]) -> Launch:
+    config = choice.config
+    rows, cols = ceil_div(call.n, config.tile_m), ceil_div(call.m, config.tile_n)
+    blocks = rows * cols * call.batch
+    values = {
+        "a": b.address,
+        "a_row": b.pitch_bytes,
+        "a_batch": b.batch_bytes,
+        "b": a.address,
+        "b_row": a.pitch_bytes,
+        "b_batch": a.batch_bytes,
+        "k": ceil_div(call.k, 8) * 8,
+        "row_blocks": rows,
+        "token_blocks": cols,
+        **output,
+        **streaming(config, rows, cols, min(blocks, 132 * choice.kernel.blocks_per_sm), config.tile_m, 1),
+    }
+    return Launch(choice.kernel.name, blocks, 1, values)

@@ -1,0 +1,92 @@
+"""One GPU in this process: its pack, its dispatcher, and the kernels loaded so far."""
+
+import functools
+import struct
+import threading
+from pathlib import Path
+
+from ..core.config import MAX_CLUSTER_BLOCKS
+from ..core.dispatch import Dispatcher
+from ..core.errors import DriverError, UnsupportedDeviceError
+from ..core.gpu import ARCHS, MAX_BLOCKS_PER_SM, Gpu
+from ..core.pack import Pack, shipped_packs
+from . import driver
+from .plan import Launch, Loaded
+
+PROBE_KERNEL = "clear"
+RESERVED_SMEM_BYTES = 1024
+
+_devices: dict[int, "Device"] = {}
+_lock = threading.Lock()
+
+
+class Device:
+    def __init__(self, ordinal: int, folder: Path | None = None) -> None:
+        self.ordinal = ordinal
+        self.driver = driver.open_driver()
+        if (version := self.driver.version) < driver.OLDEST_DRIVER:
+            raise DriverError(
+                f"the NVIDIA driver supports CUDA {version // 1000}.{version % 1000 // 10}; "
+                "quack_aot needs CUDA 12.0, which is driver 525 or newer"
+            )
+        self.properties = self.driver.properties(ordinal)
+        arch = ARCHS.get(self.properties.capability, "")
+        folder = folder or shipped_packs().get(arch)
+        if folder is None or (pack := Pack(folder)).arch != arch:
+            raise UnsupportedDeviceError(
+                "GPU {}, {}, has compute capability {}.{}; the baked kernels are for {}".format(
+                    ordinal,
+                    self.properties.name,
+                    *self.properties.capability,
+                    pack.arch if folder else ", ".join(shipped_packs()) or "no architecture",
+                )
+            )
+        self.pack = pack
+        self.context = self.driver.primary_context(ordinal)
+        self.header = struct.pack("<8Q", *self.driver.entry_points(), self.context, ordinal)
+        self.load = functools.cache(self._load)
+        self.gpu = self._describe()
+        self.dispatcher = Dispatcher(pack, self.gpu)
+
+    def _load(self, name: str, smem_bytes: int = 0) -> Loaded:
+        kernel = self.pack.kernels[name]
+        limit = smem_bytes or kernel.smem_bytes
+        fatbin = self.pack.fatbin(name)
+        return Loaded(kernel, self.driver.load(fatbin, kernel.entry, self.ordinal, self.context, limit))
+
+    def _describe(self) -> Gpu:
+        """Ask the driver how many clusters fit, with a kernel sized to each share of an SM."""
+        name, _, sms, l2_bytes, memory_gbps, sm_smem_bytes = self.properties
+        probe = self.load(PROBE_KERNEL, sm_smem_bytes - RESERVED_SMEM_BYTES)
+        shares = (sm_smem_bytes // (b + 1) - RESERVED_SMEM_BYTES for b in range(MAX_BLOCKS_PER_SM))
+        clusters = tuple(
+            tuple(
+                self.driver.resident_clusters(
+                    probe.handle, self.context, probe.kernel.threads, share, blocks + 1
+                )
+                for blocks in range(MAX_CLUSTER_BLOCKS)
+            )
+            for share in shares
+        )
+        return Gpu(name, self.pack.arch, sms, l2_bytes, memory_gbps, clusters)
+
+    def bind(self, launches: list[Launch]) -> bytes:
+        """The launches as the native launcher takes them. Loads their kernels."""
+        return self.header + b"".join([self.load(x.kernel).step(x) for x in launches])
+
+
+def get_device(ordinal: int) -> Device:
+    if ordinal not in _devices:
+        with _lock:
+            if ordinal not in _devices:
+                _devices[ordinal] = Device(ordinal)
+    return _devices[ordinal]
+
+
+def use_pack(ordinal: int, folder: Path) -> Device:
+    """Run this pack, such as the tuner's candidates, in place of the shipped one.
+
+    Call it before any op has run on the device: plans that are already made keep their kernels.
+    """
+    _devices[ordinal] = Device(ordinal, folder)
+    return _devices[ordinal]

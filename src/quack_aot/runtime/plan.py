@@ -1,0 +1,59 @@
+"""A launch as the planner describes it, and as bytes for `csrc/launcher.c`, which has the layout."""
+
+import operator
+import struct
+from typing import Any, NamedTuple
+
+from ..core.pack import Kernel
+
+ONE = 0x3F80_0000
+"""1.0 as the value of an `f32` parameter. Otherwise such a value is a `slot`."""
+
+_MAP = struct.Struct("<6Q6I")
+UNUSED_MAP = bytes(_MAP.size)
+_UINT16 = 1
+_SWIZZLE = {0: 0, 32: 1, 64: 2, 128: 3}
+_PROMOTE_256_BYTES = 3
+
+
+def slot(index: int) -> int:
+    """Stands for the call's argument `index`, from 1. Add a byte offset to it as to an address."""
+    return index << 56
+
+
+def tensor_map(
+    address: int,
+    sizes: tuple[int, int, int],
+    strides_bytes: tuple[int, int],
+    box: tuple[int, int],
+    swizzle_bytes: int,
+) -> bytes:
+    """A map of 16-bit elements, innermost dimension first; the last is the batch."""
+    swizzle = _SWIZZLE[swizzle_bytes]
+    return _MAP.pack(address, *sizes, *strides_bytes, *box, 1, _UINT16, swizzle, _PROMOTE_256_BYTES)
+
+
+class Launch(NamedTuple):
+    kernel: str
+    blocks: int
+    cluster: int
+    values: dict[str, Any]
+    """At least the kernel's parameters, by name."""
+
+
+class Loaded:
+    """A kernel on a device."""
+
+    def __init__(self, kernel: Kernel, handle: int) -> None:
+        self.kernel, self.handle = kernel, handle
+        names, kinds = zip(*(param.split(":") for param in kernel.params.split()), strict=True)
+        maps = kinds.count("map")
+        cells = len(kinds) - maps
+        self._head = struct.pack("<Q4I", handle, kernel.threads, kernel.smem_bytes, maps, cells)
+        self._flags = bytes(kind in ("ptr", "f32") for kind in kinds[maps:])
+        self._values = operator.itemgetter(*names)
+        self._layout = struct.Struct(f"<24s2I{-(-cells // 8) * 8}s{f'{_MAP.size}s' * maps}{cells}q")
+
+    def step(self, launch: Launch) -> bytes:
+        values = self._values(launch.values)
+        return self._layout.pack(self._head, launch.blocks, launch.cluster, self._flags, *values)

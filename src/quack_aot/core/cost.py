@@ -11,7 +11,7 @@ The norm is a soft maximum: bounds that are close slow each other. Each kernel h
 coefficients, named in COEFFICIENTS. The tuner fits them with this same code.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -106,14 +106,14 @@ def workload(options: Options, m: Any, n: Any, k: Any, batch: Any) -> tuple[list
 class Model:
     """Options with their coefficients, ready to be priced for any shape."""
 
-    def __init__(self, options: Options, coefficients: Sequence[Mapping[str, float]]) -> None:
+    def __init__(self, options: Options, table: Array) -> None:
+        """`table` has a row for each of COEFFICIENTS, and a column an option."""
         self.options = options
-        table = np.array([[kernel[name] for kernel in coefficients] for name in COEFFICIENTS])
         self.bounds = table[: len(BOUNDS)]
-        self.tile = table[len(BOUNDS)], table[len(BOUNDS) : -len(FIXED)].sum(axis=0)
+        self.tile = table[len(BOUNDS) : -len(FIXED)]
         self.fixed = (table[-len(FIXED) :] * options.fixed).sum(axis=0)
 
-    def time_us(self, m: int, n: int, k: int, batch: int, plain_store: bool) -> Array:
-        amounts, tiles = workload(self.options, float(m), float(n), float(k), float(batch))
+    def time_us(self, m: Any, n: Any, k: Any, batch: Any, plain_store: Any) -> Array:
+        amounts, tiles = workload(self.options, m, n, k, batch)
         powers = sum(np.square(np.square(x * c)) for x, c in zip(amounts, self.bounds, strict=True))
-        return np.sqrt(np.sqrt(powers)) + tiles * self.tile[not plain_store] + self.fixed
+        return np.sqrt(np.sqrt(powers)) + tiles * (self.tile[0] + self.tile[1] * (1 - plain_store)) + self.fixed

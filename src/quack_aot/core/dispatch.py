@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .config import GemmConfig, parse_config
-from .cost import Array, Model, Options, splits
+from .cost import COEFFICIENTS, Array, Model, Options, splits
 from .errors import PackError
 from .gpu import Gpu
 from .pack import Kernel, Pack
@@ -92,7 +92,8 @@ class Dispatcher:
     def _model(self, choices: list[Choice]) -> Model:
         assert self.table is not None
         options = Options.of(self.gpu, [(x.config, x.kernel.blocks_per_sm) for x in choices])
-        return Model(options, [self.table.kernels[x.kernel.name] for x in choices])
+        kernels = [self.table.kernels[x.kernel.name] for x in choices]
+        return Model(options, np.array([[x[name] for x in kernels] for name in COEFFICIENTS]))
 
     def _pinned(self, problem: GemmProblem) -> Choice | None:
         if self.table is None or not self.own_table:

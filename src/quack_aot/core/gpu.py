@@ -9,6 +9,7 @@ from typing import Any
 ARCHS = {(9, 0): "sm_90a"}
 """The architecture whose kernels run on each compute capability."""
 
+DEFAULT_ARCH = "sm_90a"
 MAX_BLOCKS_PER_SM = 4
 
 

@@ -33,6 +33,11 @@ class Kernel(NamedTuple):
     facts: Mapping[str, Any]
     """What else a launch must know, such as TMA boxes, and what the kernel assumes of inputs."""
 
+    @property
+    def short_hash(self) -> str:
+        """How tables and timings name this very cubin."""
+        return self.cubin_sha256[:12]
+
 
 class Pack:
     """An opened pack. Each file is checked against the manifest's hash when it is read."""

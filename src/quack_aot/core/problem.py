@@ -26,6 +26,13 @@ class GemmProblem(NamedTuple):
         return f"gemm_{self.dtype}_{self.layout}_{self.m}x{self.n}x{self.k}{batch}{store}"
 
     @classmethod
+    def dense(
+        cls, m: int, n: int, k: int, batch: int = 1, dtype: str = "bf16", layout: str = "nt"
+    ) -> "GemmProblem":
+        """With a contiguous output in the inputs' dtype."""
+        return cls(m, n, k, batch, dtype, layout, n % 8 == 0)
+
+    @classmethod
     def parse(cls, text: str) -> "GemmProblem":
         match = re.fullmatch(r"gemm_(\w+?)_([nt]{2})_(\d+)x(\d+)x(\d+)(?:_l(\d+))?(_general)?", text)
         if match is None:

@@ -2,14 +2,16 @@
 
 import json
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .errors import PackError
 from .gpu import Gpu
 
+if TYPE_CHECKING:
+    from .pack import Kernel
+
 TABLE_FORMAT = 1
-SHORT_HASH = 16
-"""Hex digits of a cubin's SHA-256 that tables keep."""
+TABLE_FILE = "table.json"
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,9 @@ class Table:
     retired: list[str] = field(default_factory=list)
     """Kernels that an earlier table had. A `config=` that names one warns, and still runs."""
     source: str = "measured"
+
+    def has_verified(self, kernel: "Kernel") -> bool:
+        return self.verified.get(kernel.name) == kernel.short_hash
 
     def to_json(self) -> bytes:
         """One line a kernel, pin or hash, so that a retune can be read as a diff."""

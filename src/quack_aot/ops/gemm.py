@@ -1,7 +1,6 @@
 """The GEMM ops. A call is checked and planned once; a repeat looks its plan up and launches it."""
 
 import functools
-import os
 import sys
 from collections.abc import Callable
 from numbers import Real
@@ -13,6 +12,7 @@ from torch import Tensor
 from .._launcher import launch
 from ..core.config import GemmConfig, SplitKMode
 from ..core.errors import DriverError, UnsupportedDeviceError
+from ..core.settings import print_autotuning
 from ..runtime import driver, tensors
 from ..runtime.device import get_device
 from ..runtime.tensors import Layout, describe
@@ -208,7 +208,7 @@ def prepare(
 
     device = get_device(place.index)
     plan = plan_gemm(device.dispatcher, normalise(layouts, result), request)
-    if plan.choice and os.environ.get("QUACK_PRINT_AUTOTUNING", "0") != "0":
+    if plan.choice and print_autotuning():
         print(f"quack_aot: {plan.problem}: {plan.choice.config} ({plan.choice.reason})", file=sys.stderr)
     new_out = tensors.allocator(result.shape, result.strides, result.dtype, place)
     new_scratch = None

@@ -54,6 +54,9 @@ class Driver:
     def entry_points(self) -> list[int]:
         return [int(self._call("cuGetProcAddress", x.encode(), OLDEST_DRIVER, 0)) for x in HOT_PATH]
 
+    def device_count(self) -> int:
+        return int(self._call("cuDeviceGetCount"))
+
     def properties(self, ordinal: int) -> Properties:
         def read(name: str) -> int:
             attribute = getattr(self.cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")

@@ -1,0 +1,76 @@
+"""What the stages need to know of each op. Its name starts its kernels' and problems' names."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Protocol
+
+from quack_aot.core.cost import Array
+from quack_aot.core.gpu import Gpu
+
+from ..spaces import support
+from ..spaces.recipe import Recipe
+from . import gemm
+
+Pricer = Callable[[Sequence[str]], Callable[[Array], Array]]
+"""`pricer(problems)(coefficients)` gives each option's microseconds, infinite if it is illegal.
+
+There is one problem for all the options, or one each. `coefficients` has a column an option.
+"""
+
+
+class Op(Protocol):
+    """A kernel is compiled. An option is a kernel with launch arguments, which is what is timed."""
+
+    @property
+    def COEFFICIENTS(self) -> Sequence[str]:
+        """The names of a kernel's coefficients in the cost model."""
+
+    @property
+    def GROUPS(self) -> Mapping[str, float]:
+        """Kernels of one group run the same problems. Each has its share of the baked kernels."""
+
+    def group(self, name: str) -> str:
+        """The group of a kernel or a problem."""
+
+    def kernels(self, arch: str) -> Iterator[str]:
+        """The space, without twins."""
+
+    def twins(self, name: str) -> list[str]:
+        """Kernels or problems that take this one's timings."""
+
+    def recipe(self, kernel: str, arch: str) -> Recipe:
+        """Raises `Pruned`."""
+
+    def runs_anything(self, kernel: str) -> bool:
+        """Whether it takes every problem of its group, with every argument."""
+
+    def required(self, group: str) -> list[str]:
+        """Kernels that every table has, whether or not they win."""
+
+    def options(self, kernel: str) -> list[str]: ...
+
+    def kernel_of(self, problem: str, option: str) -> str: ...
+
+    def problems(self, count: int, seed: int) -> list[str]:
+        """A sample of what users run."""
+
+    def pin(self, problem: str) -> tuple[str, int, int]:
+        """The key, and the range of sizes, for which a win on this problem holds."""
+
+    def prior(self, recipe: Recipe, gpu: Gpu) -> tuple[list[float], list[float]]:
+        """An estimate of the coefficients, and features that the fit corrects it by."""
+
+    def pricer(self, gpu: Gpu, options: Sequence[tuple[Recipe, str]]) -> Pricer: ...
+
+
+OPS: dict[str, Op] = {"gemm": gemm}
+
+
+def op_of(name: str) -> Op:
+    if (op := OPS.get(name.partition("_")[0])) is None:
+        raise ValueError(f"{name!r} belongs to no op; there are {', '.join(OPS)}")
+    return op
+
+
+def recipes_with_support(kernels: Iterable[str], arch: str) -> list[Recipe]:
+    """What a pack of these kernels holds."""
+    return [*support.recipes(arch).values(), *(op_of(x).recipe(x, arch) for x in sorted(kernels))]

@@ -1,0 +1,86 @@
+"""The GEMM, as the stages see it. `Op`, in this package, says what each function means."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from quack_aot.core import cost
+from quack_aot.core.config import parse_config
+from quack_aot.core.cost import COEFFICIENTS, Array
+from quack_aot.core.gpu import Gpu
+from quack_aot.core.problem import DTYPES, LAYOUTS, GemmProblem, kernel_name, parse_kernel_name
+
+from ..spaces import gemv, sm90
+from ..spaces.recipe import Recipe
+from .gemm_prior import prior
+from .gemm_shapes import problems
+
+__all__ = ["COEFFICIENTS", "prior", "problems"]
+
+TUNED_DTYPE = "bf16"
+LAYOUT_SHARES = {"nt": 0.42, "nn": 0.26, "tn": 0.22, "tt": 0.10}
+GROUPS = {f"gemm_{d}_{x}": share / len(DTYPES) for d in DTYPES for x, share in LAYOUT_SHARES.items()}
+REQUIRED = (
+    "persistent_128x256x64_c2x1_s4",  # what `GemmConfig(cluster_m=2)` names
+    "persistent_128x128x64_c2x1_s5_pingpong",
+)
+
+
+def group(name: str) -> str:
+    return "_".join(name.split("_")[:3])
+
+
+def kernels(arch: str) -> Iterator[str]:
+    configs = itertools.chain(sm90.persistent_configs(), sm90.split_configs(), gemv.configs())
+    for config, layout in itertools.product(dict.fromkeys(configs), LAYOUTS):
+        yield kernel_name(TUNED_DTYPE, layout, config)
+
+
+def twins(name: str) -> list[str]:
+    return [name.replace(TUNED_DTYPE, dtype) for dtype in DTYPES if dtype != TUNED_DTYPE]
+
+
+@functools.cache
+def recipe(kernel: str, arch: str) -> Recipe:
+    dtype, layout, config = parse_kernel_name(kernel)
+    if config.family == "gemv":
+        return gemv.recipe(kernel, arch, dtype, layout, config)
+    return sm90.recipe(kernel, dtype, layout, config)
+
+
+def runs_anything(kernel: str) -> bool:
+    return parse_kernel_name(kernel)[2].family != "gemv"
+
+
+def required(group: str) -> list[str]:
+    return [f"{group}_{config}" for config in REQUIRED]
+
+
+def options(kernel: str) -> list[str]:
+    return [str(config) for config in cost.splits(parse_kernel_name(kernel)[2])]
+
+
+def kernel_of(problem: str, option: str) -> str:
+    return f"{group(problem)}_{option.partition('+')[0]}"
+
+
+def pin(problem: str) -> tuple[str, int, int]:
+    """Sizes of M that fill the same tiles, whatever the tile."""
+    parsed = GemmProblem.parse(problem)
+    unit = 8 if parsed.m <= 64 else 32
+    return str(parsed._replace(m=0)), (parsed.m - 1) // unit * unit + 1, parsed.m
+
+
+def pricer(
+    gpu: Gpu, options: Sequence[tuple[Recipe, str]]
+) -> Callable[[Sequence[str]], Callable[[Array], Array]]:
+    arrays = cost.Options.of(gpu, [(parse_config(text), x.blocks_per_sm) for x, text in options])
+
+    def for_problems(problems: Sequence[str]) -> Callable[[Array], Array]:
+        parsed = [GemmProblem.parse(problem) for problem in problems]
+        sizes = np.array([(*x[:4], x.plain_store) for x in parsed], dtype=np.float64).T
+        return lambda coefficients: cost.Model(arrays, coefficients).time_us(*sizes)
+
+    return for_problems

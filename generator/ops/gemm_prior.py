@@ -1,0 +1,56 @@
+"""A GEMM kernel's coefficients as its geometry suggests them, before anything is measured."""
+
+import math
+
+from quack_aot.core.cost import COEFFICIENTS
+from quack_aot.core.gpu import Gpu
+from quack_aot.core.problem import parse_kernel_name
+
+from ..spaces.recipe import Recipe
+
+CYCLES_PER_US = 1700
+SM_BYTES_PER_US = 90_000  # what one SM can draw from the L2
+SHARED_BYTES_PER_US = 45_000  # the same, while all of them do
+LOAD_LATENCY_US = 0.8
+
+
+def prior(recipe: Recipe, gpu: Gpu) -> tuple[list[float], list[float]]:
+    _, layout, config = parse_kernel_name(recipe.name)
+    rows, cols, depth, stages = config.tile_m, config.tile_n, config.tile_k or 1, config.stages or 1
+    persistent, gemv = config.family == "persistent", config.family == "gemv"
+    # One WGMMA of 64 x N x 16 takes N / 2 cycles, unless reading shared memory takes longer.
+    mma_us = rows / 64 * depth / 16 * max(cols / 2, 16 + cols / 4) / CYCLES_PER_US
+    step_bytes = 2 * depth * (rows + (2 if gemv else cols))
+    l2_bytes = step_bytes if gemv else 2 * depth * (rows / config.cluster_n + cols / config.cluster_m)
+    step_us = max(mma_us, step_bytes / SM_BYTES_PER_US)
+    store_us = rows * cols * (0.5e-5 if config.pingpong else 3e-5 if persistent else 6e-5)
+    estimate = {
+        "chain": 0.8 * max(step_us, LOAD_LATENCY_US / (1 if gemv else stages - 1)),
+        "crowd": 0.8 * step_us,
+        "total": 0.8 * max(mma_us, l2_bytes / SHARED_BYTES_PER_US),
+        "dram": 1e3 / (0.92 * gpu.memory_gbps),
+        "tile": 0.05 + store_us / recipe.blocks_per_sm,
+        "general_tile": 0.05 + rows * cols * 1e-4,
+        "launch": 2.5 if persistent else 1.2 if gemv else 1.8,
+        "cluster": 0.3,
+        "cluster_part": 0.05,
+        "scratch": 2.5,
+        "scratch_part": 0.05 + rows * cols * (4e-5 if persistent else 0.5e-5),
+    }
+    sizes = rows / 128, cols / 64, depth / 64, stages / 4, recipe.blocks_per_sm, mma_us / step_us
+    traits = [
+        1.0,
+        *map(math.log, sizes),
+        config.cluster_m > 1,
+        config.cluster_n > 1,
+        config.cluster_m * config.cluster_n > 2,
+        config.pingpong,
+        config.swap_ab,
+        rows == 64,
+        rows == 192,
+        layout[0] == "t",
+        layout[1] == "n",
+    ]
+    families = persistent, gemv, not (persistent or gemv)
+    features = [float(family * trait) for family in families for trait in traits]
+    return [estimate[name] for name in COEFFICIENTS], features

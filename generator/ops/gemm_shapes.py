@@ -1,0 +1,82 @@
+"""The GEMMs to tune on: the layers of public models, and random shapes."""
+
+import math
+import random
+from collections.abc import Iterator
+
+from quack_aot.core.problem import GemmProblem
+from quack_aot.core.workloads import benchmark_suite, read_rows
+
+SHARDS = (1, 1, 2, 4, 8)
+MAX_TOKENS = 32_768
+MAX_FLOPS = 6e11
+MAX_ELEMENTS = 4e8
+"""Larger problems take long to time, and rank the kernels as these do."""
+
+LATENT_ATTENTION = {"DeepSeek-V3": ((2112, 7168), (24576, 1536), (32768, 512), (7168, 16384))}
+"""(N, K) of the attention projections that a row of `models.csv` cannot describe."""
+
+
+def problems(count: int, seed: int) -> list[str]:
+    rng = random.Random(seed)
+    layers = sorted({layer for row in read_rows("models.csv") for layer in model_layers(row)})
+    held_out = {problem[:3] for _, problem in benchmark_suite()}
+    chosen: dict[str, None] = {}
+    while len(chosen) < count:
+        x = model_problem(rng, layers) if rng.random() < 0.65 else random_problem(rng)
+        flops, elements = 2 * x.m * x.n * x.k, x.k * (x.m + x.n) + x.m * x.n
+        small = x.batch * flops <= MAX_FLOPS and x.batch * elements <= MAX_ELEMENTS
+        # Repacking costs every kernel the same, so it would only blur their differences.
+        pitches = x.k if x.layout[0] == "n" else x.m, x.k if x.layout[1] == "t" else x.n
+        if small and x[:3] not in held_out and not any(pitch % 8 for pitch in pitches):
+            chosen[str(x)] = None
+    return list(chosen)
+
+
+def model_layers(row: dict[str, str]) -> Iterator[tuple[int, int]]:
+    """(outputs, inputs) of each linear layer, whole and in tensor-parallel shards."""
+    size = {name: int(value) for name, value in row.items() if value.isdecimal()}
+    hidden, queries = size["hidden"], size["heads"] * size["head_dim"]
+    widths = [x for x in (size["intermediate"], size["moe_intermediate"]) if x]
+    by_column = [queries, queries + 2 * size["kv_heads"] * size["head_dim"], size["vocab"]]
+    by_column += [x * fused for x in widths for fused in {1, 1 + size["gated"]}]
+    for shards in SHARDS:
+        yield from ((n // shards, hidden) for n in by_column if n and n % shards == 0)
+        yield from ((hidden, k // shards) for k in (queries, *widths))
+    yield from LATENT_ATTENTION.get(row["model"], ())
+    if size["experts"]:
+        yield size["experts"], hidden
+
+
+def model_problem(rng: random.Random, layers: list[tuple[int, int]]) -> GemmProblem:
+    outputs, inputs = rng.choice(layers)
+    kind = rng.random()
+    if kind < 0.62:
+        return GemmProblem.dense(size_between(rng, 1, MAX_TOKENS), outputs, inputs, layout="nt")
+    if kind < 0.84:
+        return GemmProblem.dense(size_between(rng, 16, MAX_TOKENS), inputs, outputs, layout="nn")
+    return GemmProblem.dense(outputs, inputs, size_between(rng, 256, MAX_TOKENS), layout="tn")
+
+
+def random_problem(rng: random.Random) -> GemmProblem:
+    layout = rng.choices(("nt", "nn", "tn", "tt"), (3, 3, 3, 2))[0]
+    kind, batch = rng.random(), 1
+    if kind < 0.25:  # deep
+        limits = (8, 1024), (8, 1024), (1024, 131_072)
+    elif kind < 0.35:
+        limits, batch = ((16, 1024), (32, 1024), (32, 1024)), size_between(rng, 2, 256)
+    elif kind < 0.65:
+        limits = (128, 8192), (128, 8192), (128, 8192)
+    else:
+        limits = (1, 16_384), (8, 16_384), (32, 16_384)
+    m, n, k = (size_between(rng, *limit) for limit in limits)
+    problem = GemmProblem.dense(m, n, k, batch, layout=layout)
+    return problem._replace(plain_store=False) if rng.random() < 0.15 else problem
+
+
+def size_between(rng: random.Random, low: int, high: int) -> int:
+    """Log-uniform. Most sizes are round, as most real ones are."""
+    size = math.exp(rng.uniform(math.log(low), math.log(high)))
+    octave = 2 ** int(math.log2(size))
+    unit = rng.choice((octave, octave, octave // 2, octave // 8, min(octave, 8), 1)) or 1
+    return round(size / unit) * unit

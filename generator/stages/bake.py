@@ -1,0 +1,61 @@
+"""Bake: compile the kernels that `tables/` names, and write a pack for each architecture."""
+
+import contextlib
+import shutil
+from pathlib import Path
+
+from quack_aot.core.errors import DriverError, PackError, QuackError
+from quack_aot.core.gpu import ARCHS, DEFAULT_ARCH
+from quack_aot.core.pack import write_pack
+from quack_aot.core.progress import console
+from quack_aot.core.settings import force_cache_update, wanted_archs
+from quack_aot.core.table import TABLE_FILE, Table
+from quack_aot.runtime.driver import open_driver
+
+from ..ops import OPS, op_of, recipes_with_support
+from ..toolchain.cache import build
+
+
+def bake(tables_folder: Path, cubins: Path, packs: Path, cold: bool = False) -> None:
+    paths = sorted(tables_folder.glob(f"*/{TABLE_FILE}"))
+    every = [Table.from_json(path.read_bytes(), path) for path in paths]
+    archs = choose_archs()
+    for arch in archs:
+        tables = [table for table in every if table.gpu.arch == arch]
+        if not tables:
+            raise PackError(f"{tables_folder} has no table for {arch}")
+        for table in tables:
+            check_coverage(table)
+        recipes = recipes_with_support({name for table in tables for name in table.kernels}, arch)
+        built, failed = build(recipes, cubins, cold or force_cache_update())
+        if failed:
+            raise QuackError("\n".join(f"{x} did not compile: {why}" for x, why in failed.items()))
+        write_pack(packs / arch, arch, built.values(), tables)
+        verified = sum(any(x.has_verified(kernel) for x in tables) for kernel, _ in built.values())
+        console.print(f"baked {len(built)} kernels for {arch}; {verified} were verified on a GPU")
+    for arch in set(ARCHS.values()) - set(archs):
+        shutil.rmtree(packs / arch, ignore_errors=True)
+
+
+def choose_archs() -> list[str]:
+    known, wanted = sorted(set(ARCHS.values())), wanted_archs()
+    if unknown := [arch for arch in wanted if arch not in (*known, "all")]:
+        raise ValueError(f"QUACK_AOT_ARCHS names {unknown[0]!r}; it takes {', '.join(known)} or all")
+    if wanted:
+        return [arch for arch in known if arch in wanted or "all" in wanted]
+    present = set()
+    with contextlib.suppress(DriverError):
+        driver = open_driver()
+        present = {ARCHS.get(driver.properties(x).capability) for x in range(driver.device_count())}
+    return [arch for arch in known if arch in present] or [DEFAULT_ARCH]
+
+
+def check_coverage(table: Table) -> None:
+    """A table must be able to run every problem, and every pin."""
+    covered = {op_of(x).group(x) for x in table.kernels if op_of(x).runs_anything(x)}
+    holes = [group for op in OPS.values() for group in op.GROUPS if group not in covered]
+    for problem, pins in table.pins.items():
+        pinned = (op_of(problem).kernel_of(problem, option) for *_, option in pins)
+        holes += [name for name in pinned if name not in table.kernels]
+    if holes:
+        raise PackError(f"the table of {table.gpu.name} has no kernel for {', '.join(holes)}")

@@ -1,0 +1,56 @@
+"""Reading a cubin's parameter layout, and wrapping a cubin in a compressed fatbin."""
+
+import ctypes
+import importlib.metadata
+import io
+import struct
+from collections.abc import Sequence
+
+from elftools.elf.elffile import ELFFile
+
+from quack_aot.core.pack import PARAM_BYTES
+
+from ..spaces.recipe import Recipe
+
+SIZED_ATTRIBUTE = 4  # EIFMT_SVAL: its 16-bit value is the length of what follows
+PARAM_INFO = 0x17  # EIATTR_KPARAM_INFO
+
+
+def param_sizes(cubin: bytes, entry: str) -> list[int]:
+    """The bytes of each parameter, in order, from the kernel's `.nv.info` section."""
+    data = ELFFile(io.BytesIO(cubin)).get_section_by_name(f".nv.info.{entry}").data()
+    sizes, at = {}, 0
+    while at < len(data):
+        form, attribute, length = struct.unpack_from("<BBH", data, at)
+        if attribute == PARAM_INFO:
+            _, ordinal, _, flags = struct.unpack_from("<IHHI", data, at + 4)
+            sizes[ordinal] = flags >> 18
+        at += 4 + (length if form == SIZED_ATTRIBUTE else 0)
+    return [size for _, size in sorted(sizes.items())]
+
+
+def check_params(recipe: Recipe, found: Sequence[int]) -> None:
+    """The compiler drops parameters that are unused, which would shift all that follow."""
+    wanted = [PARAM_BYTES[kind] for _, kind in recipe.params]
+    if list(found) != wanted:
+        raise ValueError(f"{recipe.name} takes parameters of {found} bytes; its recipe, {wanted}")
+
+
+def wrap(cubin: bytes, arch: str) -> bytes:
+    package = importlib.metadata.distribution("nvidia-nvfatbin-cu12")
+    library = ctypes.CDLL(str(package.locate_file("nvidia/nvfatbin/lib/libnvfatbin.so.12")))
+
+    def call(name: str, *args: object) -> None:
+        if status := getattr(library, name)(*args):
+            raise RuntimeError(f"{name} failed with status {status}")
+
+    handle, size = ctypes.c_void_p(), ctypes.c_size_t()
+    options = (ctypes.c_char_p * 2)(b"-compress=true", b"-compress-all")
+    call("nvFatbinCreate", ctypes.byref(handle), options, ctypes.c_size_t(len(options)))
+    target = arch.removeprefix("sm_").encode()
+    call("nvFatbinAddCubin", handle, cubin, ctypes.c_size_t(len(cubin)), target, b"kernel")
+    call("nvFatbinSize", handle, ctypes.byref(size))
+    fatbin = ctypes.create_string_buffer(size.value)
+    call("nvFatbinGet", handle, fatbin)
+    call("nvFatbinDestroy", ctypes.byref(handle))
+    return fatbin.raw

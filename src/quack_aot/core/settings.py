@@ -1,0 +1,27 @@
+"""The environment variables. Each is read when it is needed, not on import."""
+
+import os
+import re
+
+
+def _flag(name: str) -> bool:
+    return os.environ.get(name, "").lower() not in ("", "0", "false", "no", "off")
+
+
+def print_autotuning() -> bool:
+    return _flag("QUACK_PRINT_AUTOTUNING")
+
+
+def force_cache_update() -> bool:
+    return _flag("QUACK_FORCE_CACHE_UPDATE")
+
+
+def compile_workers() -> int:
+    text = os.environ.get("QUACK_COMPILE_WORKERS", "").strip() or str(len(os.sched_getaffinity(0)))
+    if not text.isdecimal() or int(text) < 1:
+        raise ValueError(f"QUACK_COMPILE_WORKERS must be a positive integer, got {text!r}")
+    return int(text)
+
+
+def wanted_archs() -> list[str]:
+    return re.findall(r"[^\s,;]+", os.environ.get("QUACK_AOT_ARCHS", "").lower())

@@ -1,7 +1,7 @@
 """What the stages need to know of each op. Its name starts its kernels' and problems' names."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from quack_aot.core.cost import Array
 from quack_aot.core.gpu import Gpu
@@ -9,6 +9,9 @@ from quack_aot.core.gpu import Gpu
 from ..spaces import support
 from ..spaces.recipe import Recipe
 from . import gemm
+
+if TYPE_CHECKING:
+    from quack_aot.harness.timer import Trial
 
 Pricer = Callable[[Sequence[str]], Callable[[Array], Array]]
 """`pricer(problems)(coefficients)` gives each option's microseconds, infinite if it is illegal.
@@ -60,6 +63,12 @@ class Op(Protocol):
         """An estimate of the coefficients, and features that the fit corrects it by."""
 
     def pricer(self, gpu: Gpu, options: Sequence[tuple[Recipe, str]]) -> Pricer: ...
+
+    def trial(self, problem: str) -> "Trial":
+        """The problem on the GPU, to be checked and timed. Only this and the next load torch."""
+
+    def first_fault(self, kernel: str) -> str | None:
+        """Run a kernel on its edge cases, and say which it got wrong."""
 
 
 OPS: dict[str, Op] = {"gemm": gemm}

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,14 +18,19 @@ from ..spaces.recipe import Recipe
 from .gemm_prior import prior
 from .gemm_shapes import problems
 
+if TYPE_CHECKING:
+    from quack_aot.harness.timer import Trial
+
 __all__ = ["COEFFICIENTS", "prior", "problems"]
 
 TUNED_DTYPE = "bf16"
 LAYOUT_SHARES = {"nt": 0.42, "nn": 0.26, "tn": 0.22, "tt": 0.10}
-GROUPS = {f"gemm_{d}_{x}": share / len(DTYPES) for d in DTYPES for x, share in LAYOUT_SHARES.items()}
+GROUPS = {
+    f"gemm_{d}_{x}": share / len(DTYPES) for d in DTYPES for x, share in LAYOUT_SHARES.items()
+}
 REQUIRED = (
     "persistent_128x256x64_c2x1_s4",  # what `GemmConfig(cluster_m=2)` names
-    "persistent_128x128x64_c2x1_s5_pingpong",
+    "persistent_128x128x64_c2x1_s6_pingpong",
 )
 
 
@@ -77,10 +83,24 @@ def pricer(
     gpu: Gpu, options: Sequence[tuple[Recipe, str]]
 ) -> Callable[[Sequence[str]], Callable[[Array], Array]]:
     arrays = cost.Options.of(gpu, [(parse_config(text), x.blocks_per_sm) for x, text in options])
+    multiples = np.array([x.facts.get("k_multiple", 1) for x, _ in options])
 
     def for_problems(problems: Sequence[str]) -> Callable[[Array], Array]:
         parsed = [GemmProblem.parse(problem) for problem in problems]
         sizes = np.array([(*x[:4], x.plain_store) for x in parsed], dtype=np.float64).T
-        return lambda coefficients: cost.Model(arrays, coefficients).time_us(*sizes)
+        illegal = np.where(sizes[2] % multiples, np.inf, 0.0)
+        return lambda coefficients: cost.Model(arrays, coefficients).time_us(*sizes) + illegal
 
     return for_problems
+
+
+def trial(problem: str) -> "Trial":
+    from quack_aot.harness.gemm import GemmTrial  # noqa: PLC0415
+
+    return GemmTrial(GemmProblem.parse(problem))
+
+
+def first_fault(kernel: str) -> str | None:
+    from quack_aot.harness import edges  # noqa: PLC0415
+
+    return edges.first_fault(kernel)

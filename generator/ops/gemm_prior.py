@@ -21,7 +21,9 @@ def prior(recipe: Recipe, gpu: Gpu) -> tuple[list[float], list[float]]:
     # One WGMMA of 64 x N x 16 takes N / 2 cycles, unless reading shared memory takes longer.
     mma_us = rows / 64 * depth / 16 * max(cols / 2, 16 + cols / 4) / CYCLES_PER_US
     step_bytes = 2 * depth * (rows + (2 if gemv else cols))
-    l2_bytes = step_bytes if gemv else 2 * depth * (rows / config.cluster_n + cols / config.cluster_m)
+    l2_bytes = (
+        step_bytes if gemv else 2 * depth * (rows / config.cluster_n + cols / config.cluster_m)
+    )
     step_us = max(mma_us, step_bytes / SM_BYTES_PER_US)
     store_us = rows * cols * (0.5e-5 if config.pingpong else 3e-5 if persistent else 6e-5)
     estimate = {

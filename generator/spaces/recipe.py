@@ -8,7 +8,7 @@ Params = tuple[tuple[str, str], ...]
 """A kernel's parameters in order, as (name, type). The types are in `core.pack.PARAM_BYTES`."""
 
 
-class Pruned(Exception):  # noqa: N818
+class Pruned(Exception):
     """The hardware, or the kernel's design, cannot hold a config. The message says why."""
 
 

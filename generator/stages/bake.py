@@ -40,7 +40,9 @@ def bake(tables_folder: Path, cubins: Path, packs: Path, cold: bool = False) -> 
 def choose_archs() -> list[str]:
     known, wanted = sorted(set(ARCHS.values())), wanted_archs()
     if unknown := [arch for arch in wanted if arch not in (*known, "all")]:
-        raise ValueError(f"QUACK_AOT_ARCHS names {unknown[0]!r}; it takes {', '.join(known)} or all")
+        raise ValueError(
+            f"QUACK_AOT_ARCHS names {unknown[0]!r}; it takes {', '.join(known)} or all"
+        )
     if wanted:
         return [arch for arch in known if arch in wanted or "all" in wanted]
     present = set()

@@ -49,7 +49,9 @@ def load_bias(args: Any, batch: Int32, col: Int32) -> Int32:
 
 
 def bias_value(dtype: str, args: Any, bits: Int32) -> Float32:
-    return Float32(cutlass.select_(args.bias_fp32 != 0, bits.bitcast(Float32), ptx.widen(dtype, bits)))
+    return Float32(
+        cutlass.select_(args.bias_fp32 != 0, bits.bitcast(Float32), ptx.widen(dtype, bits))
+    )
 
 
 def address_of(base: Int64, batch: Int64, row: Int64, col: Int64, at: Place) -> Int64:
@@ -58,7 +60,13 @@ def address_of(base: Int64, batch: Int64, row: Int64, col: Int64, at: Place) -> 
 
 @cute.jit
 def add_c(
-    dtype: Constexpr, args: Any, beta: Float32, values: Any, at: Place, count: Int32, down: Constexpr
+    dtype: Constexpr,
+    args: Any,
+    beta: Float32,
+    values: Any,
+    at: Place,
+    count: Int32,
+    down: Constexpr,
 ) -> None:
     """Add beta * c to the first `count` of `values`, which run down a column or along a row."""
     if beta != 0.0:
@@ -112,7 +120,9 @@ def store_aligned_rows(
 
 
 @cute.jit
-def finish_one(dtype: Constexpr, args: Any, scales: Scales, total: Float32, bias: Int32, at: Place) -> None:
+def finish_one(
+    dtype: Constexpr, args: Any, scales: Scales, total: Float32, bias: Int32, at: Place
+) -> None:
     """The whole epilogue for one element that is in range."""
     values = cute.make_rmem_tensor(1, Float32)
     values[0] = scales.alpha * total + bias_value(dtype, args, bias)

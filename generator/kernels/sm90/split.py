@@ -64,7 +64,9 @@ def kernel(a: GridConstant[TensorMap], b: GridConstant[TensorMap], args: Any, g:
         share = divide_tile(g, args, slab, group, rank // g.multicast)
         cute.arch.griddepcontrol_wait()
         scales = output.load_scales(args)
-        bias = tuple(output.load_bias(args, batch, share.corner.col + share.col + i) for i in range(4))
+        bias = tuple(
+            output.load_bias(args, batch, share.corner.col + share.col + i) for i in range(4)
+        )
         acc = ring.multiply(g, warp // 4, slab)
         # The sum takes the ring's place, so every warp must have finished with that.
         cute.arch.barrier(barrier_id=1, number_of_threads=128 * g.consumers)
@@ -173,7 +175,9 @@ def emit(
         for i in cutlass.range_constexpr(count):
             if i * share.row_stride < left:
                 here = Place(at.batch, at.row + i * share.row_stride, at.col)
-                output.add_c(g.dtype, args, scales.beta, sums[None, i], here, args.n - at.col, False)
+                output.add_c(
+                    g.dtype, args, scales.beta, sums[None, i], here, args.n - at.col, False
+                )
                 output.store_run(g.dtype, args, sums[None, i], here, args.n - at.col, False)
 
 
@@ -186,7 +190,9 @@ def sum_cluster(
     while top < share.end_row:
         sums = cute.make_rmem_tensor((4, rows_in_flight(g)), Float32)
         sums.fill(0.0)
-        for part in cutlass.range(0, args.cluster_k, LOADS_IN_FLIGHT // rows_in_flight(g), unroll=1):
+        for part in cutlass.range(
+            0, args.cluster_k, LOADS_IN_FLIGHT // rows_in_flight(g), unroll=1
+        ):
             add_parts(g, args, share, top, part, sums)
         if args.counters == 0:
             emit(g, args, scales, bias, share, top, sums)
@@ -213,7 +219,9 @@ def sum_groups(
             sums = cute.make_rmem_tensor((4, 1), Float32)
             sums.fill(0.0)
             for copy in cutlass.range(partials.copies(args, args.groups), unroll=4):
-                four = partials.read(first + Int64(copy) * tile_bytes + scratch_offset(g, share, row))
+                four = partials.read(
+                    first + Int64(copy) * tile_bytes + scratch_offset(g, share, row)
+                )
                 for j in cutlass.range_constexpr(4):
                     sums[j] += four[j]
             emit(g, args, scales, bias, share, row, sums)

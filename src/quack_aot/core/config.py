@@ -121,7 +121,7 @@ _SPELLING = re.compile(
 )
 
 
-@functools.lru_cache(maxsize=8192)
+@functools.lru_cache(maxsize=2**16)
 def parse_config(text: str) -> GemmConfig:
     """The inverse of `str(config)`."""
     match = _SPELLING.fullmatch(text)

@@ -36,7 +36,9 @@ def cluster_parts(config: GemmConfig, parts: int) -> int:
     """How many of `parts` share a cluster: as many as fit and divide them."""
     if config.family != "split":
         return 1
-    limit = min(config.cluster_k or parts, MAX_CLUSTER_BLOCKS // (config.cluster_m * config.cluster_n))
+    limit = min(
+        config.cluster_k or parts, MAX_CLUSTER_BLOCKS // (config.cluster_m * config.cluster_n)
+    )
     while parts % limit:
         limit -= 1
     return limit
@@ -49,7 +51,9 @@ def splits(config: GemmConfig) -> Iterator[GemmConfig]:
         yield from (replace(config, split_k=parts, split_tail=True) for parts in TAIL_SPLITS)
     elif config.family == "split":
         limit = MAX_CLUSTER_BLOCKS // (config.cluster_m * config.cluster_n)
-        beyond = [limit * groups for groups in CLUSTER_GROUPS] if limit == MAX_CLUSTER_BLOCKS else []
+        beyond = (
+            [limit * groups for groups in CLUSTER_GROUPS] if limit == MAX_CLUSTER_BLOCKS else []
+        )
         yield from (replace(config, split_k=parts) for parts in (*range(2, limit + 1), *beyond))
 
 
@@ -116,4 +120,8 @@ class Model:
     def time_us(self, m: Any, n: Any, k: Any, batch: Any, plain_store: Any) -> Array:
         amounts, tiles = workload(self.options, m, n, k, batch)
         powers = sum(np.square(np.square(x * c)) for x, c in zip(amounts, self.bounds, strict=True))
-        return np.sqrt(np.sqrt(powers)) + tiles * (self.tile[0] + self.tile[1] * (1 - plain_store)) + self.fixed
+        return (
+            np.sqrt(np.sqrt(powers))
+            + tiles * (self.tile[0] + self.tile[1] * (1 - plain_store))
+            + self.fixed
+        )

@@ -53,10 +53,14 @@ class Dispatcher:
         choices, times = self._price(problem, split_k)
         return choices[times.argmin()]
 
-    def ranking(self, problem: GemmProblem, split_k: int | None = None) -> list[tuple[Choice, float]]:
+    def ranking(
+        self, problem: GemmProblem, split_k: int | None = None
+    ) -> list[tuple[Choice, float]]:
         """Every legal choice with its predicted microseconds, fastest first."""
         choices, times = self._price(problem, split_k)
-        return [(choices[i], float(times[i])) for i in times.argsort(kind="stable") if times[i] < np.inf]
+        return [
+            (choices[i], float(times[i])) for i in times.argsort(kind="stable") if times[i] < np.inf
+        ]
 
     def predict_us(self, problem: GemmProblem, choice: Choice) -> float | None:
         """None for a kernel that only another GPU's table has."""
@@ -104,7 +108,9 @@ class Dispatcher:
                 return Choice(kernel, parse_config(text), f"pinned for M of {low} to {high}")
         return None
 
-    def _forced(self, problem: GemmProblem, config: GemmConfig, split_k: int | None) -> Choice | None:
+    def _forced(
+        self, problem: GemmProblem, config: GemmConfig, split_k: int | None
+    ) -> Choice | None:
         if split_k is not None and split_k != config.split_k:
             config = replace(config, split_k=split_k, cluster_k=None)
         baked = self.baked(problem.dtype, problem.layout)

@@ -32,6 +32,10 @@ class Gpu:
         """The name of its folder in `tables/`, such as `h100-80gb-hbm3`."""
         return re.sub(r"[^a-z0-9]+", "-", self.name.lower().removeprefix("nvidia ")).strip("-")
 
+    def is_named(self, name: str) -> bool:
+        """By its full name, its slug, or the slug's first word, such as `h100`."""
+        return name.lower() in (self.name.lower(), self.slug, self.slug.split("-")[0])
+
     def resident(self, blocks_per_sm: int, cluster: int) -> int:
         return max(1, self.clusters[min(blocks_per_sm, MAX_BLOCKS_PER_SM) - 1][cluster - 1])
 

@@ -34,7 +34,9 @@ class GemmProblem(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "GemmProblem":
-        match = re.fullmatch(r"gemm_(\w+?)_([nt]{2})_(\d+)x(\d+)x(\d+)(?:_l(\d+))?(_general)?", text)
+        match = re.fullmatch(
+            r"gemm_(\w+?)_([nt]{2})_(\d+)x(\d+)x(\d+)(?:_l(\d+))?(_general)?", text
+        )
         if match is None:
             raise ValueError(f"{text!r} is not a problem; one is gemm_bf16_nt_256x4096x1024")
         dtype, layout, m, n, k, batch, general = match.groups()

@@ -114,7 +114,7 @@ def _shipped_dispatcher(name: str) -> Dispatcher:
     for folder in shipped_packs().values():
         pack = Pack(folder)
         for slug, gpu in pack.gpus.items():
-            if name.lower() in (slug, slug.split("-")[0], gpu.name.lower()):
+            if gpu.is_named(name):
                 return Dispatcher(pack, gpu)
             known.append(slug)
     raise ValueError(f"gpu is {name!r}; the shipped tables are {', '.join(known) or 'none'}")

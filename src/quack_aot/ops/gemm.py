@@ -109,7 +109,12 @@ def gemm_add_inplace(
 def refuse(others: dict[str, Any]) -> None:
     """Accept QuACK's arguments that change nothing here, and refuse any other by name."""
     for name, value in others.items():
-        unused = value is None and name in ("cu_seqlens_m", "cu_seqlens_k", "A_idx", "concat_layout")
+        unused = value is None and name in (
+            "cu_seqlens_m",
+            "cu_seqlens_k",
+            "A_idx",
+            "concat_layout",
+        )
         if name != "tuned" and not unused:
             raise TypeError(f"quack_aot's GEMMs do not support the argument {name!r}")
 
@@ -157,7 +162,9 @@ def run(
 
     steps, stream, new_out, new_scratch, result, spans = prepared
     if out is not None:
-        check_aliasing(spans, {"A": A, "B": B, "out": out, "C": C, "bias": bias, "alpha": alpha, "beta": beta})
+        check_aliasing(
+            spans, {"A": A, "B": B, "out": out, "C": C, "bias": bias, "alpha": alpha, "beta": beta}
+        )
     if steps is None:
         value = reference(A, B, C, bias, alpha, beta)
         return value.to(result.dtype).contiguous() if out is None else out.copy_(value)
@@ -209,7 +216,10 @@ def prepare(
     device = get_device(place.index)
     plan = plan_gemm(device.dispatcher, normalise(layouts, result), request)
     if plan.choice and print_autotuning():
-        print(f"quack_aot: {plan.problem}: {plan.choice.config} ({plan.choice.reason})", file=sys.stderr)
+        print(
+            f"quack_aot: {plan.problem}: {plan.choice.config} ({plan.choice.reason})",
+            file=sys.stderr,
+        )
     new_out = tensors.allocator(result.shape, result.strides, result.dtype, place)
     new_scratch = None
     if plan.scratch_bytes:

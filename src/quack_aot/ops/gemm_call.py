@@ -149,7 +149,11 @@ def normalise(tensors: dict[str, Layout], result: Layout) -> Call:
     a_layout = tensors["A"]
     batch, m, n = (1, *result.shape)[-3:]
     a, b = matrix(A, a_layout), matrix(B, tensors["B"]).transposed()
-    out, c, bias = matrix(OUT, result), matrix(C, tensors.get("C")), matrix(BIAS, tensors.get("bias"))
+    out, c, bias = (
+        matrix(OUT, result),
+        matrix(C, tensors.get("C")),
+        matrix(BIAS, tensors.get("bias")),
+    )
     if bias.row:  # an (L, N) bias
         bias = bias._replace(batch=bias.row, row=0)
 

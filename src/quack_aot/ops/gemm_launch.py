@@ -165,7 +165,9 @@ def streaming(
     }
 
 
-def gemv_launch(choice: Choice, call: Call, a: Operand, b: Operand, output: dict[str, Any]) -> Launch:
+def gemv_launch(
+    choice: Choice, call: Call, a: Operand, b: Operand, output: dict[str, Any]
+) -> Launch:
     config = choice.config
     rows, cols = ceil_div(call.n, config.tile_m), ceil_div(call.m, config.tile_n)
     blocks = rows * cols * call.batch
@@ -180,6 +182,8 @@ def gemv_launch(choice: Choice, call: Call, a: Operand, b: Operand, output: dict
         "row_blocks": rows,
         "token_blocks": cols,
         **output,
-        **streaming(config, rows, cols, min(blocks, 132 * choice.kernel.blocks_per_sm), config.tile_m, 1),
+        **streaming(
+            config, rows, cols, min(blocks, 132 * choice.kernel.blocks_per_sm), config.tile_m, 1
+        ),
     }
     return Launch(choice.kernel.name, blocks, 1, values)

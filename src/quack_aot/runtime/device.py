@@ -52,7 +52,9 @@ class Device:
         kernel = self.pack.kernels[name]
         limit = smem_bytes or kernel.smem_bytes
         fatbin = self.pack.fatbin(name)
-        return Loaded(kernel, self.driver.load(fatbin, kernel.entry, self.ordinal, self.context, limit))
+        return Loaded(
+            kernel, self.driver.load(fatbin, kernel.entry, self.ordinal, self.context, limit)
+        )
 
     def _describe(self) -> Gpu:
         """Ask the driver how many clusters fit, with a kernel sized to each share of an SM."""

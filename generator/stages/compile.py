@@ -1,0 +1,25 @@
+"""Compile: make a pack of the candidates' kernels. One that fails costs only itself."""
+
+from quack_aot.core.pack import write_pack
+from quack_aot.core.progress import console
+from quack_aot.core.settings import force_cache_update
+
+from ..ops import op_of, recipes_with_support
+from ..toolchain.cache import build
+from .folders import Folders
+
+
+def compile_candidates(folders: Folders, cold: bool = False) -> None:
+    pruned = folders.load("prune")
+    kernels = {
+        op_of(problem).kernel_of(problem, option)
+        for problem, options in pruned["candidates"].items()
+        for option in options
+    }
+    recipes = recipes_with_support(kernels, pruned["arch"])
+    built, failed = build(recipes, folders.cubins, cold or force_cache_update())
+    write_pack(folders.candidate_pack, pruned["arch"], built.values())
+    folders.save("compile", {"failed": failed})
+    for name, reason in failed.items():
+        console.print(f"{name} did not compile: {reason}")
+    console.print(f"packed {len(built)} kernels; {len(failed)} failed")

@@ -1,0 +1,100 @@
+"""Prune: for each problem, keep the options that the cost model ranks highest."""
+
+import math
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from quack_aot.core.cost import Array
+from quack_aot.core.gpu import Gpu
+from quack_aot.core.progress import console, track
+
+from ..ops import OPS, Op
+from .fit import Fitted, fit_gpu
+from .folders import Folders
+
+DOUBT = 0.04
+"""Predictions are blurred by this much, so that near misses get their turn."""
+OPTIONS_PER_KERNEL = 3
+
+
+def prune(
+    folders: Folders,
+    gpu: Gpu,
+    problems: int,
+    top_k: float,
+    seed: int = 0,
+    max_kernels: int | None = None,
+    baked: bool = False,
+) -> None:
+    """`top_k` is a count, or below 1 a share. With `baked`, only kernels of some table compete."""
+    if not top_k > 0:
+        raise ValueError(f"top_k must be a count, or a share below 1; got {top_k}")
+    space = [name for name, reason in folders.load("space").items() if reason is None]
+    tables = [table for x in folders.gpus() if (table := folders.table(x))]
+    allowed = {name for table in tables for name in table.kernels} if baked else set(space)
+    candidates = {}
+    for op in OPS.values():
+        kernels = [name for name in space if op.group(name) in op.GROUPS]
+        fitted = fit_gpu(folders, op, gpu, kernels)
+        sample = op.problems(problems, seed)
+        groups = by_group(op, sample)
+        for group, members in track(groups.items(), "prune"):
+            share = op.GROUPS[group] / sum(op.GROUPS[x] for x in groups)
+            rivals = [name for name in kernels if op.group(name) == group and name in allowed]
+            cap = math.ceil(max_kernels * share) if max_kernels else len(rivals)
+            candidates.update(leaders(fitted, rivals, members, top_k, cap, seed))
+        candidates.update({problem: candidates.pop(problem) for problem in sample})
+    folders.save("prune", {"arch": gpu.arch, "candidates": candidates})
+    total = sum(map(len, candidates.values()))
+    console.print(f"kept {total} candidates for {len(candidates)} problems")
+
+
+def by_group(op: Op, problems: Sequence[str]) -> dict[str, list[str]]:
+    groups = defaultdict(list)
+    for problem in problems:
+        groups[op.group(problem)].append(problem)
+    return groups
+
+
+def leaders(
+    fitted: Fitted, kernels: list[str], problems: list[str], top_k: float, cap: int, seed: int
+) -> dict[str, list[str]]:
+    """Each problem's best options, from at most `cap` kernels and the required ones."""
+    op = fitted.op
+    options = [(kernel, option) for kernel in kernels for option in op.options(kernel)]
+    owners = [kernel for kernel, _ in options]
+    count = math.ceil(top_k * len(options)) if top_k < 1 else int(top_k)
+    times = fitted.price(problems, options)
+    for problem, row in zip(problems, times, strict=True):
+        row *= np.random.default_rng([seed, zlib.crc32(problem.encode())]).lognormal(
+            0, DOUBT, len(row)
+        )
+
+    votes: dict[str, float] = defaultdict(float)
+    for row in times:
+        for place, i in enumerate(best_of(row, owners, count)):
+            votes[owners[i]] += 1 / (place + 3)
+    required = op.required(op.group(problems[0]))
+    kept = {*sorted(votes, key=votes.__getitem__, reverse=True)[:cap], *required}
+    times[:, [owner not in kept for owner in owners]] = np.inf
+    chosen = [best_of(row, owners, count) for row in times]
+    for kernel in set(required) & set(owners):  # each is timed at least where it does best
+        i = owners.index(kernel)
+        picks = chosen[np.argmin(times[:, i] / times.min(axis=1))]
+        picks += [] if i in picks else [i]
+    return {x: [options[i][1] for i in picks] for x, picks in zip(problems, chosen, strict=True)}
+
+
+def best_of(times: Array, owners: list[str], count: int) -> list[int]:
+    best: list[int] = []
+    taken: Counter[str] = Counter()
+    for i in times.argsort():
+        if len(best) == count or times[i] == np.inf:
+            break
+        taken[owners[i]] += 1
+        if taken[owners[i]] <= OPTIONS_PER_KERNEL:
+            best.append(i)
+    return best

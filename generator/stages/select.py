@@ -1,0 +1,136 @@
+"""Select: choose the kernels to ship and write the table. It reads timings, and needs no GPU."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from quack_aot.core.cost import Array
+from quack_aot.core.errors import QuackError
+from quack_aot.core.gpu import Gpu
+from quack_aot.core.progress import console, track
+from quack_aot.core.table import Table
+
+from ..ops import OPS, Op
+from .fit import Fitted, fit_gpu
+from .folders import Folders
+from .prune import by_group
+from .timings import Race, current, faults, read_races
+
+MAX_KERNELS = 400
+MIN_GAIN = 0.0002
+"""A kernel is added while it saves this share of the time, averaged over its group's problems."""
+UNTIMED_PENALTY = 0.02
+"""An option that was not timed on a problem is taken to be this much slower than predicted."""
+UNTIMED_PROBLEMS = 1500
+"""Problems that only the model prices, so that the set also covers what lies between races."""
+PIN_GAIN = 0.04
+
+Pins = dict[str, list[tuple[int, int, str]]]
+
+
+def select(folders: Folders, gpu: Gpu, max_kernels: int = MAX_KERNELS) -> Table:
+    races = current(read_races(folders.timings(gpu)))
+    if not races:
+        raise QuackError(f"{folders.timings(gpu)} has no timings: run `quack-aot measure`")
+    broken = faults(races)
+    passed = {x.kernel: x.cubin for race in races for x in race.entries() if x.kernel not in broken}
+    space = [name for name, reason in folders.load("space").items() if reason is None]
+    kernels: dict[str, dict[str, float]] = {}
+    pins: Pins = {}
+    for op in OPS.values():
+        fitted = fit_gpu(folders, op, gpu, [name for name in space if op.group(name) in op.GROUPS])
+        for group, problems in track(
+            by_group(op, op.problems(UNTIMED_PROBLEMS, -1)).items(), "select"
+        ):
+            own = [race for race in races if op.group(race.problem) == group and race.times()]
+            rivals = [x for x in fitted.columns if op.group(x) == group and x in passed]
+            required = [x for x in op.required(group) if x not in broken]
+            cap = int(max_kernels * op.GROUPS[group])
+            chosen = choose_set(fitted, rivals, required, own, problems, cap)
+            for name in chosen:
+                values = [float(f"{x:.4g}") for x in fitted.coefficients[:, fitted.columns[name]]]
+                named = dict(zip(op.COEFFICIENTS, values, strict=True))
+                kernels.update(dict.fromkeys((name, *op.twins(name)), named))
+            for key, ranges in find_pins(fitted, chosen, own).items():
+                pins.update(dict.fromkeys((key, *op.twins(key)), ranges))
+
+    old = folders.table(gpu) or Table(gpu, {})
+    verified = {name: cubin for name, cubin in (old.verified | passed).items() if name in kernels}
+    retired = sorted({*old.retired, *old.kernels} - set(kernels))
+    table = Table(gpu, kernels, pins, verified, retired)
+    folders.save_table(table)
+    for name, fault in broken.items():
+        console.print(f"left out {name}: {fault}")
+    console.print(
+        f"{gpu.name}: {len(kernels)} kernels and {len(pins)} pins, from {len(races)} races"
+    )
+    return table
+
+
+def options_of(op: Op, kernels: Sequence[str]) -> list[tuple[str, str]]:
+    return [(kernel, option) for kernel in kernels for option in op.options(kernel)]
+
+
+def choose_set(
+    fitted: Fitted,
+    rivals: list[str],
+    required: list[str],
+    races: list[Race],
+    untimed: list[str],
+    cap: int,
+) -> list[str]:
+    """Greedily, by what dispatch would gain: it takes the option that the model ranks first."""
+    kernels = list(dict.fromkeys(required + rivals))
+    options = options_of(fitted.op, kernels)
+    predicted = np.log(fitted.price([race.problem for race in races] + untimed, options))
+    believed = beliefs(predicted, [option for _, option in options], races)
+
+    # Each kernel's option for each problem: its place in the model's order, and its real time.
+    owners, every = np.array([kernel for kernel, _ in options]), np.arange(len(predicted))
+    own = (np.flatnonzero(owners == kernel) for kernel in kernels)
+    picks = [columns[predicted[:, columns].argmin(axis=1)] for columns in own]
+    rank = np.array([predicted[every, pick] for pick in picks])
+    time = np.array([believed[every, pick] for pick in picks])
+
+    chosen = list(range(len(required))) or [int(time.mean(axis=1).argmin())]
+    while len(chosen) < cap:
+        winner = np.array(chosen)[rank[chosen].argmin(axis=0)]
+        gains = np.where(rank < rank[winner, every], time[winner, every] - time, 0).mean(axis=1)
+        if gains.max() < MIN_GAIN:
+            break
+        chosen.append(int(gains.argmax()))
+    return [kernels[i] for i in chosen]
+
+
+def beliefs(predicted: Array, options: list[str], races: list[Race]) -> Array:
+    """Log times: measured where they were, on the model's scale, and predicted elsewhere."""
+    believed = predicted + UNTIMED_PENALTY
+    columns = {option: i for i, option in enumerate(options)}
+    for row, race in enumerate(races):
+        if timed := {columns[x]: math.log(us) for x, us in race.times().items() if x in columns}:
+            where, times = list(timed), np.array(list(timed.values()))
+            believed[row, where] = times - np.median(times - predicted[row, where])
+    return believed
+
+
+def find_pins(fitted: Fitted, kernels: list[str], races: list[Race]) -> Pins:
+    """Where a shipped option beat the model's choice clearly, in every race that had both."""
+    options = options_of(fitted.op, kernels)
+    names = [option for _, option in options]
+    results = defaultdict(list)
+    for race in races:
+        results[race.problem].append(race.times())
+    pins: Pins = defaultdict(list)
+    for problem, row in zip(results, fitted.price(list(results), options), strict=True):
+        choice = names[row.argmin()]
+        heats = [times for times in results[problem] if choice in times]
+        ratios = {
+            x: max(times[x] / times[choice] for times in heats if x in times)
+            for x in sorted({x for times in heats for x in times} & set(names))
+        }
+        if ratios and ratios[best := min(ratios, key=ratios.__getitem__)] < 1 - PIN_GAIN:
+            key, low, high = fitted.op.pin(problem)
+            pins[key] = sorted([*pins[key], (low, high, best)])
+    return pins

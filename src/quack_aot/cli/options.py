@@ -1,0 +1,36 @@
+"""Options and checks that several commands share."""
+
+import enum
+from typing import Annotated
+
+import typer
+
+from ..core.errors import UnsupportedDeviceError
+from ..core.problem import DTYPES, LAYOUTS
+
+Dtype = enum.Enum("Dtype", {x: x for x in DTYPES})  # type: ignore[misc]
+Layout = enum.Enum("Layout", {x: x for x in LAYOUTS})  # type: ignore[misc]
+
+M = Annotated[int | None, typer.Option("--M", "-m", min=1, help="Rows of A and of the result.")]
+N = Annotated[int | None, typer.Option("--N", "-n", min=1, help="Columns of B and of the result.")]
+K = Annotated[int | None, typer.Option("--K", "-k", min=1, help="The length of each sum.")]
+Batch = Annotated[int, typer.Option(min=1, help="Matrices in each operand.")]
+LayoutOption = Annotated[
+    Layout, typer.Option(help="A's order, then B's: n is row-major, t a transposed view.")
+]
+GpuName = Annotated[
+    str | None, typer.Option("--gpu", help="A card with a table, such as h100. Default: GPU 0.")
+]
+
+
+def sizes(m: int | None, n: int | None, k: int | None) -> tuple[int, int, int]:
+    if m is None or n is None or k is None:
+        raise ValueError("a shape needs all of --M, --N and --K")
+    return m, n, k
+
+
+def require_gpu(what: str) -> None:
+    import torch
+
+    if not torch.cuda.is_available():
+        raise UnsupportedDeviceError(f"{what} needs a GPU, and PyTorch sees none")

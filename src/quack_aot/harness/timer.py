@@ -1,0 +1,134 @@
+"""The one timer. Each contestant is a CUDA graph of calls that rotate through operand sets.
+
+The sets together are several times the L2's size, and the L2 is emptied before each replay. The
+contestants take turns, to and fro, because a card under its power limit changes its clock.
+"""
+
+import functools
+import math
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+BASELINE = "baseline"
+L2_MULTIPLE = 4
+MAX_CALLS = 400
+
+Call = Callable[[int], object]
+"""Runs once, on the operand set of this number, modulo their count."""
+
+
+class Effort(NamedTuple):
+    graph_us: float
+    rounds: int
+
+
+TUNING = Effort(graph_us=200, rounds=3)
+BENCHMARK = Effort(graph_us=3000, rounds=9)
+
+
+class Trial(Protocol):
+    """One problem, with its operands on the GPU."""
+
+    @property
+    def estimate_us(self) -> float:
+        """Roughly, to size the graphs."""
+
+    def is_right(self, option: str | None) -> bool:
+        """Whether the option, or with None the table's choice, gives the exact result."""
+
+    def ours(self, option: str | None) -> Call: ...
+
+    def baseline(self) -> Call:
+        """The same work in PyTorch."""
+
+
+def l2_bytes() -> int:
+    return int(torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size)
+
+
+class Track:
+    """The stream and the memory that all races share."""
+
+    def __init__(self) -> None:
+        self.stream = torch.cuda.Stream()
+        self.pool = torch.cuda.graph_pool_handle()
+        self.ballast = torch.zeros(2 * l2_bytes() // 4, device="cuda")
+        with torch.cuda.stream(self.stream):
+            # A pool lives only as long as one of its graphs.
+            self.keeper = self.capture(lambda _: self.ballast[:1].clone(), 1)
+
+    def capture(self, call: Call, calls: int) -> torch.cuda.CUDAGraph:
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(self.pool)  # `torch.cuda.graph` would collect garbage each time
+        for i in range(calls):
+            call(i)
+        graph.capture_end()
+        return graph
+
+    def replay(self, graph: torch.cuda.CUDAGraph) -> Callable[[], float]:
+        """Queue a replay. The result waits for it, and gives its microseconds."""
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        self.ballast.sum()  # a read: a write would leave the L2 with lines to write back
+        start.record(self.stream)
+        graph.replay()
+        end.record(self.stream)
+
+        def wait() -> float:
+            end.synchronize()
+            return float(1000 * start.elapsed_time(end))
+
+        return wait
+
+
+@functools.cache
+def shared_track() -> Track:
+    return Track()
+
+
+def race(
+    contestants: Mapping[str, Call],
+    estimate_us: float,
+    effort: Effort = BENCHMARK,
+    report: Callable[[str], None] = lambda name: None,
+    before: Callable[[], None] = lambda: None,
+) -> dict[str, float]:
+    """Each contestant's median microseconds a call.
+
+    `report(name)` comes before each wait for a contestant, and `before()` before each replay.
+    """
+    track, calls = shared_track(), min(MAX_CALLS, math.ceil(effort.graph_us / estimate_us))
+    torch.cuda.synchronize()
+    with torch.cuda.stream(track.stream):
+        graphs = {}
+        for name, call in contestants.items():
+            report(name)
+            call(0)  # cuBLAS allocates on its first call, which a capture must not
+            graphs[name] = track.capture(call, calls)
+            track.replay(graphs[name])()
+        order, queued = list(graphs), []
+        for _ in range(effort.rounds):
+            for name in order:
+                before()
+                queued.append((name, track.replay(graphs[name])))
+            order.reverse()
+        times: dict[str, list[float]] = {name: [] for name in graphs}
+        for name, wait in queued:
+            report(name)
+            times[name].append(wait() / calls)
+    return {name: statistics.median(x) for name, x in times.items()}
+
+
+def tuning_race(
+    trial: Trial, options: Sequence[str], report: Callable[[Any], None]
+) -> dict[str, float | str]:
+    """The time of the baseline and of each option, or "wrong" for one that fails its check."""
+    right = {BASELINE: trial.baseline()}
+    for option in options:
+        report(option)
+        if trial.is_right(option):
+            right[option] = trial.ours(option)
+    times = race(right, trial.estimate_us, TUNING, report)
+    return {x: float(f"{times[x]:.4g}") if x in times else "wrong" for x in (BASELINE, *options)}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..core.config import MAX_CLUSTER_BLOCKS
 from ..core.dispatch import Dispatcher
-from ..core.errors import DriverError, UnsupportedDeviceError
+from ..core.errors import UnsupportedDeviceError
 from ..core.gpu import ARCHS, MAX_BLOCKS_PER_SM, Gpu
 from ..core.pack import Pack, shipped_packs
 from . import driver
@@ -24,11 +24,6 @@ class Device:
     def __init__(self, ordinal: int, folder: Path | None = None) -> None:
         self.ordinal = ordinal
         self.driver = driver.open_driver()
-        if (version := self.driver.version) < driver.OLDEST_DRIVER:
-            raise DriverError(
-                f"the NVIDIA driver supports CUDA {version // 1000}.{version % 1000 // 10}; "
-                "quack_aot needs CUDA 12.0, which is driver 525 or newer"
-            )
         self.properties = self.driver.properties(ordinal)
         arch = ARCHS.get(self.properties.capability, "")
         folder = folder or shipped_packs().get(arch)
@@ -74,7 +69,8 @@ class Device:
 
     def bind(self, launches: list[Launch]) -> bytes:
         """The launches as the native launcher takes them. Loads their kernels."""
-        return self.header + b"".join([self.load(x.kernel).step(x) for x in launches])
+        with _lock:  # or threads that race would each load a kernel, and none is ever unloaded
+            return self.header + b"".join([self.load(x.kernel).step(x) for x in launches])
 
 
 def get_device(ordinal: int) -> Device:

@@ -1,4 +1,4 @@
-"""The cold path's driver calls, through cuda-python. Tests put a recording driver in its place."""
+"""The cold path's driver calls, through cuda-python."""
 
 import contextlib
 import functools
@@ -9,6 +9,7 @@ from ..core.errors import DriverError
 
 OLDEST_DRIVER = 12_000
 """CUDA 12.0, driver 525: cubins from CUDA 12.9 run on any 12.x driver."""
+NEEDED = "quack_aot needs CUDA 12.0, which is driver 525 or newer"
 
 HOT_PATH = (
     "cuLaunchKernelEx",
@@ -38,7 +39,10 @@ class Driver:
         try:
             self.version: int = self._call("cuDriverGetVersion")
         except (RuntimeError, OSError) as error:
-            raise DriverError(f"no NVIDIA driver could be loaded: {error}") from error
+            raise DriverError(f"no NVIDIA driver could be loaded ({NEEDED}): {error}") from error
+        if self.version < OLDEST_DRIVER:
+            major, minor = divmod(self.version // 10, 100)
+            raise DriverError(f"the NVIDIA driver supports CUDA {major}.{minor}; {NEEDED}")
         self._call("cuInit", 0)
 
     def _call(self, name: str, *args: Any) -> Any:

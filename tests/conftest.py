@@ -1,0 +1,58 @@
+import functools
+import shutil
+
+import pytest
+import torch
+from hypothesis import settings
+from support import packs
+from support.emulator import emulate
+from support.fake_driver import Card, FakeDriver, Library, has_real_driver
+from support.stand_in import StandIn, forget_devices
+
+from quack_aot.core.gpu import ARCHS
+
+settings.register_profile("repeatable", derandomize=True, database=None, deadline=None)
+settings.load_profile("repeatable")
+
+
+@functools.cache
+def has_supported_gpu() -> bool:
+    return torch.cuda.is_available() and torch.cuda.get_device_capability() in ARCHS
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not has_supported_gpu():
+            item.add_marker(pytest.mark.skip(reason="needs a supported GPU"))
+
+
+@pytest.fixture(scope="session")
+def libcuda(tmp_path_factory):
+    if torch.cuda.is_available() or has_real_driver():
+        pytest.skip("the fake driver cannot be loaded beside a real one")
+    if not shutil.which("cc"):
+        pytest.skip("the fake driver needs a C compiler")
+    return Library(tmp_path_factory.mktemp("libcuda"))
+
+
+@pytest.fixture
+def driver(libcuda):
+    """A fake driver with two H100s, in a process that has made no call yet."""
+    forget_devices()
+    idle = libcuda.driver
+    libcuda.driver = FakeDriver(list(packs.shipped().kernels.values()), [Card(), Card()])
+    yield libcuda.driver
+    libcuda.driver = idle
+    forget_devices()
+
+
+@pytest.fixture
+def stand_in(driver, monkeypatch):
+    """Calls on CPU tensors go to the fake driver, which records them and computes nothing."""
+    return StandIn(monkeypatch)
+
+
+@pytest.fixture
+def emulated(driver, stand_in):
+    """Calls on CPU tensors go to the fake driver, which computes what their launches say."""
+    driver.on_launch = emulate

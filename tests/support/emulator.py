@@ -1,0 +1,104 @@
+"""What each kernel computes from its parameters, done on the CPU at the launch's addresses.
+
+It shows whether a plan describes the caller's GEMM. It knows nothing of a kernel's insides.
+"""
+
+import ctypes
+from types import SimpleNamespace
+
+import torch
+
+from quack_aot.core.problem import parse_kernel_name
+
+from .fake_driver import Record
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def memory(address, shape, strides_bytes, dtype):
+    assert address and not any(x % dtype.itemsize for x in (address, *strides_bytes))
+    last = sum((size - 1) * stride for size, stride in zip(shape, strides_bytes, strict=True))
+    buffer = (ctypes.c_char * (last + dtype.itemsize)).from_address(address)
+    strides = [x // dtype.itemsize for x in strides_bytes]
+    return torch.frombuffer(buffer, dtype=dtype).as_strided(shape, strides)
+
+
+def emulate(launch: Record) -> None:
+    name, p = launch.kernel.name, SimpleNamespace(**launch.params)
+    if name == "clear":
+        assert launch.blocks * launch.kernel.threads >= p.units
+        ctypes.memset(p.start, 0, 16 * p.units)
+    elif name == "repack":
+        for operand in ("a_", "b_"):
+            fields = {k[2:]: v for k, v in launch.params.items() if k.startswith(operand)}
+            repack(SimpleNamespace(source=fields["from"], **fields))
+    elif name.startswith("reduce_"):
+        assert launch.blocks * launch.kernel.threads >= p.elements
+        total = torch.zeros(p.elements)
+        if p.parts:
+            shape, strides = (p.parts, p.elements), (4 * p.elements, 4)
+            total = memory(p.partials, shape, strides, torch.float32).sum(0)
+        finish(p, total.view(-1, p.m, p.n), DTYPES[name.removeprefix("reduce_")])
+    else:
+        dtype, layout, config = parse_kernel_name(name)
+        multiply = gemv if config.family == "gemv" else tiled
+        finish(p, multiply(launch, p, DTYPES[dtype], layout, config), DTYPES[dtype])
+
+
+def repack(x):
+    if x.all_rows:
+        shape = x.all_rows // x.rows, x.rows
+        source = memory(x.source, (*shape, x.cols), (x.batch, x.row, x.col), torch.int16)
+        target = memory(x.to, (x.all_rows * x.pitch,), (2,), torch.int16).view(*shape, x.pitch)
+        target.zero_()[..., : x.cols] = source
+
+
+def gemv(launch, p, dtype, layout, config):
+    assert p.row_blocks * config.tile_m >= p.n and p.token_blocks * config.tile_n >= p.m
+    assert not any(x % 16 for x in (p.a, p.a_row, p.a_batch, p.b, p.b_row, p.b_batch, 2 * p.k))
+    batch = launch.blocks // (p.row_blocks * p.token_blocks)
+    weights = memory(p.a, (batch, p.n, p.k), (p.a_batch, p.a_row, 2), dtype)
+    tokens = memory(p.b, (batch, p.m, p.k), (p.b_batch, p.b_row, 2), dtype)
+    return tokens.float() @ weights.float().mT
+
+
+def mapped(tensor_map, dtype):
+    strides = (*tensor_map.strides_bytes[::-1], 2)
+    return memory(tensor_map.address, tensor_map.sizes[::-1], strides, dtype)
+
+
+def tiled(launch, p, dtype, layout, config):
+    batch = p.tiles // (p.grouped * p.swept)
+    maps = [(p.a, p.a_batched), (p.b, p.b_batched)][:: -1 if config.swap_ab else 1]
+    a, b = (mapped(x, dtype)[: None if batched else 1].float() for x, batched in maps)
+    a, b = (a if layout[0] == "n" else a.mT), (b if layout[1] == "n" else b.mT)
+    assert (p.steps - 1) * config.tile_k < a.shape[2] <= p.steps * config.tile_k
+    for counter in (p.counters, vars(p).get("ticket"), p.atomic and p.partials):
+        assert not counter or ctypes.c_int32.from_address(counter).value == 0
+    if not p.part_batches:
+        return (a @ b).expand(batch, p.m, p.n)
+    depths = [config.tile_k * (p.part_steps + (i < p.longer_parts)) for i in range(p.parts)]
+    depths[-1] -= p.steps * config.tile_k - a.shape[2]
+    parts = zip(a.split(depths, 2), b.split(depths, 1), strict=True)
+    return torch.cat([(x @ y).expand(p.part_batches, p.m, p.n) for x, y in parts])
+
+
+def finish(p, total, dtype):
+    def tensor(address, strides, fp32):
+        return memory(address, total.shape, strides, torch.float32 if fp32 else dtype)
+
+    alpha, beta = (
+        ctypes.c_float.from_address(address).value if address else value
+        for value, address in ((p.alpha, p.alpha_at), (p.beta, p.beta_at))
+    )
+    value = alpha * total
+    if p.bias:
+        value += tensor(p.bias, (p.bias_batch, 0, p.bias_col), p.bias_fp32)
+    if p.c and beta:
+        value += beta * tensor(p.c, (p.c_batch, p.c_row, p.c_col), p.c_fp32).float()
+    if p.out_wide:
+        assert not any(x % 16 for x in (p.out, p.out_row, p.out_batch, p.n * p.out_col))
+    if vars(p).get("d") and not (p.c and beta):
+        mapped(p.d, dtype).copy_(value)
+    else:
+        tensor(p.out, (p.out_batch, p.out_row, p.out_col), p.out_fp32).copy_(value)

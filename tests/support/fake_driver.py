@@ -1,0 +1,272 @@
+"""A CUDA driver that checks calls against the documented limits, and records launches.
+
+It sits behind `libcuda.c`, so cuda-bindings, `runtime.driver` and the native launcher all run
+unchanged. Methods named after the driver's functions take their C arguments.
+"""
+
+import ctypes
+import math
+import struct
+import subprocess
+import threading
+from collections.abc import Callable
+from ctypes import c_char_p, c_int, c_uint32, c_uint64, c_void_p
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from quack_aot.core.files import digest
+from quack_aot.core.pack import Kernel
+
+INVALID_VALUE, NO_DEVICE, INVALID_DEVICE, INVALID_IMAGE, INVALID_CONTEXT = 1, 100, 101, 200, 201
+INVALID_HANDLE, NOT_FOUND, OUT_OF_RESOURCES, INVALID_CLUSTER_SIZE = 400, 500, 701, 912
+CLUSTER_DIMENSION, PROGRAMMATIC_SERIALIZATION, MAX_DYNAMIC_SHARED_SIZE = 4, 6, 8
+SM_SMEM_BYTES, RESERVED_SMEM_BYTES = 228 * 1024, 1024
+PRIMARY, GREEN = 0x1000, 0x2000
+"""Add a device's ordinal to get the handle of such a context."""
+
+SIGNATURES = {
+    "cuInit": "i",
+    "cuDriverGetVersion": "p",
+    "cuGetErrorString": "ip",
+    "cuDeviceGetCount": "p",
+    "cuDeviceGetName": "pii",
+    "cuDeviceGetAttribute": "pii",
+    "cuDevicePrimaryCtxRetain": "pi",
+    "cuCtxGetCurrent": "p",
+    "cuCtxGetDevice": "p",
+    "cuCtxPushCurrent": "p",
+    "cuCtxPopCurrent": "p",
+    "cuLibraryLoadData": "ppppippi",
+    "cuLibraryGetKernel": "ppp",
+    "cuKernelSetAttribute": "iipi",
+    "cuKernelGetFunction": "pp",
+    "cuOccupancyMaxActiveClusters": "ppp",
+    "cuTensorMapEncodeTiled": "piipppppiiii",
+    "cuLaunchKernelEx": "pppp",
+}
+_SCALARS = {"ptr": "Q", "i64": "q", "i32": "i", "f32": "f"}
+_ENCODED_MAP = "8Q"
+_ERROR_TEXT = ctypes.create_string_buffer(b"refused by the fake driver")
+
+
+class Card(NamedTuple):
+    name: str = "NVIDIA H100 80GB HBM3"
+    capability: tuple[int, int] = (9, 0)
+    gpcs: tuple[int, ...] = (18, 18, 16, 16, 16, 16, 16, 16)
+    """The SMs in each group that a cluster must stay within."""
+
+
+class TensorMap(NamedTuple):
+    address: int
+    sizes: tuple[int, ...]
+    strides_bytes: tuple[int, ...]
+    box: tuple[int, ...]
+
+
+class Record(NamedTuple):
+    kernel: Kernel
+    blocks: int
+    cluster: int
+    stream: int
+    context: int
+    overlaps_previous: bool
+    params: dict[str, Any]
+    """Read from the launch in the manifest's order. A map that was never encoded is None."""
+
+
+class Refusal(Exception):
+    """Its arguments are a CUresult and the reason."""
+
+
+def require(condition: Any, reason: str, status: int = INVALID_VALUE) -> None:
+    if not condition:
+        raise Refusal(status, reason)
+
+
+def read(address: int, layout: str) -> tuple[Any, ...]:
+    return struct.unpack(layout, ctypes.string_at(address, struct.calcsize(layout)))
+
+
+def write(address: int, layout: str, *values: Any) -> None:
+    data = struct.pack(layout, *values)
+    ctypes.memmove(address, data, len(data))
+
+
+class FakeDriver:
+    def __init__(self, kernels: list[Kernel], cards: list[Card]) -> None:
+        self.cards, self.version = cards, 12_090
+        self.launches: list[Record] = []
+        self.loaded: list[Kernel] = []
+        self.retained: list[int] = []
+        self.on_launch: Callable[[Record], None] = self.launches.append
+        self.refusals: list[str] = []
+        self._images = {kernel.fatbin_sha256: kernel for kernel in kernels}
+        self._handles: dict[int, Kernel] = {}
+        self._smem_limits: dict[tuple[int, int], int] = {}
+        self._thread, self._lock = threading.local(), threading.Lock()
+
+    @property
+    def contexts(self) -> list[int]:
+        """The calling thread's stack."""
+        return vars(self._thread).setdefault("contexts", [])
+
+    def call(self, name: str, args: tuple[Any, ...]) -> int:
+        try:
+            getattr(self, name)(*args)
+        except Exception as error:  # it cannot cross C, so it becomes a status
+            self.refusals.append(f"{name}: {error!r}")
+            print(self.refusals[-1])
+            return error.args[0] if isinstance(error, Refusal) else INVALID_VALUE
+        return 0
+
+    def _card(self, ordinal: int) -> Card:
+        require(0 <= ordinal < len(self.cards), f"device {ordinal}", INVALID_DEVICE)
+        return self.cards[ordinal]
+
+    def _ordinal(self) -> int:
+        require(self.contexts, "no context is current", INVALID_CONTEXT)
+        return self.contexts[-1] % PRIMARY
+
+    def cuInit(self, flags):
+        require(self.cards, "no device", NO_DEVICE)
+
+    def cuDriverGetVersion(self, result):
+        write(result, "i", self.version)
+
+    def cuGetErrorString(self, status, result):
+        write(result, "P", ctypes.addressof(_ERROR_TEXT))
+
+    def cuDeviceGetCount(self, result):
+        write(result, "i", len(self.cards))
+
+    def cuDeviceGetName(self, result, length, ordinal):
+        write(result, f"{length}s", self._card(ordinal).name.encode())
+
+    def cuDeviceGetAttribute(self, result, attribute, ordinal):
+        _, (major, minor), gpcs = self._card(ordinal)
+        memory = {36: 2_619_000, 37: 5120, 38: 50 * 2**20, 81: SM_SMEM_BYTES}
+        write(result, "i", {16: sum(gpcs), 75: major, 76: minor, **memory}[attribute])
+
+    def cuDevicePrimaryCtxRetain(self, result, ordinal):
+        self._card(ordinal)
+        self.retained.append(ordinal)
+        write(result, "P", PRIMARY + ordinal)
+
+    def cuCtxGetCurrent(self, result):
+        write(result, "P", self.contexts[-1] if self.contexts else 0)
+
+    def cuCtxGetDevice(self, result):
+        write(result, "i", self._ordinal())
+
+    def cuCtxPushCurrent(self, context):
+        require(context - PRIMARY in self.retained, "not a retained context", INVALID_CONTEXT)
+        self.contexts.append(context)
+
+    def cuCtxPopCurrent(self, result):
+        self._ordinal()
+        write(result, "P", self.contexts.pop())
+
+    def cuLibraryLoadData(self, result, image, *options):
+        magic, _, header_bytes, body_bytes = read(image, "IHHQ")
+        require(magic == 0xBA55ED50, "not a fatbin", INVALID_IMAGE)
+        kernel = self._images[digest(ctypes.string_at(image, header_bytes + body_bytes))]
+        with self._lock:
+            self.loaded.append(kernel)
+            handle = 0x10_0000 + len(self.loaded)
+        self._handles[handle] = kernel
+        write(result, "P", handle)
+
+    def cuLibraryGetKernel(self, result, library, name):
+        require(ctypes.string_at(name).decode() == self._handles[library].entry, "name", NOT_FOUND)
+        write(result, "P", library)
+
+    def cuKernelSetAttribute(self, attribute, value, kernel, ordinal):
+        require(attribute == MAX_DYNAMIC_SHARED_SIZE, f"attribute {attribute}")
+        require(0 <= value <= SM_SMEM_BYTES - RESERVED_SMEM_BYTES, f"{value} bytes")
+        self._smem_limits[kernel, ordinal] = value
+
+    def cuKernelGetFunction(self, result, kernel):
+        self._ordinal()
+        write(result, "P", kernel)
+
+    def _configure(self, config, function):
+        """Check a CUlaunchConfig. Returns blocks, cluster, shared memory, stream, attributes."""
+        *dims, smem_bytes, stream, first, count = read(config, "7IPPI")
+        entries = (read(first + 72 * i, "2I3I") for i in range(count))
+        attributes = {entry[0]: entry[2:] for entry in entries}
+        cluster = attributes.get(CLUSTER_DIMENSION, (1, 1, 1))
+        require(function in self._handles, "not a kernel", INVALID_HANDLE)
+        require(0 < dims[0] < 2**31 and dims[1:3] == [1, 1], f"grid {dims[:3]}")
+        require(dims[3:] == [self._handles[function].threads, 1, 1], f"block {dims[3:]}")
+        fits = 0 < cluster[0] <= 8 and cluster[1:] == (1, 1) and dims[0] % cluster[0] == 0
+        require(fits, f"grid {dims[0]} in clusters of {cluster}", INVALID_CLUSTER_SIZE)
+        limit = self._smem_limits.get((function, self._ordinal()))
+        require(limit is not None, "the kernel was set up for another device", INVALID_HANDLE)
+        require(smem_bytes <= limit, f"{smem_bytes} bytes of shared memory, over {limit}")
+        return dims[0], cluster[0], smem_bytes, stream, attributes
+
+    def cuOccupancyMaxActiveClusters(self, result, function, config):
+        _, cluster, smem_bytes, _, _ = self._configure(config, function)
+        blocks = SM_SMEM_BYTES // (smem_bytes + RESERVED_SMEM_BYTES)
+        write(result, "i", sum(sms * blocks // cluster for sms in self._card(self._ordinal()).gpcs))
+
+    def cuTensorMapEncodeTiled(self, result, kind, rank, address, *arrays_and_modes):
+        sizes, strides, box, steps, interleave, swizzle, promotion, fill = arrays_and_modes
+        self._ordinal()
+        require((kind, rank, interleave, fill) == (1, 3, 0, 0), "not a 3-D map of 16-bit elements")
+        sizes, strides, box = read(sizes, "3Q"), read(strides, "2Q"), read(box, "3I")
+        require(result % 64 == 0, "the map is not 64-byte aligned")
+        require(address and address % 16 == 0, f"address {address:#x}")
+        require(all(0 < x <= 2**32 for x in sizes), f"sizes {sizes}")
+        require(all(x % 16 == 0 and x < 2**40 for x in strides), f"strides {strides}")
+        require(strides[0] >= 2 * sizes[0], f"rows of {sizes[0]} are {strides[0]} bytes apart")
+        require(all(0 < x <= 256 for x in box) and 2 * box[0] % 16 == 0, f"box {box}")
+        require(2 * math.prod(box) <= SM_SMEM_BYTES, f"box {box}")
+        require(read(steps, "3I") == (1, 1, 1) and 0 <= promotion <= 3, "steps or promotion")
+        within = swizzle == 0 or (swizzle <= 3 and 2 * box[0] <= 16 << swizzle)
+        require(within, f"box {box} with swizzle {swizzle}")
+        write(result, _ENCODED_MAP, address, *sizes, *strides, *box[:2])
+
+    def cuLaunchKernelEx(self, config, function, pointers, extra):
+        blocks, cluster, smem_bytes, stream, attributes = self._configure(config, function)
+        kernel, params = self._handles[function], {}
+        require(smem_bytes == kernel.smem_bytes, f"{smem_bytes} bytes of shared memory")
+        declared = [param.split(":") for param in kernel.params.split()]
+        for (name, kind), at in zip(declared, read(pointers, f"{len(declared)}P"), strict=True):
+            if kind == "map":
+                x = read(at, _ENCODED_MAP)
+                params[name] = TensorMap(x[0], x[1:4], x[4:6], x[6:]) if any(x) else None
+            else:
+                (params[name],) = read(at, _SCALARS[kind])
+        early = attributes.get(PROGRAMMATIC_SERIALIZATION, (0,))[0] == 1
+        self.on_launch(Record(kernel, blocks, cluster, stream, self.contexts[-1], early, params))
+
+
+class Library:
+    """The fake libcuda.so.1, loaded into this process for good. `driver` answers its calls."""
+
+    def __init__(self, folder: Path) -> None:
+        path, source = folder / "libcuda.so.1", Path(__file__).with_name("libcuda.c")
+        flags = "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"
+        subprocess.run(["cc", *flags, source, "-o", path], check=True)
+        self.driver = FakeDriver([], [])
+        self._library = ctypes.CDLL(str(path))
+        self._functions = {name.encode(): self._export(name) for name in SIGNATURES}
+        self._functions[b"cuGetProcAddress"] = self._library.cuGetProcAddress_v2
+        self._find = ctypes.CFUNCTYPE(c_void_p, c_char_p)(
+            lambda name: ctypes.cast(self._functions.get(name), c_void_p).value
+        )
+        hook = c_void_p.in_dll(self._library, "find_entry_point")
+        hook.value = ctypes.cast(self._find, c_void_p).value
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # C keeps pointers to the callbacks
+
+    def _export(self, name: str) -> Any:
+        kinds = [c_uint64 if kind == "p" else c_int for kind in SIGNATURES[name]]
+        return ctypes.CFUNCTYPE(c_uint32, *kinds)(lambda *args: self.driver.call(name, args))
+
+
+def has_real_driver() -> bool:
+    try:
+        return not hasattr(ctypes.CDLL("libcuda.so.1"), "find_entry_point")
+    except OSError:
+        return False

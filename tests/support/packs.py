@@ -1,0 +1,55 @@
+"""The installed pack, and copies of it to change or damage."""
+
+import functools
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+from quack_aot.core.config import GemmConfig
+from quack_aot.core.dispatch import Dispatcher
+from quack_aot.core.gpu import DEFAULT_ARCH, Gpu
+from quack_aot.core.pack import Pack, shipped_packs, write_pack
+from quack_aot.core.problem import parse_kernel_name
+from quack_aot.core.table import Table
+
+COOPERATIVE = GemmConfig(cluster_m=2)
+PINGPONG = GemmConfig.parse("persistent_128x128x64_c2x1_s6_pingpong")
+"""These two are baked for every dtype and layout, whatever the tables choose."""
+
+
+@functools.cache
+def shipped() -> Pack:
+    return Pack(shipped_packs()[DEFAULT_ARCH])
+
+
+def h100() -> Gpu:
+    return next(gpu for gpu in shipped().gpus.values() if gpu.is_named("h100"))
+
+
+def h100_table(**changes) -> Table:
+    return replace(shipped().table(h100().slug), **changes)
+
+
+@functools.cache
+def h100_dispatcher() -> Dispatcher:
+    return Dispatcher(shipped(), h100())
+
+
+def gemm_kernels() -> list[str]:
+    return [name for name in shipped().kernels if name.startswith("gemm_")]
+
+
+def baked(family: str | None = None, dtype: str = "bf16", layout: str = "nt") -> list[GemmConfig]:
+    parsed = map(parse_kernel_name, gemm_kernels())
+    return [x for *kind, x in parsed if kind == [dtype, layout] and family in (None, x.family)]
+
+
+def copy_pack(folder: Path) -> Path:
+    return Path(shutil.copytree(shipped().folder, folder / "pack", copy_function=shutil.copyfile))
+
+
+def pack_with(folder: Path, *tables: Table) -> Pack:
+    """The installed kernels, with these tables."""
+    pack = shipped()
+    write_pack(folder, pack.arch, [(x, pack.fatbin(x.name)) for x in pack.kernels.values()], tables)
+    return Pack(folder)

@@ -1,0 +1,40 @@
+"""CPU tensors that the ops take for CUDA tensors, so that their calls reach the fake driver."""
+
+import torch
+
+from quack_aot.ops import gemm
+from quack_aot.runtime import device, driver, tensors
+
+
+def forget_devices() -> None:
+    """As in a process that has made no call yet."""
+    gemm.prepare.cache_clear()
+    device._devices.clear()
+    driver.open_driver.cache_clear()
+
+
+class StandIn:
+    def __init__(self, monkeypatch) -> None:
+        self.ordinal = 0
+        """The GPU on which every CPU tensor appears to be."""
+        self.streams = {0: 0, 1: 0}
+        """Each GPU's current stream."""
+        monkeypatch.setattr(gemm, "describe", self._describe)
+        monkeypatch.setattr(tensors, "allocator", self._allocator)
+        monkeypatch.setattr(tensors, "stream_getter", lambda x: lambda: self.streams[x.index])
+
+    def _describe(self, x):
+        layout = tensors.Layout(*tensors.describe(x))
+        if x.is_cpu:
+            layout = layout._replace(device=torch.device("cuda", self.ordinal))
+        return tuple(layout)
+
+    @staticmethod
+    def _allocator(shape, strides, dtype, place):
+        def allocate():
+            # Torch's quick CUDA allocation refuses subclasses of tuple, such as torch.Size.
+            assert type(shape) is type(strides) is tuple
+            poison = torch.nan if dtype.is_floating_point else 0xFF
+            return torch.empty_strided(shape, strides, dtype=dtype).fill_(poison)
+
+        return allocate

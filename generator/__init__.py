@@ -1,1 +1,1 @@
-"""The build-time half of quack_aot: it enumerates, compiles, measures, selects and bakes kernels."""
+"""The build-time half of quack_aot: it compiles, measures, selects and bakes kernels."""

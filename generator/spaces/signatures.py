@@ -7,7 +7,7 @@ the tensor holds fp32, not the kernel's 16-bit type.
 from .recipe import params
 
 # out = alpha * sum + bias + beta * c, over m x n. `alpha_at` and `beta_at` point to device
-# scalars. `out_wide`: out's rows are contiguous, and whole, aligned 16-byte units.
+# scalars. `out_wide`: the rows of out, and of c, are contiguous and whole, aligned 16-byte units.
 OUTPUT = params(
     ptr="out c bias alpha_at beta_at",
     i64="out_row out_col out_batch c_row c_col c_batch bias_col bias_batch",

@@ -18,6 +18,7 @@ MAX_STAGES = 16
 STORE_BUFFER_BYTES = 2048  # a warp's 16 rows, 128 bytes each
 STORE_COLUMNS = 64
 SPARE_REGISTERS = 32  # what a consumer thread needs beside its accumulators
+WGMMA_SPARE_REGISTERS = 26  # what ptxas demands beside one instruction's
 
 # (consumer, producer) registers a thread after `setmaxnreg`, by the number of consumers.
 REGISTER_SPLIT = {1: (248, 0), 2: (240, 24), 3: (160, 32)}
@@ -128,6 +129,8 @@ def derive(dtype: str, layout: str, config: GemmConfig) -> Geometry:
     persistent = config.family == "persistent"
     available = even_registers(4 * geometry.consumers + (4 if persistent else 1))
     needed = geometry.accumulators + SPARE_REGISTERS
+    if config.tile_n // 2 + WGMMA_SPARE_REGISTERS > available:
+        raise Pruned(f"registers: one WGMMA must fit the {available} that a thread is launched with")
     if persistent and geometry.consumers > 1:
         geometry = replace(geometry, registers=REGISTER_SPLIT[geometry.consumers])
         available = REGISTER_SPLIT[geometry.consumers][0]

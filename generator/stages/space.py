@@ -4,16 +4,16 @@ from collections import Counter
 
 from quack_aot.core.progress import console, track
 
-from ..ops import OPS
+from ..ops import OPS, op_of
 from ..spaces.recipe import Pruned
 from .folders import Folders
 
 
 def enumerate_space(folders: Folders, arch: str) -> None:
     reasons: dict[str, str | None] = {}
-    for op, name in track([(op, x) for op in OPS.values() for x in op.kernels(arch)], "space"):
+    for name in track([x for op in OPS.values() for x in op.kernels(arch)], "space"):
         try:
-            op.recipe(name, arch)
+            op_of(name).recipe(name, arch)
             reasons[name] = None
         except Pruned as reason:
             reasons[name] = str(reason)

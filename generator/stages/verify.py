@@ -1,4 +1,4 @@
-"""Verify: run every kernel of a pack on its tile edges. A hang or a fault costs only that kernel."""
+"""Verify: run every kernel of a pack on its tile edges. A hang or a fault costs only its kernel."""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -103,6 +103,42 @@ def store_run(
 
 
 @cute.jit
+def add_aligned_rows(
+    dtype: Constexpr, args: Any, beta: Float32, values: Any, at: Place, spacing: Int32, rows: Int32
+) -> None:
+    """Add beta * c to the values that `store_aligned_rows` will store."""
+    if beta != 0.0:
+        first = address_of(args.c, args.c_batch, args.c_row, args.c_col, at)
+        stride, count = Int64(spacing) * args.c_row, cute.size(values, mode=[1])
+        if args.c_fp32 != 0:
+            fours = load_rows(first, stride, Float32, 4, [i * spacing < rows for i in range(count)])
+            for i in cutlass.range_constexpr(count):
+                for j in cutlass.range_constexpr(4):
+                    values[j, i] += beta * fours[i][j]
+        else:
+            pairs = load_rows(first, stride, Int32, 2, [i * spacing < rows for i in range(count)])
+            for i in cutlass.range_constexpr(count):
+                for j in cutlass.range_constexpr(4):
+                    values[j, i] += beta * ptx.widen(dtype, pairs[i][j // 2] >> 16 * (j % 2))
+
+
+def load_rows(first: Int64, stride: Int64, kind: Any, words: int, wanted: list) -> list:
+    return [
+        ptx.load("ld.global.b32", first + i * stride, kind, words, when)
+        for i, when in enumerate(wanted)
+    ]
+
+
+@cute.jit
+def prefetch_c(args: Any, at: Place, columns: int) -> None:
+    """Draw a piece of one row of C into the L2. Needs `out_wide`."""
+    if (at.row < args.m) & (at.col < args.n):
+        first = address_of(args.c, args.c_batch, args.c_row, args.c_col, at)
+        size_bytes = cutlass.min(args.n - at.col, columns) * Int32(args.c_col)
+        ptx.asm("cp.async.bulk.prefetch.L2.global [$0], $1;", first, size_bytes)
+
+
+@cute.jit
 def store_aligned_rows(
     dtype: Constexpr, args: Any, values: Any, at: Place, spacing: Int32, rows: Int32
 ) -> None:

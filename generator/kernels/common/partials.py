@@ -34,8 +34,8 @@ def add(address: Int64, four: Sequence[Float32], when: Any = True) -> None:
     ptx.store("red.relaxed.gpu.global.add.f32", address, four, when)
 
 
-def read(address: Int64) -> list[Float32]:
-    return ptx.load("ld.global.cg.f32", address, Float32, 4)
+def read(address: Int64, when: Any = True) -> list[Float32]:
+    return ptx.load("ld.global.cg.f32", address, Float32, 4, when)
 
 
 @cute.jit

@@ -81,6 +81,9 @@ def consume(g: Constexpr, d: Any, d_edge: Any, args: Any, warp: Int32) -> None:
     while job.slab.steps > 0:
         slab = job.slab
         bias = tile_store.load_bias(g, args, slab.batch, slab.b_row)
+        batch = slab.batch + job.part * args.part_batches
+        at = output.Place(batch, slab.a_row + 16 * in_team, slab.b_row)
+        tile_store.prefetch_c(g, args, scales.beta, at)
         if cutlass.const_expr(g.config.pingpong):
             # Job `count` follows job `count - 1` through the ring; job 0 passes at once.
             cute.arch.mbarrier_wait(scheduler.turn(g, team), (count - 1) >> 1 & 1)
@@ -92,8 +95,6 @@ def consume(g: Constexpr, d: Any, d_edge: Any, args: Any, warp: Int32) -> None:
         if (job.slot != scheduler.WHOLE) & (args.counters != 0):
             finished = sum_parts(g, args, job, acc, in_team)
         if finished:
-            batch = slab.batch + job.part * args.part_batches
-            at = output.Place(batch, slab.a_row + 16 * in_team, slab.b_row)
             tile_store.store(g, d, d_edge, args, scales, acc, bias, at)
         count += scheduler.teams(g)
         job = scheduler.receive(g, count)

@@ -137,24 +137,48 @@ def rows_in_flight(g: Geometry) -> int:
     return min(4, max(1, g.accumulators // 16))
 
 
-def add_parts(g: Geometry, args: Any, share: Share, top: Int32, start: Int32, sums: Any) -> None:
-    """Add the next few parts, from `start`, to the sums of the rows from `top`."""
-    first = cute.arch.block_idx_in_cluster() % g.multicast
-    local = ptx.shared_base() + 4 * (top * g.sum_pitch + share.col)
-    loaded = []
-    for part in (start + i for i in range(LOADS_IN_FLIGHT // rows_in_flight(g))):
-        remote = ptx.in_block(local, first + g.multicast * cutlass.min(part, args.cluster_k - 1))
-        for i in range(rows_in_flight(g)):
-            address = remote + 4 * g.sum_pitch * i * share.row_stride
-            wanted = (part < args.cluster_k) & (top + i * share.row_stride < share.end_row)
-            loaded.append((i, ptx.load("ld.shared::cluster.f32", address, Float32, 4, wanted)))
+def parts_in_flight(g: Geometry) -> int:
+    return LOADS_IN_FLIGHT // rows_in_flight(g)
+
+
+def accumulate(sums: Any, loaded: list) -> None:
+    """`loaded` holds (row, four columns). Issuing all the loads first hides their latency."""
     for i, four in loaded:
         for j in range(4):
             sums[j, i] += four[j]
 
 
+def add_parts(g: Geometry, args: Any, share: Share, top: Int32, start: Int32, sums: Any) -> None:
+    """Add the next few parts, from `start`, to the sums of the rows from `top`."""
+    first = cute.arch.block_idx_in_cluster() % g.multicast
+    local = ptx.shared_base() + 4 * (top * g.sum_pitch + share.col)
+    loaded = []
+    for part in (start + i for i in range(parts_in_flight(g))):
+        remote = ptx.in_block(local, first + g.multicast * cutlass.min(part, args.cluster_k - 1))
+        for i in range(rows_in_flight(g)):
+            address = remote + 4 * g.sum_pitch * i * share.row_stride
+            wanted = (part < args.cluster_k) & (top + i * share.row_stride < share.end_row)
+            loaded.append((i, ptx.load("ld.shared::cluster.f32", address, Float32, 4, wanted)))
+    accumulate(sums, loaded)
+
+
 def scratch_offset(g: Geometry, share: Share, row: Int32) -> Int64:
     return Int64(4 * (row * g.out_tile[1] + share.col))
+
+
+def add_copies(
+    g: Geometry, share: Share, first: Int64, top: Int32, start: Int32, copies: Int32, sums: Any
+) -> None:
+    """As `add_parts`, from the clusters' copies of the tile in scratch."""
+    loaded = []
+    for copy in (start + i for i in range(parts_in_flight(g))):
+        for i in range(rows_in_flight(g)):
+            row = top + i * share.row_stride
+            address = (
+                first + Int64(copy) * (4 * g.a.rows * g.b.rows) + scratch_offset(g, share, row)
+            )
+            loaded.append((i, partials.read(address, (copy < copies) & (row < share.end_row))))
+    accumulate(sums, loaded)
 
 
 @cute.jit
@@ -169,7 +193,8 @@ def emit(
             sums[j, i] = scales.alpha * sums[j, i] + shift
     at = Place(share.corner.batch, share.corner.row + top, share.corner.col + share.col)
     left = share.end_row - top
-    if (args.out_wide != 0) & (scales.beta == 0.0):
+    if args.out_wide != 0:
+        output.add_aligned_rows(g.dtype, args, scales.beta, sums, at, share.row_stride, left)
         output.store_aligned_rows(g.dtype, args, sums, at, share.row_stride, left)
     else:
         for i in cutlass.range_constexpr(count):
@@ -190,9 +215,7 @@ def sum_cluster(
     while top < share.end_row:
         sums = cute.make_rmem_tensor((4, rows_in_flight(g)), Float32)
         sums.fill(0.0)
-        for part in cutlass.range(
-            0, args.cluster_k, LOADS_IN_FLIGHT // rows_in_flight(g), unroll=1
-        ):
+        for part in cutlass.range(0, args.cluster_k, parts_in_flight(g), unroll=1):
             add_parts(g, args, share, top, part, sums)
         if args.counters == 0:
             emit(g, args, scales, bias, share, top, sums)
@@ -214,15 +237,12 @@ def sum_groups(
     tile_bytes = 4 * g.a.rows * g.b.rows
     if partials.arrive(args, counter, args.groups):
         first = partials.copy_address(args, slot, Int32(0), args.groups, tile_bytes)
-        row = share.first_row
-        while row < share.end_row:
-            sums = cute.make_rmem_tensor((4, 1), Float32)
+        copies = partials.copies(args, args.groups)
+        top = share.first_row
+        while top < share.end_row:
+            sums = cute.make_rmem_tensor((4, rows_in_flight(g)), Float32)
             sums.fill(0.0)
-            for copy in cutlass.range(partials.copies(args, args.groups), unroll=4):
-                four = partials.read(
-                    first + Int64(copy) * tile_bytes + scratch_offset(g, share, row)
-                )
-                for j in cutlass.range_constexpr(4):
-                    sums[j] += four[j]
-            emit(g, args, scales, bias, share, row, sums)
-            row += share.row_stride
+            for copy in cutlass.range(0, copies, parts_in_flight(g), unroll=1):
+                add_copies(g, share, first, top, copy, copies, sums)
+            emit(g, args, scales, bias, share, top, sums)
+            top += rows_in_flight(g) * share.row_stride

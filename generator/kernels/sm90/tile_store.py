@@ -96,8 +96,7 @@ def stage_floats(acc: cute.Tensor, first: int, width: int, start: Int32) -> None
 
 
 @cute.jit
-def store_by_element(g: Constexpr, args: Any, beta: Float32, acc: cute.Tensor, at: Place) -> None:
-    lane, start = cute.arch.lane_idx(), buffer(g, 0)
+def store_by_lane(g: Constexpr, args: Any, beta: Float32, acc: cute.Tensor, at: Place) -> None:
     per_band = -(-g.b.rows // 32)
     # A rolled loop keeps the code small. Only the choice of registers has to be unrolled.
     for chunk in cutlass.range(bands(g) * per_band, unroll=1):
@@ -105,18 +104,54 @@ def store_by_element(g: Constexpr, args: Any, beta: Float32, acc: cute.Tensor, a
             if chunk == known:
                 left = known % per_band * 32
                 first = (known // per_band * g.b.rows + left) // 2
-                stage_floats(acc, first, min(32, g.b.rows - left), start)
+                stage_floats(acc, first, min(32, g.b.rows - left), buffer(g, 0))
         cute.arch.sync_warp()
+        row, col = at.row + chunk // per_band * 64 * g.team, at.col + chunk % per_band * 32
+        corner, end = Place(at.batch, row, col), cutlass.min(at.col + g.b.rows, args.n)
+        if args.out_wide != 0:
+            store_fours(g, args, beta, corner, end)
+        else:
+            store_columns(g, args, beta, corner, end)
+        cute.arch.sync_warp()
+
+
+@cute.jit
+def store_fours(g: Constexpr, args: Any, beta: Float32, corner: Place, end: Int32) -> None:
+    """Of the staged floats, a lane takes four columns, left of `end`, of every fourth row."""
+    row, col = cute.arch.lane_idx() // 8, cute.arch.lane_idx() % 8 * 4
+    at = Place(corner.batch, corner.row + row, corner.col + col)
+    if at.col < end:
+        values = cute.make_rmem_tensor((4, 4), Float32)
+        for i in cutlass.range_constexpr(4):
+            word = 32 * (row + 4 * i) + (col ^ 8 * row)
+            four = ptx.load("ld.shared.f32", buffer(g, 0) + 4 * word, Float32, 4)
+            for j in cutlass.range_constexpr(4):
+                values[j, i] = four[j]
+        output.add_aligned_rows(g.dtype, args, beta, values, at, Int32(4), args.m - at.row)
+        output.store_aligned_rows(g.dtype, args, values, at, Int32(4), args.m - at.row)
+
+
+@cute.jit
+def store_columns(g: Constexpr, args: Any, beta: Float32, corner: Place, end: Int32) -> None:
+    """Of the staged floats, a lane takes one column, if it is left of `end`."""
+    lane = cute.arch.lane_idx()
+    at = Place(corner.batch, corner.row, corner.col + lane)
+    if at.col < end:
         values = cute.make_rmem_tensor(16, Float32)
         for row in cutlass.range_constexpr(16):
             word = 32 * row + (lane ^ 8 * (row % 4))
-            values[row] = ptx.load("ld.shared.f32", start + 4 * word, Float32)[0]
-        cute.arch.sync_warp()
-        col = chunk % per_band * 32 + lane
-        here = Place(at.batch, at.row + chunk // per_band * 64 * g.team, at.col + col)
-        if (col < g.b.rows) & (here.col < args.n):
-            output.add_c(g.dtype, args, beta, values, here, args.m - here.row, True)
-            output.store_run(g.dtype, args, values, here, args.m - here.row, True)
+            values[row] = ptx.load("ld.shared.f32", buffer(g, 0) + 4 * word, Float32)[0]
+        output.add_c(g.dtype, args, beta, values, at, args.m - at.row, True)
+        output.store_run(g.dtype, args, values, at, args.m - at.row, True)
+
+
+@cute.jit
+def prefetch_c(g: Constexpr, args: Any, beta: Float32, at: Place) -> None:
+    """Start on the warp's rows of C, a lane a row, while the tile is multiplied."""
+    lane = cute.arch.lane_idx()
+    if (beta != 0.0) & (args.out_wide != 0) & (lane < 16 * bands(g)):
+        row = at.row + lane % 16 + lane // 16 * 64 * g.team
+        output.prefetch_c(args, Place(at.batch, row, at.col), g.b.rows)
 
 
 @cute.jit
@@ -129,4 +164,4 @@ def store(
     if (args.out_wide != 0) & (args.out_fp32 == 0) & (scales.beta == 0.0):
         store_by_tma(g, d, d_edge, acc, at)
     else:
-        store_by_element(g, args, scales.beta, acc, at)
+        store_by_lane(g, args, scales.beta, acc, at)

@@ -23,20 +23,12 @@ def kernel(args: Any, constants: Constexpr) -> None:
 
 
 def copy(args: Any, operand: str, block: Int32, threads: int, pairs: int) -> None:
-    names = ["from", "to", "row", "col", "batch", "rows", "cols", "all_rows", "pitch", "lanes_log2", "row_blocks"]
-    (
-        source,
-        target,
-        row_bytes,
-        col_bytes,
-        batch_bytes,
-        rows,
-        cols,
-        all_rows,
-        pitch,
-        shift,
-        blocks,
-    ) = (getattr(args, f"{operand}_{name}") for name in names)
+    def fields(*names: str) -> list[Any]:
+        return [getattr(args, f"{operand}_{name}") for name in names]
+
+    source, row_bytes, col_bytes, batch_bytes = fields("from", "row", "col", "batch")
+    target, pitch, rows, cols, all_rows = fields("to", "pitch", "rows", "cols", "all_rows")
+    shift, blocks = fields("lanes_log2", "row_blocks")
     thread, lanes = cute.arch.thread_idx()[0], 1 << shift
     row_block, col_block = ptx.divide(block, blocks)
     line = row_block * (threads >> shift) + (thread >> shift)

@@ -26,7 +26,8 @@ class Case(NamedTuple):
     batch: int = 1
     bias: bool = False
     add: bool = False
-    """Add C, into an fp32 output."""
+    """Add C, and let the output be fp32 unless C is."""
+    c_fp32: bool = False
     mode: SplitKMode = SplitKMode.SERIAL
 
 
@@ -38,6 +39,7 @@ def cases(config: GemmConfig) -> Iterator[Case]:
     m, n, k = 2 * rows + 8, 2 * cols + 8, (2 * (config.stages or 1) + 1) * depth - 8
     yield Case(1, n, k, config, bias=True)
     yield Case(m, n, k, config, batch=2, bias=True, add=True)
+    yield Case(m + 1, n, depth, config, add=True, c_fp32=True)
     yield Case(m, n, 3 * depth, config, batch=48, bias=True)
     if config.family == "gemv":
         return
@@ -62,7 +64,8 @@ def is_right(case: Case, dtype: torch.dtype, layout: str) -> bool:
     """Exact, and nothing around the output is touched."""
     m, n, k, config, batch = case[:5]
     a, b = operand(batch, m, k, layout[0], dtype), operand(batch, k, n, layout[1], dtype)
-    out_dtype, shape = torch.float32 if case.add else dtype, (batch, m + 2, n // 8 * 8 + 3 * GUARD)
+    out_dtype = torch.float32 if case.add and not case.c_fp32 else dtype
+    shape = batch, m + 2, n // 8 * 8 + 3 * GUARD
     buffer = torch.full(shape, UNTOUCHED, dtype=out_dtype, device="cuda")
     expected, inside = buffer.clone(), (..., slice(1, m + 1), slice(GUARD, GUARD + n))
     value = a.double() @ b.double()
@@ -71,7 +74,8 @@ def is_right(case: Case, dtype: torch.dtype, layout: str) -> bool:
         extras.update(bias=small_integers((n,), dtype), alpha=2.0)
         value = 2 * value + extras["bias"]
     if case.add:
-        extras.update(C=small_integers((batch, m, n), dtype), beta=-3.0)
+        c_dtype = torch.float32 if case.c_fp32 else dtype
+        extras.update(C=small_integers((batch, m, n), c_dtype), beta=-3.0)
         value -= 3 * extras["C"]
     expected[inside] = value
     out = buffer[inside].fill_(math.nan)

@@ -148,6 +148,7 @@ def raster(config: GemmConfig, rows: int, cols: int, resident: int) -> tuple[boo
 
 
 PREFETCH_BYTES = 6 * 2**20
+MAX_PREFETCH_STEPS = 16
 LEAD_BYTES = 2**30
 STREAM_HINT = EVICT_NORMAL
 
@@ -158,7 +159,7 @@ def streaming(
     """How to overlap the launch with the kernels before and after, and what the L2 should keep."""
     step_bytes = 2 * (config.tile_k or 1) * blocks * (a_rows / cols + b_rows / rows)
     return {
-        "prefetch_steps": min(round(PREFETCH_BYTES / step_bytes), config.stages or 1),
+        "prefetch_steps": min(round(PREFETCH_BYTES / step_bytes), MAX_PREFETCH_STEPS),
         "lead_steps": min(round(LEAD_BYTES / step_bytes), 2**16),
         "a_hint": STREAM_HINT if cols == 1 else EVICT_NORMAL,
         "b_hint": STREAM_HINT if rows == 1 else EVICT_NORMAL,
@@ -166,7 +167,7 @@ def streaming(
 
 
 def gemv_launch(
-    choice: Choice, call: Call, a: Operand, b: Operand, output: dict[str, Any]
+    gpu: Gpu, choice: Choice, call: Call, a: Operand, b: Operand, output: dict[str, Any]
 ) -> Launch:
     config = choice.config
     rows, cols = ceil_div(call.n, config.tile_m), ceil_div(call.m, config.tile_n)
@@ -183,7 +184,7 @@ def gemv_launch(
         "token_blocks": cols,
         **output,
         **streaming(
-            config, rows, cols, min(blocks, 132 * choice.kernel.blocks_per_sm), config.tile_m, 1
+            config, rows, cols, min(blocks, gpu.sms * choice.kernel.blocks_per_sm), config.tile_m, 1
         ),
     }
     return Launch(choice.kernel.name, blocks, 1, values)

@@ -69,7 +69,7 @@ def plan_gemm(dispatcher: Dispatcher, call: Call, request: Request) -> GemmPlan:
         launches.append(launch)
 
     if choice.config.family == "gemv":
-        launches.append(gemv_launch(choice, call, a, b, output))
+        launches.append(gemv_launch(dispatcher.gpu, choice, call, a, b, output))
     elif split.part_batches:
         parts = Matrix(split.partials, 4 * m * n, 4 * n, 4, fp32=True)
         raw = output_values(Call(*call[:7], parts)) | {"alpha": ONE}
@@ -95,11 +95,16 @@ def orient(x: Matrix, rows: int, k: int) -> Operand:
     return Operand(x.address, k_major, inner, outer, step, pitch, x.batch, False)
 
 
+def is_wide(x: Matrix, n: int) -> bool:
+    """Whether its rows are contiguous, and whole, aligned 16-byte units."""
+    size, strides = 4 if x.fp32 else 2, x.row | x.batch
+    whole_units = (size * n | strides) % 16 == 0
+    return x.aligned and x.col == size and whole_units and strides < MAX_TMA_STRIDE
+
+
 def output_values(call: Call) -> dict[str, Any]:
     """The parameters in `signatures.OUTPUT`."""
     out, c, bias = call.out, call.c, call.bias
-    size = 4 if out.fp32 else 2
-    whole_units = (size * call.n | out.row | out.batch) % 16 == 0
     return {
         "m": call.m,
         "n": call.n,
@@ -108,9 +113,7 @@ def output_values(call: Call) -> dict[str, Any]:
         "out_col": out.col,
         "out_batch": out.batch,
         "out_fp32": out.fp32,
-        "out_wide": (
-            out.aligned and out.col == size and whole_units and out.row | out.batch < MAX_TMA_STRIDE
-        ),
+        "out_wide": is_wide(out, call.n) and (not c.address or is_wide(c, call.n)),
         "c": c.address,
         "c_row": c.row,
         "c_col": c.col,

@@ -149,6 +149,8 @@ def run(
         if not simple:
             alpha = float(alpha) if type(alpha) is not float and isinstance(alpha, Real) else alpha
             beta = float(beta) if type(beta) is not float and isinstance(beta, Real) else beta
+            if alpha is None or beta is None:  # below, None would pass for a float
+                check_types(alpha=alpha, beta=beta)
             given = [out, C, bias, *[None if type(x) is float else x for x in (alpha, beta)]]
             extras = tuple([None if x is None else describe(x) for x in given])  # type: ignore[arg-type]
             wants_grad = wants_grad or any([x is not None and x.requires_grad for x in given])  # type: ignore[union-attr]

@@ -64,7 +64,7 @@ def check_request(request: Request) -> None:
     config, split_k, mode, _ = request
     if config is not None and not isinstance(config, GemmConfig):
         raise TypeError(f"config must be a GemmConfig, got {config!r}")
-    if split_k is not None and not (isinstance(split_k, int) and 0 < split_k < 2**31):
+    if split_k is not None and not (type(split_k) is int and 0 < split_k < 2**31):
         raise ValueError(f"split_k must be a positive int or None, got {split_k!r}")
     if mode not in (SplitKMode.SERIAL, SplitKMode.PARALLEL, SplitKMode.SEPARATE):
         raise ValueError(f"split_k_mode must be a SplitKMode, got {mode!r}")

@@ -1,4 +1,4 @@
-"""A launch as the planner describes it, and as bytes for `csrc/launcher.c`, which has the layout."""
+"""A launch as the planner describes it, and as bytes in the layout of `csrc/launcher.c`."""
 
 import operator
 import struct

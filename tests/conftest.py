@@ -7,12 +7,14 @@ from hypothesis import settings
 from support import packs
 from support.emulator import emulate
 from support.fake_driver import Card, FakeDriver, Library, has_real_driver
+from support.operands import Operands
 from support.stand_in import StandIn, forget_devices
 
 from quack_aot.core.gpu import ARCHS
 
 settings.register_profile("repeatable", derandomize=True, database=None, deadline=None)
 settings.load_profile("repeatable")
+torch.set_num_threads(1)  # the CPU's share of each test is too small to divide
 
 
 @functools.cache
@@ -56,3 +58,11 @@ def stand_in(driver, monkeypatch):
 def emulated(driver, stand_in):
     """Calls on CPU tensors go to the fake driver, which computes what their launches say."""
     driver.on_launch = emulate
+
+
+@pytest.fixture(params=["cpu", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def make(request):
+    """Operands for the CPU's reference, for emulated launches, and for the kernels."""
+    if request.param == "emulated":
+        request.getfixturevalue("emulated")
+    return Operands("cuda" if request.param == "cuda" else "cpu")

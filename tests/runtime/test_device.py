@@ -62,7 +62,9 @@ def test_no_driver_is_an_error_with_the_version_needed():
     if has_real_driver():
         pytest.skip("a driver is installed")
     script = "from quack_aot.runtime.device import get_device; get_device(0)"
-    child = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    child = subprocess.run(
+        [sys.executable, "-c", script], check=False, capture_output=True, text=True
+    )
     message = child.stderr.rpartition("errors.DriverError: ")[2]
     assert message.startswith("no NVIDIA driver") and "525" in message
 

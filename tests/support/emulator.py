@@ -72,13 +72,14 @@ def tiled(launch, p, dtype, layout, config):
     maps = [(p.a, p.a_batched), (p.b, p.b_batched)][:: -1 if config.swap_ab else 1]
     a, b = (mapped(x, dtype)[: None if batched else 1].float() for x, batched in maps)
     a, b = (a if layout[0] == "n" else a.mT), (b if layout[1] == "n" else b.mT)
-    assert (p.steps - 1) * config.tile_k < a.shape[2] <= p.steps * config.tile_k
+    depths = [config.tile_k * (p.part_steps + (i < p.longer_parts)) for i in range(p.parts)]
+    overhang = sum(depths) - a.shape[2]
+    assert min(depths) > 0 and 0 <= overhang < config.tile_k
     for counter in (p.counters, vars(p).get("ticket"), p.atomic and p.partials):
         assert not counter or ctypes.c_int32.from_address(counter).value == 0
     if not p.part_batches:
         return (a @ b).expand(batch, p.m, p.n)
-    depths = [config.tile_k * (p.part_steps + (i < p.longer_parts)) for i in range(p.parts)]
-    depths[-1] -= p.steps * config.tile_k - a.shape[2]
+    depths[-1] -= overhang
     parts = zip(a.split(depths, 2), b.split(depths, 1), strict=True)
     return torch.cat([(x @ y).expand(p.part_batches, p.m, p.n) for x, y in parts])
 
@@ -98,6 +99,7 @@ def finish(p, total, dtype):
         value += beta * tensor(p.c, (p.c_batch, p.c_row, p.c_col), p.c_fp32).float()
     if p.out_wide:
         assert not any(x % 16 for x in (p.out, p.out_row, p.out_batch, p.n * p.out_col))
+        assert not any(x % 16 for x in (p.c, p.c_row, p.c_batch, p.n * p.c_col))
     if vars(p).get("d") and not (p.c and beta):
         mapped(p.d, dtype).copy_(value)
     else:

@@ -5,7 +5,9 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from quack_aot.core.config import GemmConfig
+import pytest
+
+from quack_aot.core.config import GemmConfig, SplitKMode
 from quack_aot.core.dispatch import Dispatcher
 from quack_aot.core.gpu import DEFAULT_ARCH, Gpu
 from quack_aot.core.pack import Pack, shipped_packs, write_pack
@@ -53,3 +55,24 @@ def pack_with(folder: Path, *tables: Table) -> Pack:
     pack = shipped()
     write_pack(folder, pack.arch, [(x, pack.fatbin(x.name)) for x in pack.kernels.values()], tables)
     return Pack(folder)
+
+
+def ways() -> dict[str, dict]:
+    """Options for bf16 `nt` operands that reach each family of kernels and each kind of scratch."""
+    found = {
+        "default": {},
+        "cooperative": {"config": COOPERATIVE},
+        "pingpong": {"config": PINGPONG},
+        "dynamic": {"config": PINGPONG, "dynamic_scheduler": True},
+        "serial": {"config": COOPERATIVE, "split_k": 3},
+        "separate": {"config": PINGPONG, "split_k": 2, "split_k_mode": SplitKMode.SEPARATE},
+    }
+    for config in baked("gemv")[:1]:
+        found["gemv"] = {"config": config}
+    for config in baked("split")[:1]:
+        for name, parts in (("split", 1), ("cluster", 4), ("clusters", 16)):
+            found[name] = {"config": config, "split_k": parts}
+    return found
+
+
+each_way = pytest.mark.parametrize("way", ways().values(), ids=ways())

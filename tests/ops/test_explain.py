@@ -1,0 +1,65 @@
+import pytest
+import torch
+from support import packs
+
+from quack_aot import UnsupportedDeviceError, explain, gemm
+from quack_aot.core.problem import LAYOUTS
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("shape", [(1, 4096, 4096), (64, 512, 8192), (2048, 769, 1023)], ids=str)
+def test_it_lists_what_gemm_launches(driver, stand_in, shape, layout):
+    m, n, k = shape
+    a, b = (
+        torch.empty(x, dtype=torch.half) if order == "n" else torch.empty(x[::-1]).half().T
+        for x, order in zip(((m, k), (k, n)), layout, strict=True)
+    )
+    gemm(a, b)
+    found = explain(m, n, k, dtype=torch.half, layout=layout, gpu="h100")
+    assert found.launches == [record.kernel.name for record in driver.launches]
+
+
+def test_it_gives_the_choice_and_the_runners_up():
+    found = explain(4096, 4096, 4096, gpu="h100")
+    configs, times = zip(*found.runners_up, strict=True)
+    assert found.predicted_us > 0 and list(times) == sorted(times) and found.config not in configs
+    for part in ("4096x4096x4096", "H100", found.config, found.reason, configs[0]):
+        assert str(part) in str(found)
+
+
+def test_a_forced_config_and_its_split():
+    found = explain(256, 256, 256, gpu="h100", config=packs.PINGPONG, split_k=100)
+    assert (found.config.compiled(), found.split_k) == (packs.PINGPONG, 256 // 64)
+    assert "config=" in found.reason and found.scratch_bytes >= 4 * 4 * 256 * 256
+
+
+def test_an_empty_result_has_no_config():
+    found = explain(0, 8, 8, gpu="h100")
+    assert (found.config, found.predicted_us) == (None, None)
+    assert "nothing to multiply" in str(found)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"m": -1}, "m .*-1"),
+        ({"k": 8.0}, r"k .*8\.0"),
+        ({"layout": "xx"}, "layout .*xx"),
+        ({"dtype": torch.float32}, "float32"),
+        ({"gpu": "abacus"}, "abacus.*h100"),
+    ],
+)
+def test_a_wrong_argument_is_named(change, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        explain(**{"m": 8, "n": 8, "k": 8, "gpu": "h100"} | change)
+
+
+def test_with_no_gpu_it_asks_for_a_name(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(UnsupportedDeviceError, match="gpu="):
+        explain(8, 8, 8)
+
+
+@pytest.mark.gpu
+def test_the_default_is_the_current_gpu():
+    assert explain(8, 8, 8).gpu == torch.cuda.get_device_name()

@@ -1,0 +1,147 @@
+"""Any legal call's plan is one that the driver accepts and the kernels can index."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import HealthCheck, assume, given, settings
+from hypothesis import strategies as st
+from support import packs
+from support.operands import View
+
+from quack_aot import SplitKMode, explain
+from quack_aot._launcher import launch
+from quack_aot.ops.gemm_call import SCRATCH, Request, check_tensors, normalise
+from quack_aot.ops.gemm_plan import MAX_SPLIT_SCRATCH_BYTES, plan_gemm
+from quack_aot.runtime.device import get_device
+from quack_aot.runtime.tensors import Layout
+
+sizes = st.one_of(
+    st.integers(1, 300),
+    st.integers(1, 2048).map(lambda x: 8 * x),
+    st.sampled_from([1, 769, 50257, 2**16, 2**20 + 1, 2**24, 2**31 - 2**12]),
+)
+views = st.builds(
+    View,
+    order=st.sampled_from("ntb"),
+    step=st.sampled_from([1, 1, 1, 2]),
+    pitch_multiple=st.sampled_from([1, 8, 2**30]),
+    offset=st.sampled_from([0, 0, 0, 1]),
+)
+MAX_BYTES = 2**42
+
+
+@st.composite
+def calls(draw):
+    m, n, k = draw(st.tuples(sizes, sizes, sizes))
+    batch = draw(st.sampled_from([(), (), (1,), (3,), (65536,)]))
+    dtype = draw(st.sampled_from([torch.bfloat16, torch.float16]))
+    shapes = {"A": (*batch, m, k), "B": (*batch, k, n), "out": (*batch, m, n)}
+    shapes |= {"C": shapes["out"]} if draw(st.booleans()) else {}
+    shapes |= {"bias": (n,)} if draw(st.booleans()) else {}
+    layouts = {}
+    for name, shape in shapes.items():
+        view = draw(views)
+        kind = dtype if name in "AB" else draw(st.sampled_from([dtype, torch.float32]))
+        strides = view.strides(shape)
+        if name != "out" and draw(st.integers(0, 3)) == 3:
+            strides[draw(st.integers(0, len(shape) - 1))] = 0
+        assume(max(x * y for x, y in zip(shape, strides, strict=True)) < MAX_BYTES // 4)
+        place = torch.device("cuda", 0), view.offset * kind.itemsize
+        layouts[name] = Layout(torch.Tensor, shape, tuple(strides), kind, *place, False)
+    return layouts
+
+
+def draw_request(draw, problem):
+    config = draw(st.none() | st.sampled_from(packs.baked(None, problem.dtype, problem.layout)))
+    split_k = draw(st.none() | st.integers(1, 40) | st.just(2**31 - 1))
+    if config:
+        group = draw(st.none() | st.integers(1, 2**40))
+        config = replace(config, split_tail=draw(st.booleans()), raster_group=group)
+        split_k = None if config.family == "gemv" else split_k
+    return Request(config, split_k, draw(st.sampled_from(SplitKMode)), draw(st.booleans()))
+
+
+def scratch_regions(plan, kernels):
+    """(offset, bytes) of each piece of scratch that the plan's kernels write."""
+    for x in plan.launches:
+        v, facts = x.values, kernels[x.kernel].facts
+        if x.kernel == "repack":
+            for name in "ab":
+                yield v[f"{name}_to"], 2 * v[f"{name}_pitch"] * v[f"{name}_all_rows"]
+        elif x.kernel.startswith("reduce"):
+            yield v["partials"], 4 * v["elements"] * v["parts"]
+        elif x.kernel.startswith("gemm"):
+            if v.get("ticket"):
+                yield v["ticket"], 4
+            if v.get("counters"):
+                config = plan.choice.config
+                tiles = v["tiles"] - v.get("whole_tiles", 0)
+                yield v["counters"], 4 * tiles * x.cluster * facts["consumer_warps"]
+                copies = 1 if v["atomic"] else v["parts"] // v["cluster_k"]
+                yield v["partials"], 4 * tiles * config.span[0] * config.span[1] * copies
+
+
+def check_scratch(plan, kernels):
+    regions = sorted((at - SCRATCH, size) for at, size in scratch_regions(plan, kernels) if size)
+    for (at, size), (following, _) in itertools.pairwise([*regions, (plan.scratch_bytes, 0)]):
+        assert at >= 0 and at % 16 == 0 and at + size <= following
+    copies = [x.values for x in plan.launches if x.kernel == "repack"]
+    copied = sum(2 * v[f"{x}_pitch"] * v[f"{x}_all_rows"] for v in copies for x in "ab")
+    assert plan.scratch_bytes - copied <= 1.02 * MAX_SPLIT_SCRATCH_BYTES
+
+    cleared = sum(16 * x.values["units"] for x in plan.launches if x.kernel == "clear")
+    assert cleared <= plan.scratch_bytes
+    (v,) = (x.values for x in plan.launches if x.kernel.startswith("gemm"))
+    for start in (v.get("ticket"), v.get("counters"), v.get("atomic") and v["partials"]):
+        assert not start or start - SCRATCH + dict(regions)[start - SCRATCH] <= cleared
+
+
+@settings(max_examples=600, suppress_health_check=list(HealthCheck))
+@given(calls(), st.data())
+def test_any_plan_launches(driver, layouts, data):
+    device = get_device(0)
+    call = normalise(layouts, check_tensors(layouts, None))
+    try:
+        problem = plan_gemm(device.dispatcher, call, Request()).problem
+        request = draw_request(data.draw, problem)
+        plan = plan_gemm(device.dispatcher, call, request)
+    except ValueError:
+        assume(call.batch * max(call.m * call.n, call.k * max(call.m, call.n)) < 2**31)
+        raise
+
+    addresses = [
+        (i + 1) * MAX_BYTES + (layouts[name].misalignment if name in layouts else 0)
+        for i, name in enumerate(["A", "B", "out", "scratch", "C", "bias"])
+    ]
+    driver.launches.clear()
+    assert launch(device.bind(plan.launches), 0, *addresses, 1.0, 1.0) == 0, driver.refusals[-1]
+    for planned, record in zip(plan.launches, driver.launches, strict=True):
+        for name, kind in (param.split(":") for param in record.kernel.params.split()):
+            if kind in ("i32", "i64"):
+                assert record.params[name] == planned.values[name] >= 0, name
+    assert 1 <= plan.parts <= (request.split_k or plan.choice.config.split_k)
+    check_scratch(plan, device.pack.kernels)
+
+
+def launches(*shape, **options):
+    found = explain(*shape, gpu="h100", config=packs.COOPERATIVE, **options).launches
+    return [name.split("_")[0] for name in found]
+
+
+def test_only_the_launches_that_are_needed():
+    assert launches(512, 512, 512) == launches(512, 511, 512) == ["gemm"]
+    assert launches(512, 512, 511, layout="tn") == ["gemm"]
+    assert launches(512, 512, 511) == ["repack", "gemm"]
+    assert launches(512, 512, 512, dynamic_scheduler=True) == ["clear", "gemm"]
+    assert launches(512, 512, 512, split_k=2) == ["clear", "gemm"]
+    separate = {"split_k": 2, "split_k_mode": SplitKMode.SEPARATE}
+    assert launches(512, 512, 512, **separate) == ["gemm", "reduce"]
+    assert launches(512, 512, 64, **separate) == ["gemm"]
+    assert (launches(512, 512, 0), launches(0, 512, 512)) == (["reduce"], [])
+
+
+def test_a_grid_that_no_gpu_can_launch_is_refused():
+    with pytest.raises(ValueError, match="blocks"):
+        explain(2**30, 2**30, 8, gpu="h100")

@@ -1,0 +1,98 @@
+"""Launches in order: graphs, streams, and kernels that start before the last one has ended."""
+
+import pytest
+import torch
+from support import packs
+from support.operands import Operands, assert_exact, exact
+from support.packs import each_way
+
+from quack_aot import gemm, gemm_add
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def make():
+    return Operands("cuda")
+
+
+@each_way
+@pytest.mark.parametrize("k", [1088, 1087])
+def test_a_replayed_graph_reads_the_new_inputs(make, way, k):
+    (a, b), c, alpha = make.pair(72, 136, k), make.ints(72, 136), make.scalar(1)
+    gemm_add(a, b, c, alpha=alpha, **way)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outs = [gemm_add(a, b, c, alpha=alpha, **way) for _ in range(3)]
+    for scale in (2, -1):
+        for x in (a, b, c):
+            x.copy_(make.ints(*x.shape))
+        alpha.fill_(scale)
+        graph.replay()
+        for out in outs:
+            assert_exact(out, exact(a, b, c, alpha=scale))
+
+
+def slow_copy(make, target):
+    """A launch that signals its dependents at once, and overwrites `target` much later.
+
+    Returns it with the values that it writes: a long GEMM on one cluster, by an identity.
+    """
+    (rows, cols), depth = target.shape, 2**16
+    values = make.ints(rows, cols)
+    a, b = (torch.zeros(x, depth, dtype=torch.bfloat16, device=make.device) for x in (rows, cols))
+    a[:, -cols:] = values
+    b[:, -cols:].fill_diagonal_(1)
+    return lambda: gemm(a, b.T, target, config=packs.COOPERATIVE, split_k=1), values
+
+
+@each_way
+@pytest.mark.parametrize("name", ["A", "B", "C", "bias", "alpha", "beta", "unaligned A"])
+def test_what_the_previous_kernel_writes_last_is_read(make, way, name):
+    a, b = make.pair(256, 256, 256)
+    call = {"A": a, "B": b, "C": make.ints(256, 256), "bias": make.ints(256)}
+    target = make.out(256, 256, dtype=torch.float32 if name in ("alpha", "beta") else a.dtype)
+    produce, values = slow_copy(make, target)
+
+    def reading(x):
+        if name == "unaligned A":
+            return call | {"A": x[:, 1:], "B": b[1:]}
+        return call | {name: {"A": x, "B": x.T, "C": x, "bias": x[-1]}.get(name, x[-1, -1])}
+
+    arguments, terms = reading(target), reading(values)
+    expected = exact(terms.pop("A"), terms.pop("B"), **terms)
+    for _ in range(2):  # the first round makes the plans, so the second's launches are close
+        target.fill_(torch.nan)
+        produce()
+        assert_exact(gemm_add(**arguments, **way), expected)
+
+
+@each_way
+def test_a_result_is_not_written_before_the_previous_kernels(make, way):
+    (a, b), out = make.pair(256, 256, 256), make.out(256, 256)
+    produce, _ = slow_copy(make, out)
+    for _ in range(2):
+        produce()
+        assert_exact(gemm(a, b, out, **way), exact(a, b))
+
+
+@each_way
+def test_a_chain_of_calls_with_no_sync(make, way):
+    x = make.ints(72, 1024)
+    shift = torch.eye(1024, dtype=x.dtype, device=x.device).roll(1, 0).T
+    expected = x.roll(100, 1)
+    for _ in range(100):
+        x = gemm(x, shift, **way)
+    assert_exact(x, expected)
+
+
+def test_the_current_stream_is_used(make):
+    (a, b), side = make.pair(256, 256, 256), torch.cuda.Stream()
+    target = make.out(256, 256)
+    produce, values = slow_copy(make, target)
+    gemm(a, b)
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        produce()
+        found = gemm(target.clone(), b)
+        assert_exact(found, exact(values, b))

@@ -1,0 +1,129 @@
+"""What needs a fresh process, or may hang. `tests/ops/test_gemm_processes.py` runs each one."""
+
+import multiprocessing
+import os
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+from quack_aot import SplitKMode, gemm
+from quack_aot.runtime.driver import open_driver
+
+from . import packs
+from .emulator import emulate
+from .fake_driver import Card, FakeDriver, Library
+from .operands import Operands, assert_exact, check, exact
+from .stand_in import StandIn
+from .watch_writes import written
+
+
+def first_call_in_capture(device):
+    make, graph = Operands(device), torch.cuda.CUDAGraph()
+    a, b = make.pair(72, 136, 1087)
+    with torch.cuda.graph(graph):
+        outs = [gemm(a, b, **way) for way in packs.ways().values()]
+    a.copy_(make.ints(72, 1087))
+    graph.replay()
+    for out in outs:
+        assert_exact(out, exact(a, b))
+
+
+def first_call_in_eight_threads(device):
+    make, barrier = Operands(device), threading.Barrier(8)
+    calls = [(*make.pair(72, 136, 1088), make.out(72, 136) if i % 2 else None) for i in range(8)]
+
+    def first_call(arguments):
+        barrier.wait()
+        return gemm(*arguments)
+
+    with ThreadPoolExecutor(8) as pool:
+        for (a, b, _), out in zip(calls, pool.map(first_call, calls), strict=True):
+            assert_exact(out, exact(a, b))
+
+
+def import_fork_call(device):
+    assert not open_driver.cache_info().misses and not torch.cuda.is_initialized()
+    child = multiprocessing.get_context("fork").Process(target=plain_call, args=[device])
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+
+
+def plain_call(device):
+    check(*Operands(device).pair(72, 136, 200))
+    assert open_driver.cache_info().currsize
+    unwanted = {"torch._dynamo", "torch._inductor", "cutlass", "quack_aot.generator", "typer"}
+    assert not unwanted & set(sys.modules)
+    assert set(written) <= {os.devnull}, written
+
+
+def check_ways_on_few_sms(make):
+    for shape in ((16, 1024, 4096), (1160, 1032, 1088)):
+        a, b = make.pair(*shape)
+        for way in packs.ways().values():
+            print(shape, way, flush=True)
+            check(a, b, **way)
+
+
+def green_contexts(device):
+    from torch.cuda import green_contexts  # noqa: PLC0415  (older releases lack it)
+
+    if not green_contexts.SUPPORTED:
+        sys.exit(os.EX_UNAVAILABLE)
+    check(*Operands(device).pair(8, 8, 8))
+    contexts = {x: green_contexts.GreenContext.create(num_sms=x, device_id=0) for x in (16, 8)}
+    for sms, context in contexts.items():
+        print(sms, "SMs", flush=True)
+        context.set_context()
+        check_ways_on_few_sms(Operands(device))
+        torch.cuda.synchronize()
+        context.pop_context()
+
+
+def half_the_sms_held(device):
+    make, holder, worker = Operands(device), torch.cuda.Stream(), torch.cuda.Stream()
+    clusters = torch.cuda.get_device_properties(0).multi_processor_count // 4
+    long_a, long_b = make.pair(256, 256 * clusters, 2**16)
+    a, b = make.pair(1160, 1032, 1088)
+    expected = exact(a, b)
+    for way in packs.ways().values():
+        gemm(a, b, **way)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(holder):
+            for _ in range(4):
+                # Between them runs a kernel of torch's, or the next would wait on the free SMs.
+                gemm(long_a, long_b, config=packs.COOPERATIVE, split_k=1).zero_()
+        with torch.cuda.stream(worker):
+            for out in [gemm(a, b, **way) for _ in range(4)]:
+                assert_exact(out, expected)
+
+
+def two_streams_with_scratch(device):
+    make, streams = Operands(device), [torch.cuda.Stream(), torch.cuda.Stream()]
+    pairs = [make.pair(16, 128, 16384) for _ in streams]
+    for config, mode in ((None, SplitKMode.SERIAL), *((packs.PINGPONG, x) for x in SplitKMode)):
+        outs = [make.out(1000, 16, 128) for _ in streams]
+        torch.cuda.synchronize()
+        for stream in streams:
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(30_000_000)  # launches pile up behind it, and then run together
+        for i in range(1000):
+            for stream, (a, b), out in zip(streams, pairs, outs, strict=True):
+                with torch.cuda.stream(stream):
+                    gemm(a, b, out[i], split_k=8, split_k_mode=mode, config=config)
+        torch.cuda.synchronize()
+        for (a, b), out in zip(pairs, outs, strict=True):
+            assert_exact(out, exact(a, b).expand_as(out))
+
+
+def main():
+    name, device = sys.argv[1:]
+    if device == "emulated":
+        driver = FakeDriver(list(packs.shipped().kernels.values()), [Card()])
+        driver.on_launch, Library(Path.cwd()).driver = emulate, driver
+        StandIn(pytest.MonkeyPatch())
+    globals()[name]("cpu" if device == "emulated" else device)

@@ -44,7 +44,7 @@ def trace(recipe: Recipe) -> tuple[str, bytes]:
         f"quack_aot_{recipe.name}", remove_cutlass_symbol=True, keep_mangled_name=False
     )
     scalars = {name: SCALAR[kind](0) for name, kind in recipe.params if kind != "map"}
-    args = collections.namedtuple("Args", scalars)(**scalars)  # type: ignore[misc]
+    args = collections.namedtuple("Args", scalars)(**scalars)
     with tempfile.TemporaryDirectory() as dump:
         options = (
             f"--gpu-arch {recipe.arch} --divmod-semantics=legacy --keep-cubin --dump-dir {dump}"

@@ -23,13 +23,11 @@ There is one problem for all the options, or one each. `coefficients` has a colu
 class Op(Protocol):
     """A kernel is compiled. An option is a kernel with launch arguments, which is what is timed."""
 
-    @property
-    def COEFFICIENTS(self) -> Sequence[str]:
-        """The names of a kernel's coefficients in the cost model."""
+    COEFFICIENTS: Sequence[str]
+    """The names of a kernel's coefficients in the cost model."""
 
-    @property
-    def GROUPS(self) -> Mapping[str, float]:
-        """Kernels of one group run the same problems. Each has its share of the baked kernels."""
+    GROUPS: Mapping[str, float]
+    """Kernels of one group run the same problems. Each has its share of the baked kernels."""
 
     def group(self, name: str) -> str:
         """The group of a kernel or a problem."""

@@ -2,14 +2,14 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from quack_aot.core import cost
 from quack_aot.core.config import parse_config
-from quack_aot.core.cost import COEFFICIENTS, Array
+from quack_aot.core.cost import Array
 from quack_aot.core.gpu import Gpu
 from quack_aot.core.problem import DTYPES, LAYOUTS, GemmProblem, kernel_name, parse_kernel_name
 
@@ -21,11 +21,12 @@ from .gemm_shapes import problems
 if TYPE_CHECKING:
     from quack_aot.harness.timer import Trial
 
-__all__ = ["COEFFICIENTS", "prior", "problems"]
+__all__ = ["prior", "problems"]
 
+COEFFICIENTS: Sequence[str] = cost.COEFFICIENTS
 TUNED_DTYPE = "bf16"
 LAYOUT_SHARES = {"nt": 0.42, "nn": 0.26, "tn": 0.22, "tt": 0.10}
-GROUPS = {
+GROUPS: Mapping[str, float] = {
     f"gemm_{d}_{x}": share / len(DTYPES) for d in DTYPES for x, share in LAYOUT_SHARES.items()
 }
 REQUIRED = (
@@ -48,8 +49,12 @@ def twins(name: str) -> list[str]:
     return [name.replace(TUNED_DTYPE, dtype) for dtype in DTYPES if dtype != TUNED_DTYPE]
 
 
-@functools.cache
 def recipe(kernel: str, arch: str) -> Recipe:
+    return _recipe(kernel, arch)
+
+
+@functools.cache
+def _recipe(kernel: str, arch: str) -> Recipe:
     dtype, layout, config = parse_kernel_name(kernel)
     if config.family == "gemv":
         return gemv.recipe(kernel, arch, dtype, layout, config)

@@ -35,7 +35,7 @@ def recipe(name: str, arch: str, dtype: str, layout: str, config: GemmConfig) ->
     # `row_blocks` blocks cover the weight, for each of `token_blocks`, for each batch entry.
     signature = OUTPUT + params(
         ptr="a b",
-        i64="a_row a_batch b_row b_batch",
+        i64="a_row a_batch b_row b_batch per_row_blocks per_token_blocks",
         i32="k row_blocks token_blocks prefetch_steps lead_steps",
     )
     geometry = Geometry(dtype, config.tile_m, warps, loads)

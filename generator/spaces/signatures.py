@@ -16,16 +16,22 @@ OUTPUT = params(
 )
 
 # `_hint` is an L2 eviction policy, and `_batched` is 0 for an operand that the batch shares.
-# A block prefetches its first `prefetch_steps` K tiles before the previous kernel has ended, and
-# lets the next kernel start when it has `lead_steps` left to load.
+# The `_readers` clusters that load the same tiles share the prefetch of the first
+# `prefetch_steps`, before the previous kernel has ended. A block lets the next kernel start when
+# it has `lead_steps` left to load.
 LOADS = params(
     i64="a_hint b_hint",
-    i32="a_batched b_batched stage_bytes prefetch_steps lead_steps",
+    i32="a_batched b_batched a_readers b_readers stage_bytes prefetch_steps lead_steps",
 )
 
 # Clusters go `raster_group` at a time along one side, which is `grouped` clusters long, and sweep
 # the other, which is `swept` long. `along_m`: the grouped side is the MMA's M.
-RASTER = params(i32="grouped swept raster_group along_m tiles")
+# `per_` is a divisor's inverse (`gemm_launch.inverse`): of all the tiles, of those in a batch
+# entry and in a band, and of the widths of a band and of the last band.
+RASTER = params(
+    i64="per_tiles per_entry per_band per_group per_last_group",
+    i32="grouped swept raster_group along_m tiles",
+)
 
 # K's tiles are cut into `parts`: `part_steps` each, and one more for the first `longer_parts`.
 # With `counters`, the last part to finish sums `partials`, which are added in place if `atomic`.

@@ -130,7 +130,9 @@ def derive(dtype: str, layout: str, config: GemmConfig) -> Geometry:
     available = even_registers(4 * geometry.consumers + (4 if persistent else 1))
     needed = geometry.accumulators + SPARE_REGISTERS
     if config.tile_n // 2 + WGMMA_SPARE_REGISTERS > available:
-        raise Pruned(f"registers: one WGMMA must fit the {available} that a thread is launched with")
+        raise Pruned(
+            f"registers: one WGMMA must fit the {available} that a thread is launched with"
+        )
     if persistent and geometry.consumers > 1:
         geometry = replace(geometry, registers=REGISTER_SPLIT[geometry.consumers])
         available = REGISTER_SPLIT[geometry.consumers][0]
@@ -228,7 +230,7 @@ def persistent_configs() -> Iterator[GemmConfig]:
 
 def split_configs() -> Iterator[GemmConfig]:
     narrow = (8, 16, 32, 48, 64)
-    wide = (96, 128, 160, 192, 256)
+    wide = (80, 96, 112, 128, 144, 160, 192, 208, 256)
     for swap_ab, tile_m, tile_n, tile_k, (cluster_m, cluster_n) in itertools.product(
         (True, False), (64, 128, 192), narrow + wide, (64, 128, 256), ((1, 1), (2, 1), (1, 2))
     ):

@@ -26,6 +26,16 @@ def test_layouts_and_output_types(make, dtype, layout):
             check(a, b, out=make.out(m, n, dtype=out_dtype))
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_config_of_one_layout_takes_single_rows_and_any_output(make, layout):
+    others = {x for other in set(LAYOUTS) - {layout} for x in packs.baked(layout=other)}
+    config = next(x for x in packs.baked(layout=layout) if x not in others)
+    for m, n, k in itertools.product((1, 24), repeat=3):
+        a, b = make.pair(m, n, k, layout)
+        check(a, b, config=config)
+        check(a, b, out=make.out(m, n, view=View("t")), config=config)
+
+
 def test_gemm_tuned_takes_quacks_arguments(make):
     a, b = make.pair(40, 48, 56)
     found = gemm_tuned(a, b, out_dtype=torch.float32, tuned=False, cu_seqlens_m=None)

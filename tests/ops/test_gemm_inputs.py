@@ -199,7 +199,7 @@ def random_options(call, rng):
     """Any kernel that is baked for the layout in which the call will run."""
     names = {"a": "A", "b": "B", "out": "out", "C": "C", "bias": "bias"}
     layouts = {names[x]: Layout(*describe(call[x])) for x in names if x in call}
-    normal = normalise(layouts, check_tensors(layouts, None))
+    normal = normalise(layouts, check_tensors(layouts, None), forced=packs.COOPERATIVE)
     problem = plan_gemm(packs.h100_dispatcher(), normal, Request()).problem
     config = rng.choice([None, rng.choice(packs.baked(None, problem.dtype, problem.layout))])
     can_split = config is None or config.family != "gemv"

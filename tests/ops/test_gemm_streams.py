@@ -96,3 +96,13 @@ def test_the_current_stream_is_used(make):
         produce()
         found = gemm(target.clone(), b)
         assert_exact(found, exact(values, b))
+
+
+def test_blocks_that_share_tiles_outlive_each_others_signals(make):
+    """Many short blocks under heavy loads: a late signal to one that has left would be a fault."""
+    a, b = make.pair(1, 64128, 3072)
+    expected = exact(a, b)
+    for config in packs.baked("split"):
+        if config.cluster_m * config.cluster_n > 1:
+            outs = [gemm(a, b, config=config, split_k=1 + i % 2) for i in range(100)]
+            assert_exact(torch.cat(outs), expected.expand(100, -1))

@@ -100,10 +100,14 @@ class FakeDriver:
         self.retained: list[int] = []
         self.on_launch: Callable[[Record], None] = self.launches.append
         self.refusals: list[str] = []
-        self._images = {kernel.fatbin_sha256: kernel for kernel in kernels}
+        self._images: dict[str, Kernel] = {}
         self._handles: dict[int, Kernel] = {}
         self._smem_limits: dict[tuple[int, int], int] = {}
         self._thread, self._lock = threading.local(), threading.Lock()
+        self.know(kernels)
+
+    def know(self, kernels) -> None:
+        self._images.update({kernel.fatbin_sha256: kernel for kernel in kernels})
 
     @property
     def contexts(self) -> list[int]:

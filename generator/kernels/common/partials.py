@@ -14,6 +14,8 @@ from cutlass import Boolean, Float32, Int32, Int64
 from . import ptx
 from .raster import choose
 
+READ = "ld.global.cg.f32"
+
 
 def copies(args: Any, parts: Int32) -> Int32:
     """How many copies of a tile the scratch holds."""
@@ -34,8 +36,8 @@ def add(address: Int64, four: Sequence[Float32], when: Any = True) -> None:
     ptx.store("red.relaxed.gpu.global.add.f32", address, four, when)
 
 
-def read(address: Int64, when: Any = True) -> list[Float32]:
-    return ptx.load("ld.global.cg.f32", address, Float32, 4, when)
+def read(address: Int64) -> list[Float32]:
+    return ptx.load(READ, address, Float32, 4)
 
 
 @cute.jit

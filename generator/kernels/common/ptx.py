@@ -90,14 +90,35 @@ def in_block(address: Int32, rank: Int32) -> Int32:
     return asm("mapa.shared::cluster.u32 $0, $1, $2;", address, rank, out=[Int32], pure=True)[0]
 
 
+def generic_in_block(address: Int32, rank: Int32) -> Int64:
+    """As `in_block`, for loads with no state space, which share one conversion."""
+    text = "{ .reg .b64 x; cvt.u64.u32 x, $1; cvta.shared.u64 x, x; mapa.u64 $0, x, $2; }"
+    return asm(text, address, rank, out=[Int64], pure=True)[0]
+
+
 def warp_index() -> Int32:
     return cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] >> 5) & 31
 
 
-def divide(dividend: Int32, divisor: Int32) -> tuple[Int32, Int32]:
-    """Quotient and remainder of numbers that are not negative."""
-    quotient = asm("div.u32 $0, $1, $2;", dividend, divisor, out=[Int32], pure=True)[0]
+def divide(dividend: Int32, divisor: Int32, inverse: Int64 | None = None) -> tuple[Int32, Int32]:
+    """Quotient and remainder of numbers that are not negative.
+
+    With the planner's `inverse` of the divisor it takes two instructions, not twenty.
+    """
+    if inverse is None:
+        quotient = asm("div.u32 $0, $1, $2;", dividend, divisor, out=[Int32], pure=True)[0]
+    else:
+        text = (
+            "{ .reg .b32 factor, shift; .reg .b64 wide; mov.b64 {factor, shift}, $2;"
+            " mul.wide.u32 wide, $1, factor; shr.u64 wide, wide, shift; cvt.u32.u64 $0, wide; }"
+        )
+        quotient = asm(text, dividend, inverse, out=[Int32], pure=True)[0]
     return quotient, dividend - quotient * divisor
+
+
+def pin(value: Any) -> Any:
+    """The value, computed here. The compiler would otherwise put that off until it is needed."""
+    return asm(f"mov.b{type(value).width} $0, $1;", value, out=[type(value)])[0]
 
 
 def keep(*params: Any) -> None:

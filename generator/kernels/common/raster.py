@@ -3,7 +3,7 @@
 from typing import Any
 
 import cutlass
-from cutlass import Int32
+from cutlass import Int32, Int64
 
 from quack_aot.core.config import GemmConfig
 
@@ -20,10 +20,12 @@ def locate(config: GemmConfig, args: Any, tile: Int32, rank: Int32) -> tuple[Int
     Tiles sweep to and fro in bands `raster_group` wide, so that those in flight, and those of
     consecutive waves, share operands in the L2.
     """
-    batch, inside = divide(tile, args.grouped * args.swept)
-    band, in_band = divide(inside, args.raster_group * args.swept)
+    batch, inside = divide(tile, args.grouped * args.swept, args.per_entry)
+    band, in_band = divide(inside, args.raster_group * args.swept, args.per_band)
     first = band * args.raster_group
-    along, across = divide(in_band, cutlass.min(args.grouped - first, args.raster_group))
+    width = cutlass.min(args.grouped - first, args.raster_group)
+    per_width = cutlass.select_(width == args.raster_group, args.per_group, args.per_last_group)
+    along, across = divide(in_band, width, Int64(per_width))
     grouped, swept = first + across, choose(band & 1 == 0, along, args.swept - 1 - along)
     row, col = choose(args.along_m != 0, grouped, swept), choose(args.along_m != 0, swept, grouped)
     row = row * config.cluster_m + rank % config.cluster_m

@@ -36,10 +36,13 @@ def kernel(
     ptx.keep(d, d_edge, *args)
     warp = ptx.warp_index()
     loader = 4 * g.consumers
+    first = scheduler.no_job()
     if warp == loader:
         ring.initialise(g, a, b)
         scheduler.initialise(g)
         cute.arch.mbarrier_init_fence()
+    elif warp == loader + 1:
+        first = scheduler.first_job(g, args)
     ring.synchronise(g)
 
     if warp >= loader:
@@ -48,27 +51,24 @@ def kernel(
         if warp == loader:
             load(g, a, b, args)
         elif (warp == loader + 1) & (cute.arch.block_idx_in_cluster() == 0):
-            scheduler.run(g, args)
+            scheduler.run(g, args, first)
     else:
         if cutlass.const_expr(g.registers is not None):
             cute.arch.setmaxregister_increase(g.registers[0])
+        if warp == 0:
+            ring.prefetch(g, a, b, args, scheduler.peek(g, Int32(0)).slab)
         consume(g, d, d_edge, args, warp)
-    # No block may leave while another can still signal its barriers.
-    if cutlass.const_expr(g.multicast > 1):
-        ring.synchronise(g)
 
 
 @cute.jit
 def load(g: Constexpr, a: Any, b: Any, args: Any) -> None:
     count = Int32(0)
     slab = scheduler.receive(g, count).slab
-    ring.prefetch(g, a, b, args, slab)
-    cute.arch.griddepcontrol_wait()
-    cute.arch.griddepcontrol_launch_dependents()
     while slab.steps > 0:
-        ring.load(g, a, b, args, slab, Int32(-1))
+        ring.load(g, a, b, args, slab, Int32(0))
         count += 1
         slab = scheduler.receive(g, count).slab
+    ring.drain(g, slab.position)
 
 
 @cute.jit

@@ -123,10 +123,16 @@ def issue_loads(planned: list, barrier: cute.Pointer) -> None:
 @cute.jit
 def prefetch(g: Constexpr, a: Any, b: Any, args: Any, slab: Slab) -> None:
     """Draw a slab's first tiles into the L2. Unlike a load, this is safe before the PDL wait."""
-    maps = a.get_ptr(), b.get_ptr()
-    for step in cutlass.range(cutlass.min(args.prefetch_steps, slab.steps), unroll=1):
+    maps, end = (a.get_ptr(), b.get_ptr()), cutlass.min(args.prefetch_steps, slab.steps)
+    # TMA takes as long over a prefetch as over a load, so the readers of a tile take turns.
+    row = slab.a_row // (g.a.rows * g.config.cluster_m)
+    col = slab.b_row // (g.b.rows * g.config.cluster_n)
+    for step in cutlass.range(col, end, args.a_readers, unroll=1):
         with cute.arch.elect_one():
-            issue_prefetches(copies(g, maps, args, slab, 0, step))
+            issue_prefetches(copies(g, maps, args, slab, 0, step)[: g.a.panels])
+    for step in cutlass.range(row, end, args.b_readers, unroll=1):
+        with cute.arch.elect_one():
+            issue_prefetches(copies(g, maps, args, slab, 0, step)[g.a.panels :])
 
 
 @cute.jit
@@ -138,10 +144,26 @@ def load(g: Constexpr, a: Any, b: Any, args: Any, slab: Slab, signal_step: Int32
         cute.arch.mbarrier_wait(empty(g, stage), lap ^ 1)
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(full(g, stage), args.stage_bytes)
-            issue_loads(copies(g, maps, args, slab, stage, step), full(g, stage))
+            planned = copies(g, maps, args, slab, stage, step)
+            if step == 0:  # here, so that all else is ready when the previous kernel ends
+                cute.arch.griddepcontrol_wait()
+            issue_loads(planned, full(g, stage))
         if step == signal_step:
             cute.arch.griddepcontrol_launch_dependents()
         stage, lap = advance(g, stage, lap)
+
+
+@cute.jit
+def drain(g: Constexpr, position: Int32) -> None:
+    """Wait for the last releases: a signal to a block that has left is a fault.
+
+    A cluster barrier would not do, because it overtakes signals that are queued behind loads.
+    """
+    if cutlass.const_expr(g.multicast > 1):
+        stage, lap = stage_and_lap(g, position)
+        for _ in cutlass.range(g.stages, unroll=1):
+            cute.arch.mbarrier_wait(empty(g, stage), lap ^ 1)
+            stage, lap = advance(g, stage, lap)
 
 
 def staged(g: Geometry, tile: OperandTile, offset: int) -> cute.Tensor:

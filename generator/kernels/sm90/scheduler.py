@@ -91,46 +91,61 @@ def post(g: Geometry, team: Int32, job: Job, rank: Int32) -> None:
         ptx.asm(f"{send} [$0], {{$2, $3, $4, $5}}, [$1];", box + 16 * half, barrier, *four)
 
 
+def no_job() -> Job:
+    return Job(Slab(*(Int32(0) for _ in Slab._fields)), Int32(0), Int32(0))
+
+
+def first_job(g: Geometry, args: Any) -> Job:
+    """The static schedule's, worked out while the barriers are set up. Lane r serves block r."""
+    return describe(g, args, cute.arch.cluster_idx()[0], cute.arch.lane_idx(), Int32(0))
+
+
 @cute.jit
-def run(g: Constexpr, args: Any) -> None:
-    """Post jobs until every team has been told to stop. Lane r serves block r."""
+def run(g: Constexpr, args: Any, job: Job) -> None:
+    """Post jobs, starting with the first, until every team has been told to stop."""
     lane = cute.arch.lane_idx()
-    clusters = cute.arch.grid_dim()[0] // g.multicast
-    index = cute.arch.block_idx()[0] // g.multicast - clusters
+    index = cute.arch.cluster_idx()[0]
     count, stopped, position = Int32(0), Int32(0), Int32(0)
     if args.ticket != 0:
         cute.arch.griddepcontrol_wait()
     while stopped < teams(g):
         team = count % teams(g)
         cute.arch.mbarrier_wait(ptx.shared(taken(g, team)), (count // teams(g) & 1) ^ 1)
-        index += clusters
         if args.ticket != 0:
             if lane == 0:
                 draw = "atom.relaxed.gpu.global.add.s32 $0, [$1], 1;"
                 index = ptx.asm(draw, args.ticket, out=[Int32])[0]
             index = cute.arch.shuffle_sync(index, 0)
-        job = describe(g, args, index, lane, position)
+        if (count > 0) | (args.ticket != 0):
+            job = describe(g, args, index, lane, position)
         if lane < g.multicast:
             post(g, team, job, lane)
         cute.arch.sync_warp()
+        index += cute.arch.grid_dim()[0] // g.multicast
         position = (position + job.slab.steps) % (2 * g.stages)
         stopped += choose(job.slab.steps == 0, 1, 0)
         count += 1
 
 
-@cute.jit
-def receive(g: Constexpr, count: Int32) -> Job:
+def peek(g: Geometry, count: Int32) -> Job:
     """Wait for this block's job number `count`. The whole warp calls this."""
     team = count % teams(g)
     cute.arch.mbarrier_wait(ptx.shared(posted(g, team)), count // teams(g) & 1)
     words = ptx.load("ld.shared.b32", mailbox(g, team), Int32, 4)
-    words = words + ptx.load("ld.shared.b32", mailbox(g, team) + 16, Int32, 4)
+    words += ptx.load("ld.shared.b32", mailbox(g, team) + 16, Int32, 4)
     words = [cute.arch.make_warp_uniform(word) for word in words]
+    return Job(Slab(*words[:6]), *words[6:])
+
+
+@cute.jit
+def receive(g: Constexpr, count: Int32) -> Job:
+    """As `peek`, and tell the scheduler that this warp has read the mailbox."""
+    job, team = peek(g, count), count % teams(g)
     cute.arch.sync_warp()
     # Nothing follows a stop. Testing a word of each load holds the signal until both have landed.
-    if (cute.arch.lane_idx() == 0) & (words[3] | words[4] != 0):
+    if (cute.arch.lane_idx() == 0) & (job.slab.first_step | job.slab.steps != 0):
         if cutlass.const_expr(g.multicast == 1):
             cute.arch.mbarrier_arrive(ptx.shared(taken(g, team)))
         else:
             cute.arch.mbarrier_arrive(ptx.shared(taken(g, team)), Int32(0))
-    return Job(Slab(*words[:6]), *words[6:])
+    return job

@@ -20,8 +20,8 @@ from ..common import output, ptx
 def kernel(args: Any, g: Constexpr) -> None:
     ptx.keep(*args)
     thread, warp, lane = cute.arch.thread_idx()[0], ptx.warp_index(), cute.arch.lane_idx()
-    rest, row_block = ptx.divide(cute.arch.block_idx()[0], args.row_blocks)
-    batch, token_block = ptx.divide(rest, args.token_blocks)
+    rest, row_block = ptx.divide(cute.arch.block_idx()[0], args.row_blocks, args.per_row_blocks)
+    batch, token_block = ptx.divide(rest, args.token_blocks, args.per_token_blocks)
     row, token = row_block * g.rows + lane // 4, token_block * TOKENS + lane // 4
     weights = args.a + Int64(batch) * args.a_batch
     rows = tuple(

@@ -20,7 +20,7 @@ COLUMNS = "regime gpu m n k batch dtype layout config right cublas_us our_us bes
 
 
 def flag(name: str, text: str) -> typer.models.OptionInfo:
-    return typer.Option(name, help=text)  # type: ignore[no-any-return]
+    return typer.Option(name, help=text)
 
 
 def bench(

@@ -66,8 +66,8 @@ def info(
         except QuackError as error:
             print(f"GPU {ordinal} cannot be used: {error}")
             continue
-        table, own = device.dispatcher.table, device.dispatcher.own_table
-        nearest = table.gpu.name if table else "none"
+        used, own = device.dispatcher.table, device.dispatcher.own_table
+        nearest = used.gpu.name if used else "none"
         uses = "has its own table" if own else f"has no table, and uses the nearest: {nearest}"
         print(f"GPU {ordinal}, {device.gpu.name} with {device.gpu.sms} SMs, {uses}")
 

@@ -62,6 +62,15 @@ class Dispatcher:
             (choices[i], float(times[i])) for i in times.argsort(kind="stable") if times[i] < np.inf
         ]
 
+    def find(self, dtype: str, layout: str, config: GemmConfig) -> Choice | None:
+        """The baked kernel that a caller's config names, with its open fields filled in."""
+        baked = self.baked(dtype, layout)
+        exact = config.compiled()
+        for candidate in [exact] if exact in baked else baked:
+            if filled := config.on(candidate):
+                return Choice(baked[candidate], filled, "forced by config=")
+        return None
+
     def predict_us(self, problem: GemmProblem, choice: Choice) -> float | None:
         """None for a kernel that only another GPU's table has."""
         if self.table is None or choice.kernel.name not in self.table.kernels:
@@ -113,21 +122,18 @@ class Dispatcher:
     ) -> Choice | None:
         if split_k is not None and split_k != config.split_k:
             config = replace(config, split_k=split_k, cluster_k=None)
-        baked = self.baked(problem.dtype, problem.layout)
-        if kernel := baked.get(config.compiled()):
-            return Choice(kernel, config, "forced by config=")
-        for candidate, kernel in baked.items():
-            if filled := config.on(candidate):
-                return Choice(kernel, filled, "forced by config=")
+        if choice := self.find(problem.dtype, problem.layout, config):
+            return choice
         retired = [name for slug in self.pack.gpus for name in self.pack.table(slug).retired]
         for name in retired:
             if name.startswith(kernel_name(problem.dtype, problem.layout, "")) and config.on(
                 parse_kernel_name(name)[2]
             ):
                 message = f"config {config} is no longer baked; running the table's choice"
-                warnings.warn(message, stacklevel=2)
+                warnings.warn(message, stacklevel=7)  # the caller of `gemm`
                 return None
         raise ValueError(
             f"config {config} is not baked for {problem.dtype} {problem.layout}. These are; "
-            f"GemmConfig.parse reads them:\n  " + "\n  ".join(map(str, baked))
+            f"GemmConfig.parse reads them:\n  "
+            + "\n  ".join(map(str, self.baked(problem.dtype, problem.layout)))
         )

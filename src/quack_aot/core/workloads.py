@@ -13,7 +13,8 @@ def read_rows(name: str) -> list[dict[str, str]]:
 
 def benchmark_suite() -> list[tuple[str, GemmProblem]]:
     """The shapes that speed is reported on, each with its regime. Tuning leaves them out."""
-    return [
-        (row["regime"], GemmProblem.dense(*(int(row[x]) for x in "mnk"), layout=row["layout"]))
-        for row in read_rows("gemm.csv")
-    ]
+    suite = []
+    for row in read_rows("gemm.csv"):
+        m, n, k = (int(row[x]) for x in "mnk")
+        suite.append((row["regime"], GemmProblem.dense(m, n, k, layout=row["layout"])))
+    return suite

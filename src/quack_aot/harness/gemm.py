@@ -42,7 +42,7 @@ class GemmTrial:
         self.size_bytes = 2 * batch * (m * k + k * n + m * n)
         self.estimate_us = 3 + max(2 * batch * m * n * k / 650e6, self.size_bytes / 2.8e6)
 
-    def _operands(self, sets: int, fill: Any) -> list[tuple[Tensor, ...]]:
+    def _operands(self, sets: int, fill: Any) -> list[tuple[Tensor, Tensor, Tensor]]:
         m, n, k, batch, _, layout, _ = self.problem
         stacks = []
         for rows, cols, order, dtype in (
@@ -54,10 +54,10 @@ class GemmTrial:
             strides = (pitch, rows * cols, *((cols, 1) if order == "n" else (1, rows)))
             stack = fill((sets * pitch,), dtype).as_strided((sets, batch, rows, cols), strides)
             stacks.append(stack.squeeze(1).unbind())
-        return list(zip(*stacks, strict=True))
+        return list(zip(stacks[0], stacks[1], stacks[2], strict=True))
 
     @functools.cached_property
-    def sets(self) -> list[tuple[Tensor, ...]]:
+    def sets(self) -> list[tuple[Tensor, Tensor, Tensor]]:
         """(a, b, out), of normal data: a card draws less power on zeros or small integers."""
         count = min(MAX_CALLS, math.ceil(L2_MULTIPLE * l2_bytes() / self.size_bytes))
         return self._operands(count, lambda x, dtype: torch.randn(x, dtype=dtype, device="cuda"))
@@ -82,6 +82,6 @@ class GemmTrial:
 
         def call(i: int) -> None:
             a, b, out = sets[i % len(sets)]
-            product(a, b, out=out, **wider)  # type: ignore[operator]
+            product(a, b, out=out, **wider)
 
         return call

@@ -50,7 +50,7 @@ def new_shape_us() -> float:
     """A whole call with an M that has no plan yet, once its kernel is loaded."""
     x, weight = torch.randn(2, 4096, 4096, dtype=torch.bfloat16, device="cuda")
     inputs, b = [x[:m] for m in range(1, CALLS)], weight.T
-    times = []
+    times: list[float] = []
     for _ in range(2):
         prepare.cache_clear()
         times.clear()

@@ -1,12 +1,14 @@
 """The one timer. Each contestant is a CUDA graph of calls that rotate through operand sets.
 
 The sets together are several times the L2's size, and the L2 is emptied before each replay. The
-contestants take turns, to and fro, because a card under its power limit changes its clock.
+contestants take turns, because a card under its power limit changes its clock.
 """
 
 import functools
 import math
+import random
 import statistics
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -15,9 +17,13 @@ import torch
 BASELINE = "baseline"
 L2_MULTIPLE = 4
 MAX_CALLS = 400
+DRIFT_WINDOW = 7
 
 Call = Callable[[int], object]
 """Runs once, on the operand set of this number, modulo their count."""
+
+Laps = list[tuple[str, float]]
+"""(contestant, microseconds a call) of each replay, in the order in which they ran."""
 
 
 class Effort(NamedTuple):
@@ -109,16 +115,42 @@ def race(
             graphs[name] = track.capture(call, calls)
             track.replay(graphs[name])()
         order, queued = list(graphs), []
+        crowded, shuffler = len(order) > DRIFT_WINDOW, random.Random(0)
         for _ in range(effort.rounds):
             for name in order:
                 before()
                 queued.append((name, track.replay(graphs[name])))
-            order.reverse()
-        times: dict[str, list[float]] = {name: [] for name in graphs}
+            order = shuffler.sample(order, len(order)) if crowded else order[::-1]
+        laps = []
         for name, wait in queued:
             report(name)
-            times[name].append(wait() / calls)
+            laps.append((name, wait() / calls))
+    return medians(without_drift(laps) if crowded else laps)
+
+
+def medians(laps: Laps) -> dict[str, float]:
+    times = defaultdict(list)
+    for name, time_us in laps:
+        times[name].append(time_us)
     return {name: statistics.median(x) for name, x in times.items()}
+
+
+def without_drift(laps: Laps) -> Laps:
+    """Divide each lap by how much slower than usual its neighbours in time were.
+
+    In a crowded race, the clock changes within one round. The order differs from round to round,
+    which tells a slow contestant from a slow moment.
+    """
+    usual = dict(sorted(laps, key=lambda lap: -lap[1]))  # each one's fastest
+    reach, corrected = DRIFT_WINDOW // 2, laps
+    for _ in range(3):
+        slowness = [time_us / usual[name] for name, time_us in laps]
+        corrected = [
+            (name, time_us / statistics.median(slowness[max(0, i - reach) : i + reach + 1]))
+            for i, (name, time_us) in enumerate(laps)
+        ]
+        usual = medians(corrected)
+    return corrected
 
 
 def tuning_race(

@@ -82,7 +82,8 @@ def explain(
     request = Request(config, split_k, split_k_mode, dynamic_scheduler)
     check_request(request)
     dispatcher = dispatcher_for(gpu)
-    plan = plan_gemm(dispatcher, normalise(layouts, check_tensors(layouts, out_dtype)), request)
+    call = normalise(layouts, check_tensors(layouts, out_dtype), config)
+    plan = plan_gemm(dispatcher, call, request)
     choice = plan.choice
     ranking = dispatcher.ranking(plan.problem, split_k) if choice else []
     others = [(x.config, time_us) for x, time_us in ranking if choice and x.config != choice.config]

@@ -216,7 +216,7 @@ def prepare(
         raise UnsupportedDeviceError(f"A is on {place}; quack_aot runs on CUDA GPUs and the CPU")
 
     device = get_device(place.index)
-    plan = plan_gemm(device.dispatcher, normalise(layouts, result), request)
+    plan = plan_gemm(device.dispatcher, normalise(layouts, result, request.config), request)
     if plan.choice and print_autotuning():
         print(
             f"quack_aot: {plan.problem}: {plan.choice.config} ({plan.choice.reason})",

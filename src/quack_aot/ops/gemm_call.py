@@ -144,7 +144,7 @@ def matrix(address: int, x: Layout | None) -> Matrix:
     )
 
 
-def normalise(tensors: dict[str, Layout], result: Layout) -> Call:
+def normalise(tensors: dict[str, Layout], result: Layout, forced: GemmConfig | None = None) -> Call:
     """The call that `check_tensors` passed, in the cheapest equivalent form."""
     a_layout = tensors["A"]
     batch, m, n = (1, *result.shape)[-3:]
@@ -162,8 +162,9 @@ def normalise(tensors: dict[str, Layout], result: Layout) -> Call:
     if shared and a.batch and (m == 1 or all(x.batch == m * x.row for x in (a, out, c))):
         a, out, c = (x._replace(batch=0, row=x.batch // m) for x in (a, out, c))
         batch, m = 1, m * batch
-    # A column-major output is the row-major output of the transposed product.
-    if out.row == result.dtype.itemsize and out.col and not bias.address:
+    # A column-major output is the row-major output of the transposed product. That has another
+    # layout, for which a caller's config may not be baked.
+    if out.row == result.dtype.itemsize and out.col and not (bias.address or forced):
         m, n, a, b, out, c = n, m, b, a, out.transposed(), c.transposed()
     dtype, k = DTYPE_NAMES[a_layout.dtype], a_layout.shape[-1]
     return Call(m, n, k, batch, dtype, a, b, out, c, bias, "alpha" in tensors, "beta" in tensors)

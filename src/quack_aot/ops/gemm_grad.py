@@ -24,7 +24,7 @@ class GemmFunction(torch.autograd.Function):
         return forward(*tensors)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (a, b), (alpha, beta) = ctx.saved_tensors, ctx.scales
 
         def product(x: Tensor, y: Tensor, dims: int) -> Tensor:

@@ -52,6 +52,12 @@ def ceil_div(x: int, y: int) -> int:
     return -(-x // y)
 
 
+def inverse(divisor: int) -> int:
+    """A shift, above a 32-bit factor: `x * factor >> shift` is `x // divisor` for x below 2^31."""
+    shift = 31 + (divisor - 1).bit_length()
+    return shift << 32 | -(-(1 << shift) // divisor)
+
+
 def count_tiles(config: GemmConfig, call: Call) -> int:
     span_m, span_n = config.span
     return ceil_div(call.m, span_m) * ceil_div(call.n, span_n) * call.batch
@@ -81,14 +87,20 @@ def tiled_launch(
     resident = gpu.resident(kernel.blocks_per_sm, cluster)
     work = split.tiles + split.cut_tiles * (split.groups - 1)
     along_m, group = raster(config, rows, cols, resident)
+    grouped, swept = (rows, cols) if along_m else (cols, rows)
     values = {
         "a": a_map,
         "b": b_map,
         "a_batched": a.batch_bytes > 0,
         "b_batched": b.batch_bytes > 0,
         "stage_bytes": 2 * config.tile_k * (a_rows + b_rows),
-        "grouped": rows if along_m else cols,
-        "swept": cols if along_m else rows,
+        "grouped": grouped,
+        "swept": swept,
+        "per_tiles": inverse(split.tiles),
+        "per_entry": inverse(rows * cols),
+        "per_band": inverse(group * swept),
+        "per_group": inverse(group),
+        "per_last_group": inverse(grouped % group or group),
         "raster_group": group,
         "along_m": along_m,
         "tiles": split.tiles,
@@ -106,7 +118,7 @@ def tiled_launch(
         **streaming(config, rows, cols, min(work, resident) * cluster, a_rows, b_rows),
     }
     if config.family == "split":
-        return Launch(kernel.name, work * cluster, cluster, values)
+        return Launch(kernel.name, work * cluster, cluster if cluster > 1 else ONE, values)
 
     d = edge = UNUSED_MAP
     if output["out_wide"] and not out.fp32:
@@ -117,7 +129,9 @@ def tiled_launch(
             edge = tensor_map(out.address, sizes, strides, kernel.facts["d_edge_box"], 0)
     whole = split.tiles - split.cut_tiles
     values.update(d=d, d_edge=edge, ticket=split.ticket, whole_tiles=whole, work=work)
-    return Launch(kernel.name, min(work, resident) * cluster, cluster, values)
+    return Launch(
+        kernel.name, min(work, resident) * cluster, cluster if cluster > 1 else ONE, values
+    )
 
 
 def operand_map(x: Operand, batch: int, box: list[int], tile_rows: int) -> tuple[bytes, int]:
@@ -149,8 +163,9 @@ def raster(config: GemmConfig, rows: int, cols: int, resident: int) -> tuple[boo
 
 PREFETCH_BYTES = 6 * 2**20
 MAX_PREFETCH_STEPS = 16
-LEAD_BYTES = 2**30
-STREAM_HINT = EVICT_NORMAL
+LEAD_BYTES = 4 * 2**20
+ONE = 1
+STREAM_HINT = EVICT_FIRST
 
 
 def streaming(
@@ -161,6 +176,8 @@ def streaming(
     return {
         "prefetch_steps": min(round(PREFETCH_BYTES / step_bytes), MAX_PREFETCH_STEPS),
         "lead_steps": min(round(LEAD_BYTES / step_bytes), 2**16),
+        "a_readers": cols,
+        "b_readers": rows,
         "a_hint": STREAM_HINT if cols == 1 else EVICT_NORMAL,
         "b_hint": STREAM_HINT if rows == 1 else EVICT_NORMAL,
     }
@@ -182,9 +199,11 @@ def gemv_launch(
         "k": ceil_div(call.k, 8) * 8,
         "row_blocks": rows,
         "token_blocks": cols,
+        "per_row_blocks": inverse(rows),
+        "per_token_blocks": inverse(cols),
         **output,
         **streaming(
             config, rows, cols, min(blocks, gpu.sms * choice.kernel.blocks_per_sm), config.tile_m, 1
         ),
     }
-    return Launch(choice.kernel.name, blocks, 1, values)
+    return Launch(choice.kernel.name, blocks, ONE, values)

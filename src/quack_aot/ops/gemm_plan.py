@@ -8,6 +8,7 @@
 Nothing here touches a GPU, so `explain` runs it for any card.
 """
 
+import itertools
 from typing import Any, NamedTuple
 
 from ..core.config import SplitKMode
@@ -47,8 +48,11 @@ class Scratch:
 def plan_gemm(dispatcher: Dispatcher, call: Call, request: Request) -> GemmPlan:
     m, n, k, batch = call[:4]
     a, b = orient(call.a, m, k), orient(call.b, n, k)
-    output = output_values(call)
-    layout = ("n" if a.k_major else "t") + ("t" if b.k_major else "n")
+    if request.config is not None and 1 in (m, n, k):
+        pairs = itertools.product(readings(call.a, a), readings(call.b, b))
+        baked = (x for x in pairs if dispatcher.find(call.dtype, layout_of(*x), request.config))
+        a, b = next(baked, (a, b))
+    output, layout = output_values(call), layout_of(a, b)
     plain_store = output["out_wide"] and not (call.out.fp32 or call.c.address)
     problem = GemmProblem(m, n, k, batch, call.dtype, layout, plain_store)
     if not (m and n and batch):
@@ -93,6 +97,19 @@ def orient(x: Matrix, rows: int, k: int) -> Operand:
     # It will be repacked, reading along the smaller stride.
     k_major, inner, outer, step, pitch = orders[0 < x.row < x.col]
     return Operand(x.address, k_major, inner, outer, step, pitch, x.batch, False)
+
+
+def layout_of(a: Operand, b: Operand) -> str:
+    return ("n" if a.k_major else "t") + ("t" if b.k_major else "n")
+
+
+def readings(x: Matrix, first: Operand) -> list[Operand]:
+    """A single row or column has both orders, though one of them may need repacking."""
+    if 1 not in (first.inner, first.outer):
+        return [first]
+    step, pitch = (x.row, x.col) if first.k_major else (x.col, x.row)
+    sizes = first.outer, first.inner
+    return [first, Operand(x.address, not first.k_major, *sizes, step, pitch, x.batch, False)]
 
 
 def is_wide(x: Matrix, n: int) -> bool:

@@ -13,7 +13,7 @@ _MAP = struct.Struct("<6Q6I")
 UNUSED_MAP = bytes(_MAP.size)
 _UINT16 = 1
 _SWIZZLE = {0: 0, 32: 1, 64: 2, 128: 3}
-_PROMOTE_256_BYTES = 3
+_PROMOTE_256_BYTES = 2
 
 
 def slot(index: int) -> int:

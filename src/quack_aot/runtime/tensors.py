@@ -33,7 +33,7 @@ def allocator(
     def allocate() -> torch.Tensor:
         if torch._C._cuda_getDevice() == index:
             # Inductor's allocation: it skips the dispatcher, and takes the current device.
-            return torch._C._dynamo.guards._empty_strided_cuda(shape, strides, dtype)
+            return torch._C._dynamo.guards._empty_strided_cuda(shape, strides, dtype)  # type: ignore[attr-defined]
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
     index = device.index

@@ -1,0 +1,93 @@
+import csv
+
+import pytest
+import torch
+from support import packs
+from support.fake_driver import Card
+
+from quack_aot.cli import main
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs `quack-aot` and returns its output, or if it fails, its message."""
+
+    def command(line, *more):
+        monkeypatch.setattr("sys.argv", ["quack-aot", *line.split(), *map(str, more)])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        return ending.value.code or capsys.readouterr().out
+
+    return command
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+
+
+def test_with_no_gpu_the_demo_says_so_and_shows_an_h100s_kernels(command, no_gpu):
+    first, _, *rows = command("demo").splitlines()
+    assert "no GPU" in first and "H100" in first
+    assert len(rows) == 5
+    for row in rows:
+        assert f"gemm_bf16_nt_{row.split()[-1].partition('+')[0]}" in packs.shipped().kernels
+
+
+def test_info_says_which_table_each_gpu_gets(command, driver, monkeypatch):
+    driver.cards[1:] = [
+        Card(name="NVIDIA H100 PCIe", gpcs=(18, 16, 16, 16, 16, 16, 16)),
+        Card(capability=(7, 5)),
+    ]
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    own, borrowed, unsupported = command("info").splitlines()[-3:]
+
+    assert own.endswith("has its own table")
+    assert "H100 PCIe with 114 SMs, has no table, and uses the nearest: NVIDIA H" in borrowed
+    assert "cannot be used" in unsupported and "7.5" in unsupported
+
+
+def test_info_lists_every_kernel(command, no_gpu):
+    printed = command("info --kernels")
+    assert all(f"  {name}: " in printed for name in packs.shipped().kernels)
+
+
+def test_explain_shows_a_splits_scratch(command):
+    printed = command("explain --M 16 --N 128 --K 16384 --split-k 32 --dtype fp16 --gpu h100")
+    assert printed.startswith("gemm_fp16_nt_16x128x16384 on NVIDIA H100")
+    assert "parts of K 32" in printed and "scratch    0 " not in printed
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("bench --M 8 --N 8 --K 8", "bench needs a GPU"),
+        ("bench --M 8", "a shape needs all of --M, --N and --K"),
+        ("bench --suite huge", "--suite names 'huge'"),
+        ("explain --M 8 --N 8 --K 8", "explain without --gpu needs a GPU"),
+        ("explain --M 8 --N 8 --K 8 --gpu b200", "gpu is 'b200'"),
+        ("verify", "verify needs a GPU"),
+        ("measure", "measure needs a GPU"),
+        ("space --arch sm_75", "--arch is 'sm_75'"),
+        ("prune --gpu h100", "gpu is 'h100'; the cards in tables are none"),
+        ("compile", "run `quack-aot prune`"),
+        ("bake", "tables has no table for sm_90a"),
+    ],
+)
+def test_a_mistake_gets_a_message(command, no_gpu, monkeypatch, tmp_path, line, message):
+    monkeypatch.chdir(tmp_path)
+    assert message in command(line)
+
+
+@pytest.mark.gpu
+def test_the_demo_checks_and_times(command):
+    assert command("demo").count(" exact ") == 5
+
+
+@pytest.mark.gpu
+def test_bench_writes_its_rows(command, tmp_path):
+    command("bench --M 72 --N 264 --K 520 --batch 3 --layout tn --regret --csv", tmp_path / "x.csv")
+    (row,) = csv.DictReader((tmp_path / "x.csv").read_text().splitlines())
+    assert (row["m"], row["batch"], row["layout"], row["right"]) == ("72", "3", "tn", "True")
+    assert row["best_config"] and min(float(row[x]) for x in ("cublas_us", "our_us")) > 0

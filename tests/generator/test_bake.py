@@ -1,0 +1,61 @@
+"""Real kernels, from candidates or a table to a pack that the runtime launches."""
+
+import pytest
+import torch
+from support import packs
+
+from quack_aot import gemm
+from quack_aot.core.errors import PackError
+from quack_aot.core.pack import Pack
+from quack_aot.generator.ops import gemm as op
+from quack_aot.generator.stages.bake import bake
+from quack_aot.generator.stages.compile import compile_candidates
+from quack_aot.runtime.device import use_pack
+
+pytestmark = pytest.mark.usefixtures("compiler")
+QUICK = "split_64x64x64_c1x1_s4"
+
+
+def small_table(groups=tuple(op.GROUPS), **changes):
+    coefficients = next(iter(packs.h100_table().kernels.values()))
+    kernels = {f"{group}_{QUICK}": coefficients for group in groups}
+    return packs.h100_table(**{"kernels": kernels, "pins": {}, "verified": {}} | changes)
+
+
+def test_a_baked_pack_runs_and_a_second_bake_compiles_nothing(folders, driver, stand_in, capsys):
+    name = f"gemm_fp16_tn_{QUICK}"
+    folders.save_table(small_table(verified={name: "another cubin"}))
+    for _ in range(2):
+        bake(folders.tables, folders.cubins, folders.build / "packs")
+    printed = capsys.readouterr().err
+    assert "compile 12 kernels, 0 cached" in printed and "compile 0 kernels, 12 cached" in printed
+    assert "0 were verified" in printed
+
+    driver.know(Pack(folders.build / "packs" / "sm_90a").kernels.values())
+    use_pack(0, folders.build / "packs" / "sm_90a")
+    gemm(torch.empty(64, 96, dtype=torch.half).T, torch.empty(64, 80, dtype=torch.half))
+    assert [x.kernel.name for x in driver.launches] == [name]
+
+
+def test_a_hole_in_a_table_fails_the_bake(folders):
+    pins = {"gemm_bf16_nt_0x8x8": [(1, 8, "split_64x8x64_c1x1_s4_swap+k2")]}
+    folders.save_table(small_table(list(op.GROUPS)[:-1], pins=pins))
+    holes = "gemm_fp16_tt, gemm_bf16_nt_split_64x8x64_c1x1_s4_swap"
+    with pytest.raises(PackError, match=f"has no kernel for {holes}"):
+        bake(folders.tables, folders.cubins, folders.build / "packs")
+
+
+def test_an_unknown_architecture_is_refused(folders, monkeypatch):
+    monkeypatch.setenv("QUACK_AOT_ARCHS", "sm_90a;sm_75")
+    with pytest.raises(ValueError, match="QUACK_AOT_ARCHS names 'sm_75'"):
+        bake(folders.tables, folders.cubins, folders.build / "packs")
+
+
+def test_candidates_are_compiled_once_for_all_their_options(folders):
+    candidates = {"gemm_bf16_nt_8x8x512": [QUICK, f"{QUICK}+k2"], "gemm_bf16_nn_8x8x8": [QUICK]}
+    folders.save("prune", {"arch": "sm_90a", "candidates": candidates})
+    compile_candidates(folders)
+
+    names = [name for name in Pack(folders.candidate_pack).kernels if name.startswith("gemm")]
+    assert names == [f"gemm_bf16_nn_{QUICK}", f"gemm_bf16_nt_{QUICK}"]
+    assert folders.load("compile") == {"failed": {}}

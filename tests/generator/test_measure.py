@@ -1,0 +1,101 @@
+"""Measuring and verifying, with workers that only pretend to have a GPU."""
+
+from dataclasses import replace
+
+import pytest
+from support import packs, workers
+
+from quack_aot.core.pack import write_pack
+from quack_aot.generator.ops import gemm
+from quack_aot.generator.stages import verify
+from quack_aot.generator.stages.measure import measure
+from quack_aot.generator.stages.timings import current, read_races
+
+PROBLEMS = ["gemm_bf16_nt_8x512x512", "gemm_bf16_nt_16x512x512", "gemm_bf16_nt_24x512x512"]
+OPTIONS = [f"split_64x{n}x64_c1x1_s4_swap" for n in (8, 16, 32, 48)]
+KERNELS = [f"gemm_bf16_nt_{option}" for option in OPTIONS]
+
+
+def pack_candidates(folders, changed=None):
+    built = [workers.fake_kernel(gemm.recipe(name, "sm_90a")) for name in KERNELS]
+    built = [(x._replace(cubin_sha256="f" * 64) if x.name == changed else x, y) for x, y in built]
+    write_pack(folders.candidate_pack, "sm_90a", built)
+
+
+@pytest.fixture
+def run(folders):
+    """Measures, and returns the faults and the new races."""
+    folders.save("prune", {"arch": "sm_90a", "candidates": dict.fromkeys(PROBLEMS, OPTIONS)})
+    pack_candidates(folders)
+
+    def run(gpu=packs.h100(), **options):  # noqa: B008
+        before = len(read_races(folders.timings(gpu)))
+        faults = measure(folders, gpu, work=workers.fake_race, limit_s=2, **options)
+        return faults, read_races(folders.timings(gpu))[before:]
+
+    return run
+
+
+def test_wrong_hung_and_crashed_candidates_are_reported_and_the_rest_timed(run, monkeypatch):
+    monkeypatch.setenv("FAULTS", f"{OPTIONS[0]}=wrong {OPTIONS[1]}=hang {OPTIONS[2]}=crash")
+    faults, races = run()
+
+    assert {name: fault.split()[0] for name, fault in faults.items()} == dict(
+        zip(KERNELS, ("wrong,", "hung", "crashed"), strict=False)
+    )
+    assert {x.problem: list(x.times()) for x in races if x.times()} == {
+        problem: OPTIONS[3:] for problem in PROBLEMS
+    }
+    assert run() == (faults, [])
+
+
+def test_a_run_resumes_where_it_stopped_even_in_the_middle_of_a_line(run, folders, capsys):
+    assert [x.problem for x in run(seconds=0)[1]] == PROBLEMS[:1]
+    with folders.timings(packs.h100()).open("ab") as file:
+        file.write(b'{"problem":"gemm_bf16_nt_16x5')
+
+    assert [x.problem for x in run()[1]] == PROBLEMS[1:]
+    assert "line 2: not a whole race" in capsys.readouterr().err
+    assert run()[1] == []
+
+
+def test_cold_and_the_variable_ignore_cached_timings(run, monkeypatch):
+    run()
+    assert len(run(cold=True)[1]) == 3
+    monkeypatch.setenv("QUACK_FORCE_CACHE_UPDATE", "1")
+    assert len(run()[1]) == 3
+
+
+def test_timings_belong_to_one_cubin_and_one_gpu(run, folders, monkeypatch):
+    monkeypatch.setenv("FAULTS", f"{OPTIONS[0]}=wrong")
+    assert list(run()[0]) == KERNELS[:1]
+    monkeypatch.delenv("FAULTS")
+    pack_candidates(folders, changed=KERNELS[0])
+
+    faults, races = run()
+    assert (faults, len(races)) == ({}, 3)
+    kept = current(read_races(folders.timings(packs.h100())))
+    assert [len(race.us) for race in kept] == [3, 3, 3, 4, 4, 4]
+    assert len(run(replace(packs.h100(), name="NVIDIA H800"))[1]) == 3
+    assert folders.find_gpu("h800").name == "NVIDIA H800"
+
+
+def test_every_candidates_time_can_be_printed(run, monkeypatch, capsys):
+    monkeypatch.setenv("QUACK_PRINT_AUTOTUNING", "1")
+    races, printed = run()[1], capsys.readouterr().err
+    assert len(races) == 3
+    for race in races:
+        assert all(f"{race.problem} {x}: {us:.2f} us" in printed for x, us in race.times().items())
+
+
+def test_verify_records_only_the_kernels_that_passed(folders, monkeypatch):
+    wrong, crashed = packs.gemm_kernels()[:2]
+    monkeypatch.setenv("FAULTS", f"{wrong}=wrong {crashed}=crash")
+    pack = packs.shipped()
+    faults = verify.verify(pack, workers.fake_check)
+    assert faults == {wrong: "wrong", crashed: "crashed with exit code -6"}
+
+    folders.save_table(packs.h100_table())
+    verify.record(folders, packs.h100(), pack, faults)
+    table = folders.table(packs.h100())
+    assert {x.name for x in pack.kernels.values() if not table.has_verified(x)} == set(faults)

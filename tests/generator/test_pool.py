@@ -1,0 +1,25 @@
+from support import workers
+
+from quack_aot.generator.pool import Failure, run_tasks
+
+
+def test_a_task_that_hangs_crashes_or_raises_costs_only_itself():
+    results = dict(run_tasks(workers.double, [1, "hang", 2, "crash", "raise", 3], 2, limit_s=3))
+
+    assert results == {
+        1: 2,
+        2: 4,
+        3: 6,
+        "hang": Failure("hung for 3 s", "before hang"),
+        "crash": Failure("crashed with exit code -6", "before crash"),
+        "raise": Failure("RuntimeError: it went wrong", "before raise"),
+    }
+
+
+def test_tasks_may_be_added_meanwhile():
+    tasks, results = [1], []
+    for _, result in run_tasks(workers.double, tasks, 2, limit_s=60):
+        results.append(result)
+        if result < 8:
+            tasks.append(result)
+    assert results == [2, 4, 8]

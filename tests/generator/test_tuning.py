@@ -1,0 +1,112 @@
+"""Prune, fit and select, on a made-up GPU whose times are known."""
+
+import numpy as np
+import pytest
+from support import packs
+
+from quack_aot.core.errors import QuackError
+from quack_aot.generator.ops import gemm
+from quack_aot.generator.stages.bake import check_coverage
+from quack_aot.generator.stages.fit import fit
+from quack_aot.generator.stages.prune import prune
+from quack_aot.generator.stages.select import select
+from quack_aot.generator.stages.timings import Race, append_race
+
+GPU = packs.h100()
+
+
+@pytest.fixture
+def kernels(folders, space):
+    """A small space: every 25th kernel, and the required ones."""
+    required = {name for group in gemm.GROUPS for name in gemm.required(group)}
+    legal = [name for name, reason in space.items() if not reason]
+    names = [name for i, name in enumerate(legal) if i % 25 == 0 or name in required]
+    folders.save("space", dict.fromkeys(names))
+    return names
+
+
+@pytest.fixture
+def truth(kernels):
+    """Coefficients that are far from the priors."""
+    fitted, rng = fit(gemm, GPU, kernels, []), np.random.default_rng(0)
+    rows, columns = fitted.coefficients.shape
+    error = rng.lognormal(0, 0.4, (rows, 1)) * rng.lognormal(0, 0.15, (rows, columns))
+    return fitted._replace(coefficients=fitted.coefficients * error)
+
+
+def price(fitted, problem, options):
+    return fitted.price([problem], [(gemm.kernel_of(problem, x), x) for x in options])[0]
+
+
+def races_of(folders, truth, problems, seed=0):
+    prune(folders, GPU, problems, top_k=20, seed=seed)
+    races = []
+    for problem, options in folders.load("prune")["candidates"].items():
+        times = zip(options, price(truth, problem, options).tolist(), strict=True)
+        races.append(Race(problem, 1.0, {f"{option}@abc": us for option, us in times}))
+    return races
+
+
+def save(folders, races):
+    for race in races:
+        append_race(folders.timings(GPU), race)
+
+
+def test_top_k_is_a_count_or_a_share(folders, kernels):
+    def kept(top_k):
+        prune(folders, GPU, 30, top_k)
+        candidates = folders.load("prune")["candidates"]
+        return min(len(x) for problem, x in candidates.items() if "_nt_" in problem)
+
+    options = sum(len(gemm.options(name)) for name in kernels if "_nt_" in name)
+    assert kept(7) == 7
+    assert kept(0.05) == -(-options // 20)
+    with pytest.raises(ValueError, match="top_k"):
+        kept(0)
+
+
+def test_the_fit_predicts_problems_that_it_did_not_see(folders, kernels, truth):
+    def error(fitted):
+        ratios = [price(fitted, x.problem, x.times()) / list(x.times().values()) for x in unseen]
+        return np.abs(np.log(np.concatenate(ratios))).mean()
+
+    unseen = races_of(folders, truth, 50, seed=1)
+    assert error(fit(gemm, GPU, kernels, [])) > 0.1
+    assert error(fit(gemm, GPU, kernels, races_of(folders, truth, 300))) < 0.025
+
+
+def test_select_keeps_within_its_budget_and_leaves_out_a_wrong_kernel(folders, truth):
+    races = races_of(folders, truth, 200)
+    save(folders, races)
+    table = select(folders, GPU, max_kernels=60)
+    check_coverage(table)
+    assert 16 < len(table.kernels) <= 60
+    assert table.to_json() == folders.table(GPU).to_json()
+
+    name = next(x for x in table.kernels if "bf16_nt_split" in x)
+    twin = name.replace("bf16", "fp16")
+    assert table.kernels[twin] == table.kernels[name]
+    assert name in table.verified and twin not in table.verified
+
+    save(folders, [Race("gemm_bf16_nt_8x8x8", 1.0, {f"{name[13:]}@abc": "wrong"})])
+    table = select(folders, GPU, max_kernels=60)
+    assert not {name, twin} & set(table.kernels)
+    assert {name, twin} <= set(table.retired)
+
+
+def test_a_clear_win_that_the_model_misses_is_pinned(folders, truth):
+    races = races_of(folders, truth, 200)
+    problem, surprise = "gemm_bf16_nt_3x1024x1000", str(packs.PINGPONG)
+    options = [x for name in truth.columns if "_nt_" in name for x in gemm.options(name)]
+    times = dict(zip(options, price(truth, problem, options).tolist(), strict=True))
+    times[surprise] = min(times.values()) / 2
+    save(folders, [*races, Race(problem, 1.0, {f"{x}@abc": us for x, us in times.items()})])
+
+    pins = select(folders, GPU).pins
+    assert pins["gemm_bf16_nt_0x1024x1000"] == pins["gemm_fp16_nt_0x1024x1000"]
+    assert pins["gemm_bf16_nt_0x1024x1000"] == [(1, 3, surprise)]
+
+
+def test_select_needs_timings(folders):
+    with pytest.raises(QuackError, match="has no timings: run `quack-aot measure`"):
+        select(folders, GPU)

@@ -1,0 +1,41 @@
+import random
+
+import numpy as np
+import pytest
+
+from quack_aot.core.problem import GemmProblem
+from quack_aot.harness.gemm import GemmTrial
+from quack_aot.harness.timer import BASELINE, l2_bytes, medians, tuning_race, without_drift
+
+
+def test_a_change_of_clock_in_a_crowded_race_is_taken_out():
+    rng, true = random.Random(0), {str(i): 100 + i for i in range(40)}
+    order = [name for _ in range(3) for name in rng.sample(list(true), len(true))]
+    clocks = [1.0] * 30 + [1.15] * 45 + [1.07] * 45
+    laps = [(name, true[name] * clock) for name, clock in zip(order, clocks, strict=True)]
+
+    def spread(times):
+        return np.ptp([times[name] / true[name] for name in true])
+
+    assert spread(medians(laps)) > 0.07
+    assert spread(medians(without_drift(laps))) < 0.02
+
+
+@pytest.mark.gpu
+def test_a_wrong_option_is_not_timed():
+    right, wrong = "persistent_128x256x64_c2x1_s4", "persistent_128x256x64_c2x1_s4+k2"
+    trial = GemmTrial(GemmProblem.dense(256, 512, 1024))
+    expected = trial.exact[-1]
+
+    def spoil(option):
+        expected[-1, -1] += 64 * (option == wrong)
+
+    results = tuning_race(trial, [right, wrong], spoil)
+    assert results[wrong] == "wrong"
+    assert isinstance(results[right], float) and isinstance(results[BASELINE], float)
+
+
+@pytest.mark.gpu
+def test_operand_sets_outgrow_the_l2():
+    sets = GemmTrial(GemmProblem.dense(16, 4096, 1024)).sets
+    assert sum({x.data_ptr(): x.nbytes for each in sets for x in each}.values()) >= 4 * l2_bytes()

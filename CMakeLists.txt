@@ -11,7 +11,12 @@ execute_process(
 Python_add_library(_launcher MODULE USE_SABI 3.10 WITH_SOABI src/quack_aot/csrc/launcher.c)
 target_include_directories(_launcher SYSTEM PRIVATE "${CUDA_INCLUDE}")
 target_compile_options(_launcher PRIVATE -Wall -Wextra)
-install(TARGETS _launcher DESTINATION quack_aot)
+
+# With no fused multiply-adds, every CPU prices the options alike, and so picks the same kernel.
+Python_add_library(_cost MODULE USE_SABI 3.10 WITH_SOABI src/quack_aot/csrc/cost.c)
+target_compile_options(_cost PRIVATE -Wall -Wextra -ffp-contract=off -fno-math-errno)
+target_link_libraries(_cost PRIVATE m)
+install(TARGETS _launcher _cost DESTINATION quack_aot)
 
 # This runs on every build. Its cache, not CMake, knows which kernels have changed.
 add_custom_target(

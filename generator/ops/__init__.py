@@ -1,9 +1,9 @@
 """What the stages need to know of each op. Its name starts its kernels' and problems' names."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Protocol, cast
 
-from quack_aot.core.cost import Array
+from quack_aot.core.cost import Array, Model
 from quack_aot.core.gpu import Gpu
 
 from ..spaces import support
@@ -12,12 +12,6 @@ from . import gemm
 
 if TYPE_CHECKING:
     from quack_aot.harness.timer import Trial
-
-Pricer = Callable[[Sequence[str]], Callable[[Array], Array]]
-"""`pricer(problems)(coefficients)` gives each option's microseconds, infinite if it is illegal.
-
-There is one problem for all the options, or one each. `coefficients` has a column an option.
-"""
 
 
 class Op(Protocol):
@@ -60,7 +54,12 @@ class Op(Protocol):
     def prior(self, recipe: Recipe, gpu: Gpu) -> tuple[list[float], list[float]]:
         """An estimate of the coefficients, and features that the fit corrects it by."""
 
-    def pricer(self, gpu: Gpu, options: Sequence[tuple[Recipe, str]]) -> Pricer: ...
+    def pack_option(self, recipe: Recipe, option: str, gpu: Gpu) -> bytes: ...
+
+    def pack_problem(self, problem: str) -> bytes: ...
+
+    def model(self, options: bytes, coefficients: Array, network: list[list[float]]) -> Model:
+        """Prices packed options, which have a row of coefficients each, for packed problems."""
 
     def trial(self, problem: str) -> "Trial":
         """The problem on the GPU, to be checked and timed. Only this and the next load torch."""
@@ -69,7 +68,7 @@ class Op(Protocol):
         """Run a kernel on its edge cases, and say which it got wrong."""
 
 
-OPS: dict[str, Op] = {"gemm": gemm}
+OPS = {"gemm": cast(Op, gemm)}
 
 
 def op_of(name: str) -> Op:

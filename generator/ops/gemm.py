@@ -2,10 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
-
-import numpy as np
 
 from quack_aot.core import cost
 from quack_aot.core.config import parse_config
@@ -25,7 +23,7 @@ __all__ = ["prior", "problems"]
 
 COEFFICIENTS: Sequence[str] = cost.COEFFICIENTS
 TUNED_DTYPE = "bf16"
-LAYOUT_SHARES = {"nt": 0.42, "nn": 0.26, "tn": 0.22, "tt": 0.10}
+LAYOUT_SHARES = {"nt": 0.45, "nn": 0.24, "tn": 0.21, "tt": 0.10}
 GROUPS: Mapping[str, float] = {
     f"gemm_{d}_{x}": share / len(DTYPES) for d in DTYPES for x, share in LAYOUT_SHARES.items()
 }
@@ -84,25 +82,24 @@ def pin(problem: str) -> tuple[str, int, int]:
     return str(parsed._replace(m=0)), (parsed.m - 1) // unit * unit + 1, parsed.m
 
 
-def pricer(
-    gpu: Gpu, options: Sequence[tuple[Recipe, str]]
-) -> Callable[[Sequence[str]], Callable[[Array], Array]]:
-    arrays = cost.Options.of(gpu, [(parse_config(text), x.blocks_per_sm) for x, text in options])
-    multiples = np.array([x.facts.get("k_multiple", 1) for x, _ in options])
+def pack_option(recipe: Recipe, option: str, gpu: Gpu) -> bytes:
+    layout, k_multiple = parse_kernel_name(recipe.name)[1], recipe.facts.get("k_multiple", 1)
+    return cost.Option(parse_config(option), layout, recipe.blocks_per_sm, k_multiple).pack(gpu)
 
-    def for_problems(problems: Sequence[str]) -> Callable[[Array], Array]:
-        parsed = [GemmProblem.parse(problem) for problem in problems]
-        sizes = np.array([(*x[:4], x.plain_store) for x in parsed], dtype=np.float64).T
-        illegal = np.where(sizes[2] % multiples, np.inf, 0.0)
-        return lambda coefficients: cost.Model(arrays, coefficients).time_us(*sizes) + illegal
 
-    return for_problems
+def pack_problem(problem: str) -> bytes:
+    return cost.pack_problem(GemmProblem.parse(problem))
+
+
+def model(options: bytes, coefficients: Array, network: list[list[float]]) -> cost.Model:
+    return cost.Model(options, coefficients, cost.pack_network(network))
 
 
 def trial(problem: str) -> "Trial":
     from quack_aot.harness.gemm import GemmTrial  # noqa: PLC0415
+    from quack_aot.harness.timer import TUNING  # noqa: PLC0415
 
-    return GemmTrial(GemmProblem.parse(problem))
+    return GemmTrial(GemmProblem.parse(problem), TUNING)
 
 
 def first_fault(kernel: str) -> str | None:

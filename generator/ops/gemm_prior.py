@@ -25,7 +25,7 @@ def prior(recipe: Recipe, gpu: Gpu) -> tuple[list[float], list[float]]:
         step_bytes if gemv else 2 * depth * (rows / config.cluster_n + cols / config.cluster_m)
     )
     step_us = max(mma_us, step_bytes / SM_BYTES_PER_US)
-    store_us = rows * cols * (0.5e-5 if config.pingpong else 3e-5 if persistent else 6e-5)
+    store_us = rows * cols * (0.5e-5 if config.pingpong else 3e-5 if persistent else 4e-5)
     estimate = {
         "chain": 0.8 * max(step_us, LOAD_LATENCY_US / (1 if gemv else stages - 1)),
         "crowd": 0.8 * step_us,
@@ -33,11 +33,13 @@ def prior(recipe: Recipe, gpu: Gpu) -> tuple[list[float], list[float]]:
         "dram": 1e3 / (0.92 * gpu.memory_gbps),
         "tile": 0.05 + store_us / recipe.blocks_per_sm,
         "general_tile": 0.05 + rows * cols * 1e-4,
-        "launch": 2.5 if persistent else 1.2 if gemv else 1.8,
+        "launch": 1.8 if persistent else 1.2,
         "cluster": 0.3,
         "cluster_part": 0.05,
         "scratch": 2.5,
         "scratch_part": 0.05 + rows * cols * (4e-5 if persistent else 0.5e-5),
+        "separate": 1.5,
+        "separate_dram": 0.3,
     }
     sizes = rows / 128, cols / 64, depth / 64, stages / 4, recipe.blocks_per_sm, mma_us / step_us
     traits = [

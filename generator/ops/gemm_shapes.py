@@ -9,8 +9,8 @@ from quack_aot.core.workloads import benchmark_suite, read_rows
 
 SHARDS = (1, 1, 2, 4, 8)
 MAX_TOKENS = 32_768
-MAX_FLOPS = 6e11
-MAX_ELEMENTS = 4e8
+MAX_FLOPS = 1.2e12
+MAX_ELEMENTS = 5e8
 """Larger problems take long to time, and rank the kernels as these do."""
 
 LATENT_ATTENTION = {"DeepSeek-V3": ((2112, 7168), (24576, 1536), (32768, 512), (7168, 16384))}

@@ -18,7 +18,8 @@ def recipes(arch: str) -> dict[str, Recipe]:
         for x in "ab"
     ]
     repack = copies[0] + copies[1] + params(i32="a_blocks")
-    reduce = OUTPUT + params(ptr="partials", i64="elements", i32="parts")
+    # Each of the parts has `units` of four floats: `row_units` for each row of the output.
+    reduce = OUTPUT + params(ptr="partials", i64="per_row_units per_m", i32="parts units row_units")
     every = [
         Recipe("clear", arch, "support.clear", THREADS, params(ptr="start", i64="units"), THREADS),
         Recipe(

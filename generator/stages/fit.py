@@ -4,10 +4,11 @@
 
 The shared weights let a kernel that never ran learn from its neighbours. The own terms are held
 near zero until a kernel's timings outweigh that. Each race has an offset, because the card's
-clock drifts between races and only the order within one decides anything.
+clock drifts between races and only the order within one decides anything. What these estimates
+still get wrong is left to `network`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,11 +16,12 @@ from scipy.optimize import least_squares
 from scipy.sparse import csr_array
 from scipy.sparse.linalg import LinearOperator
 
-from quack_aot.core.cost import Array
+from quack_aot.core.cost import Array, Model
 from quack_aot.core.gpu import Gpu
 
 from ..ops import Op
 from .folders import Folders
+from .network import Rows, train
 from .timings import Race, current, read_races
 
 NOISE = 0.03
@@ -30,19 +32,26 @@ MAX_STEPS = 25
 
 
 class Fitted(NamedTuple):
-    """An op's kernels on one GPU, with a column of coefficients each."""
+    """An op's kernels on one GPU, with a row of coefficients each."""
 
     op: Op
     gpu: Gpu
-    columns: dict[str, int]
+    rows: dict[str, int]
     coefficients: Array
+    network: Rows
+
+    def pack(self, options: Sequence[tuple[str, str]]) -> bytes:
+        recipes = ((self.op.recipe(kernel, self.gpu.arch), option) for kernel, option in options)
+        return b"".join(self.op.pack_option(*x, self.gpu) for x in recipes)
+
+    def model(self, options: Sequence[tuple[str, str]]) -> Model:
+        coefficients = self.coefficients[[self.rows[kernel] for kernel, _ in options]]
+        return self.op.model(self.pack(options), coefficients, self.network)
 
     def price(self, problems: Sequence[str], options: Sequence[tuple[str, str]]) -> Array:
         """Microseconds of each (kernel, option), with a row a problem."""
-        recipes = [(self.op.recipe(kernel, self.gpu.arch), option) for kernel, option in options]
-        pricer = self.op.pricer(self.gpu, recipes)
-        table = self.coefficients[:, [self.columns[kernel] for kernel, _ in options]]
-        return np.array([pricer([problem])(table) for problem in problems])
+        model = self.model(options)
+        return np.array([model.time_us(self.op.pack_problem(problem)) for problem in problems])
 
 
 def fit_gpu(folders: Folders, op: Op, gpu: Gpu, kernels: Sequence[str]) -> Fitted:
@@ -65,36 +74,49 @@ def priors(op: Op, gpu: Gpu, kernels: Sequence[str]) -> tuple[Array, Array]:
 def fit(
     op: Op, gpu: Gpu, kernels: Sequence[str], races: Sequence[Race], start: Fitted | None = None
 ) -> Fitted:
-    columns = {kernel: i for i, kernel in enumerate(kernels)}
     prior, features = priors(op, gpu, kernels)
     if start is not None:
-        prior += np.log(start.coefficients.T) - priors(op, start.gpu, kernels)[0]
-    if rows := observations(op, columns, races):
-        prior += Regression(op, gpu, rows, prior, features).solve()
-    return Fitted(op, gpu, columns, np.exp(prior.T))
+        prior += np.log(start.coefficients) - priors(op, start.gpu, kernels)[0]
+    places = {kernel: i for i, kernel in enumerate(kernels)}
+    fitted = Fitted(op, gpu, places, np.exp(prior), start.network if start else [])
+    if not (rows := observations(op, places, races)):
+        return fitted
+
+    options = [(x.kernel, x.option) for x in rows]
+    problems = b"".join(op.pack_problem(x.problem) for x in rows)
+    target, weights = np.log([x.us for x in rows]), np.array([x.weight for x in rows])
+    estimate = fitted._replace(network=[])
+    # A teacher's network stays right only if the estimates go on leaving out what it adds.
+    known = np.log(
+        fitted.model(options).time_us(problems) / estimate.model(options).time_us(problems)
+    )
+    regression = Regression(estimate, rows, problems, target - known, weights, features)
+    estimate = estimate._replace(coefficients=np.exp(prior + regression.solve()))
+
+    model, numbers = estimate.model(options), np.array([x.race for x in rows])
+    errors = target - np.log(model.time_us(problems))
+    network = train(model.features(problems), errors, weights, numbers, fitted.network)
+    return estimate._replace(network=network)
 
 
 class Observation(NamedTuple):
     race: int
     problem: str
     kernel: str
-    column: int
     option: str
     us: float
     weight: float
 
 
-def observations(op: Op, columns: dict[str, int], races: Sequence[Race]) -> list[Observation]:
+def observations(op: Op, kernels: Container[str], races: Sequence[Race]) -> list[Observation]:
     rows = []
     for index, race in enumerate(races):
         times = race.times()
         best = min(times.values(), default=0)
         for option, us in times.items():
-            if (kernel := op.kernel_of(race.problem, option)) in columns:
+            if (kernel := op.kernel_of(race.problem, option)) in kernels:
                 weight = max(0.3, (best / us) ** 2)  # errors among the leaders cost most
-                rows.append(
-                    Observation(index, race.problem, kernel, columns[kernel], option, us, weight)
-                )
+                rows.append(Observation(index, race.problem, kernel, option, us, weight))
     return rows
 
 
@@ -102,13 +124,18 @@ class Regression:
     """The unknowns are the shared weights, the own terms and the offsets, each over its spread."""
 
     def __init__(
-        self, op: Op, gpu: Gpu, rows: list[Observation], prior: Array, features: Array
+        self,
+        start: Fitted,
+        rows: list[Observation],
+        problems: bytes,
+        target: Array,
+        weights: Array,
+        features: Array,
     ) -> None:
-        options = [(op.recipe(x.kernel, gpu.arch), x.option) for x in rows]
-        self.price = op.pricer(gpu, options)([x.problem for x in rows])
-        self.target = np.log([x.us for x in rows])
-        self.weight = np.array([x.weight for x in rows]) / NOISE
-        self.seen, self.kernel = np.unique([x.column for x in rows], return_inverse=True)
+        self.op, self.options = start.op, start.pack([(x.kernel, x.option) for x in rows])
+        self.problems, self.target, self.weight = problems, target, weights / NOISE
+        prior, places = np.log(start.coefficients), [start.rows[x.kernel] for x in rows]
+        self.seen, self.kernel = np.unique(places, return_inverse=True)
         self.race = np.unique([x.race for x in rows], return_inverse=True)[1]
         self.prior, self.features = prior[self.seen], features
         self.by_kernel = csr_array((np.ones(len(rows)), (self.kernel, np.arange(len(rows)))))
@@ -123,7 +150,8 @@ class Regression:
         return correction, OFFSET_SPREAD * offsets
 
     def log_times(self, correction: Array) -> Array:
-        return np.log(self.price(np.exp(self.prior + correction)[self.kernel].T))
+        model = self.op.model(self.options, np.exp(self.prior + correction)[self.kernel], [])
+        return np.log(model.time_us(self.problems))
 
     def residuals(self, x: Array) -> Array:
         correction, offsets = self.terms(x)

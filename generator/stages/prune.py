@@ -15,7 +15,7 @@ from ..ops import OPS, Op
 from .fit import Fitted, fit_gpu
 from .folders import Folders
 
-DOUBT = 0.04
+DOUBT = 0.05
 """Predictions are blurred by this much, so that near misses get their turn."""
 OPTIONS_PER_KERNEL = 3
 

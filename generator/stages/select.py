@@ -1,5 +1,6 @@
 """Select: choose the kernels to ship and write the table. It reads timings, and needs no GPU."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -18,15 +19,17 @@ from .folders import Folders
 from .prune import by_group
 from .timings import Race, current, faults, read_races
 
-MAX_KERNELS = 400
-MIN_GAIN = 0.0002
+MAX_KERNELS = 480
+MIN_GAIN = 0.00005
 """A kernel is added while it saves this share of the time, averaged over its group's problems."""
 UNTIMED_PENALTY = 0.02
 """An option that was not timed on a problem is taken to be this much slower than predicted."""
-UNTIMED_PROBLEMS = 1500
+UNTIMED_PROBLEMS = 4000
 """Problems that only the model prices, so that the set also covers what lies between races."""
 PIN_GAIN = 0.04
 
+Menu = list[tuple[str, str]]
+"""(kernel, option) pairs."""
 Pins = dict[str, list[tuple[int, int, str]]]
 
 
@@ -37,40 +40,54 @@ def select(folders: Folders, gpu: Gpu, max_kernels: int = MAX_KERNELS) -> Table:
     broken = faults(races)
     passed = {x.kernel: x.cubin for race in races for x in race.entries() if x.kernel not in broken}
     space = [name for name, reason in folders.load("space").items() if reason is None]
-    kernels: dict[str, dict[str, float]] = {}
-    pins: Pins = {}
-    for op in OPS.values():
+    table = Table(gpu, {})
+    for op_name, op in OPS.items():
         fitted = fit_gpu(folders, op, gpu, [name for name in space if op.group(name) in op.GROUPS])
-        for group, problems in track(
-            by_group(op, op.problems(UNTIMED_PROBLEMS, -1)).items(), "select"
-        ):
+        table.networks[op_name] = fitted.network
+        groups = by_group(op, op.problems(UNTIMED_PROBLEMS, -1))
+        for group, problems in track(groups.items(), "select"):
             own = [race for race in races if op.group(race.problem) == group and race.times()]
-            rivals = [x for x in fitted.columns if op.group(x) == group and x in passed]
+            rivals = [x for x in fitted.rows if op.group(x) == group and x in passed]
             required = [x for x in op.required(group) if x not in broken]
             cap = int(max_kernels * op.GROUPS[group])
             chosen = choose_set(fitted, rivals, required, own, problems, cap)
-            for name in chosen:
-                values = [float(f"{x:.4g}") for x in fitted.coefficients[:, fitted.columns[name]]]
-                named = dict(zip(op.COEFFICIENTS, values, strict=True))
-                kernels.update(dict.fromkeys((name, *op.twins(name)), named))
-            for key, ranges in find_pins(fitted, chosen, own).items():
-                pins.update(dict.fromkeys((key, *op.twins(key)), ranges))
+            menu = useful_options(fitted, chosen, [race.problem for race in own] + problems)
+            add_menu(table, fitted, menu)
+            for key, ranges in find_pins(fitted, menu, own).items():
+                table.pins.update(dict.fromkeys((key, *op.twins(key)), ranges))
 
     old = folders.table(gpu) or Table(gpu, {})
-    verified = {name: cubin for name, cubin in (old.verified | passed).items() if name in kernels}
-    retired = sorted({*old.retired, *old.kernels} - set(kernels))
-    table = Table(gpu, kernels, pins, verified, retired)
+    table.verified.update({x: y for x, y in (old.verified | passed).items() if x in table.kernels})
+    table.retired.extend(sorted({*old.retired, *old.kernels} - set(table.kernels)))
     folders.save_table(table)
     for name, fault in broken.items():
         console.print(f"left out {name}: {fault}")
-    console.print(
-        f"{gpu.name}: {len(kernels)} kernels and {len(pins)} pins, from {len(races)} races"
-    )
+    contents = f"{len(table.kernels)} kernels and {len(table.pins)} pins"
+    console.print(f"{gpu.name}: {contents}, from {len(races)} races")
     return table
 
 
-def options_of(op: Op, kernels: Sequence[str]) -> list[tuple[str, str]]:
+def options_of(op: Op, kernels: Sequence[str]) -> Menu:
     return [(kernel, option) for kernel in kernels for option in op.options(kernel)]
+
+
+def useful_options(fitted: Fitted, kernels: list[str], problems: list[str]) -> Menu:
+    """Each kernel's first option, and any other that the model chooses for some problem."""
+    options = options_of(fitted.op, kernels)
+    winners = {options[i] for i in fitted.price(problems, options).argmin(axis=1)}
+    winners |= {(kernel, fitted.op.options(kernel)[0]) for kernel in kernels}
+    return [option for option in options if option in winners]
+
+
+def add_menu(table: Table, fitted: Fitted, menu: Menu) -> None:
+    op = fitted.op
+    for kernel, entries in itertools.groupby(menu, key=lambda entry: entry[0]):
+        first, *others = (option for _, option in entries)
+        values = [float(f"{x:.4g}") for x in fitted.coefficients[fitted.rows[kernel]]]
+        for name in (kernel, *op.twins(kernel)):
+            table.kernels[name] = dict(zip(op.COEFFICIENTS, values, strict=True))
+            if others:
+                table.splits[name] = [option.removeprefix(first) for option in others]
 
 
 def choose_set(
@@ -115,9 +132,8 @@ def beliefs(predicted: Array, options: list[str], races: list[Race]) -> Array:
     return believed
 
 
-def find_pins(fitted: Fitted, kernels: list[str], races: list[Race]) -> Pins:
+def find_pins(fitted: Fitted, options: Menu, races: list[Race]) -> Pins:
     """Where a shipped option beat the model's choice clearly, in every race that had both."""
-    options = options_of(fitted.op, kernels)
     names = [option for _, option in options]
     results = defaultdict(list)
     for race in races:

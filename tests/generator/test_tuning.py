@@ -30,7 +30,7 @@ def truth(kernels):
     """Coefficients that are far from the priors."""
     fitted, rng = fit(gemm, GPU, kernels, []), np.random.default_rng(0)
     rows, columns = fitted.coefficients.shape
-    error = rng.lognormal(0, 0.4, (rows, 1)) * rng.lognormal(0, 0.15, (rows, columns))
+    error = rng.lognormal(0, 0.4, columns) * rng.lognormal(0, 0.15, (rows, columns))
     return fitted._replace(coefficients=fitted.coefficients * error)
 
 
@@ -97,7 +97,7 @@ def test_select_keeps_within_its_budget_and_leaves_out_a_wrong_kernel(folders, t
 def test_a_clear_win_that_the_model_misses_is_pinned(folders, truth):
     races = races_of(folders, truth, 200)
     problem, surprise = "gemm_bf16_nt_3x1024x1000", str(packs.PINGPONG)
-    options = [x for name in truth.columns if "_nt_" in name for x in gemm.options(name)]
+    options = [x for name in truth.rows if "_nt_" in name for x in gemm.options(name)]
     times = dict(zip(options, price(truth, problem, options).tolist(), strict=True))
     times[surprise] = min(times.values()) / 2
     save(folders, [*races, Race(problem, 1.0, {f"{x}@abc": us for x, us in times.items()})])

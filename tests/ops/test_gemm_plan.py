@@ -59,6 +59,7 @@ def draw_request(draw, problem):
     if config:
         group = draw(st.none() | st.integers(1, 2**40))
         config = replace(config, split_tail=draw(st.booleans()), raster_group=group)
+        config = replace(config, separate_sum=draw(st.booleans()))
         split_k = None if config.family == "gemv" else split_k
     return Request(config, split_k, draw(st.sampled_from(SplitKMode)), draw(st.booleans()))
 
@@ -71,7 +72,7 @@ def scratch_regions(plan, kernels):
             for name in "ab":
                 yield v[f"{name}_to"], 2 * v[f"{name}_pitch"] * v[f"{name}_all_rows"]
         elif x.kernel.startswith("reduce"):
-            yield v["partials"], 4 * v["elements"] * v["parts"]
+            yield v["partials"], 16 * v["units"] * v["parts"]
         elif x.kernel.startswith("gemm"):
             if v.get("ticket"):
                 yield v["ticket"], 4
@@ -89,7 +90,7 @@ def check_scratch(plan, kernels):
         assert at >= 0 and at % 16 == 0 and at + size <= following
     copies = [x.values for x in plan.launches if x.kernel == "repack"]
     copied = sum(2 * v[f"{x}_pitch"] * v[f"{x}_all_rows"] for v in copies for x in "ab")
-    assert plan.scratch_bytes - copied <= 1.02 * MAX_SPLIT_SCRATCH_BYTES
+    assert plan.scratch_bytes - copied <= MAX_SPLIT_SCRATCH_BYTES + 2048  # padding
 
     cleared = sum(16 * x.values["units"] for x in plan.launches if x.kernel == "clear")
     assert cleared <= plan.scratch_bytes

@@ -33,12 +33,13 @@ def emulate(launch: Record) -> None:
             fields = {k[2:]: v for k, v in launch.params.items() if k.startswith(operand)}
             repack(SimpleNamespace(source=fields["from"], **fields))
     elif name.startswith("reduce_"):
-        assert launch.blocks * launch.kernel.threads >= p.elements
-        total = torch.zeros(p.elements)
+        assert launch.blocks * launch.kernel.threads >= p.units
+        total = torch.zeros(4 * p.units)
         if p.parts:
-            shape, strides = (p.parts, p.elements), (4 * p.elements, 4)
+            shape, strides = (p.parts, 4 * p.units), (16 * p.units, 4)
             total = memory(p.partials, shape, strides, torch.float32).sum(0)
-        finish(p, total.view(-1, p.m, p.n), DTYPES[name.removeprefix("reduce_")])
+        total = total.view(-1, p.m, 4 * p.row_units)[..., : p.n]
+        finish(p, total, DTYPES[name.removeprefix("reduce_")])
     else:
         dtype, layout, config = parse_kernel_name(name)
         multiply = gemv if config.family == "gemv" else tiled
@@ -80,6 +81,8 @@ def tiled(launch, p, dtype, layout, config):
     if not p.part_batches:
         return (a @ b).expand(batch, p.m, p.n)
     depths[-1] -= overhang
+    together = vars(p).get("cluster_k", 1)
+    depths = [sum(depths[i : i + together]) for i in range(0, p.parts, together)]
     parts = zip(a.split(depths, 2), b.split(depths, 1), strict=True)
     return torch.cat([(x @ y).expand(p.part_batches, p.m, p.n) for x, y in parts])
 

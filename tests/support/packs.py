@@ -72,6 +72,7 @@ def ways() -> dict[str, dict]:
     for config in baked("split")[:1]:
         for name, parts in (("split", 1), ("cluster", 4), ("clusters", 16)):
             found[name] = {"config": config, "split_k": parts}
+        found["pairs"] = {"config": replace(config, split_k=6, cluster_k=2, separate_sum=True)}
     return found
 
 

@@ -156,6 +156,29 @@ def store_aligned_rows(
 
 
 @cute.jit
+def store_rows(
+    dtype: Constexpr,
+    args: Any,
+    beta: Float32,
+    values: Any,
+    at: Place,
+    spacing: Constexpr,
+    rows: Int32,
+) -> None:
+    """Add beta * c to four columns of rows that are `spacing` apart, and store them anywhere."""
+    cols = args.n - at.col
+    if args.out_wide != 0:
+        add_aligned_rows(dtype, args, beta, values, at, Int32(spacing), rows)
+        store_aligned_rows(dtype, args, values, at, Int32(spacing), rows)
+    else:
+        for i in cutlass.range_constexpr(cute.size(values, mode=[1])):
+            if i * spacing < rows:
+                here = Place(at.batch, at.row + i * spacing, at.col)
+                add_c(dtype, args, beta, values[None, i], here, cols, False)
+                store_run(dtype, args, values[None, i], here, cols, False)
+
+
+@cute.jit
 def finish_one(
     dtype: Constexpr, args: Any, scales: Scales, total: Float32, bias: Int32, at: Place
 ) -> None:

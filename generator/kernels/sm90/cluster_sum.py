@@ -156,16 +156,7 @@ def emit(g: Constexpr, args: Any, finish: Finish, share: Share, done: Int32, sum
     """Finish and store the rows in flight, with any C and to any output."""
     scale_and_shift(finish, sums)
     at, rows = share.first._replace(row=share.first.row + done), share.rows - done
-    beta, cols = finish.scales.beta, args.n - at.col
-    if args.out_wide != 0:
-        output.add_aligned_rows(g.dtype, args, beta, sums, at, Int32(spacing(g)), rows)
-        output.store_aligned_rows(g.dtype, args, sums, at, Int32(spacing(g)), rows)
-    else:
-        for i in cutlass.range_constexpr(rows_in_flight(g)):
-            if i * spacing(g) < rows:
-                here = Place(at.batch, at.row + i * spacing(g), at.col)
-                output.add_c(g.dtype, args, beta, sums[None, i], here, cols, False)
-                output.store_run(g.dtype, args, sums[None, i], here, cols, False)
+    output.store_rows(g.dtype, args, finish.scales.beta, sums, at, spacing(g), rows)
 
 
 @cute.jit

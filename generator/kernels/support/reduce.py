@@ -1,4 +1,4 @@
-"""Sum `parts` contiguous fp32 results in order, and apply the GEMM's epilogue: a thread an element.
+"""Sum `parts` fp32 results in order, and apply the GEMM's epilogue: a thread four columns.
 
 With no parts this is the GEMM of K = 0.
 """
@@ -11,20 +11,36 @@ from cutlass import Constexpr, Float32, Int32, Int64
 
 from ..common import output, ptx
 
+PARTS_IN_FLIGHT = 8
+
 
 @cute.kernel
 def kernel(args: Any, constants: Constexpr) -> None:
     ptx.keep(*args)
     dtype, threads = constants
-    element = Int64(cute.arch.block_idx()[0]) * threads + cute.arch.thread_idx()[0]
-    line, col = element // args.n, element % args.n
-    at = output.Place(Int32(line // args.m), Int32(line % args.m), Int32(col))
+    unit = cute.arch.block_idx()[0] * threads + cute.arch.thread_idx()[0]
+    line, in_row = ptx.divide(unit, args.row_units, args.per_row_units)
+    at = output.Place(*ptx.divide(line, args.m, args.per_m), 4 * in_row)
     cute.arch.griddepcontrol_wait()
     cute.arch.griddepcontrol_launch_dependents()
-    if element < args.elements:
-        scales, bias = output.load_scales(args), output.load_bias(args, at.batch, at.col)
-        total = Float32(0)
-        for part in cutlass.range(args.parts, unroll=8):
-            address = args.partials + 4 * (Int64(part) * args.elements + element)
-            total += ptx.load("ld.global.f32", address, Float32)[0]
-        output.finish_one(dtype, args, scales, total, bias, at)
+    if unit < args.units:
+        scales = output.load_scales(args)
+        bias = tuple(output.load_bias(args, at.batch, at.col + i) for i in range(4))
+        sums = cute.make_rmem_tensor((4, 1), Float32)
+        sums.fill(0.0)
+        for start in cutlass.range(0, args.parts, PARTS_IN_FLIGHT, unroll=1):
+            add_parts(args, unit, start, sums)
+        for i in cutlass.range_constexpr(4):
+            sums[i] = scales.alpha * sums[i] + output.bias_value(dtype, args, bias[i])
+        output.store_rows(dtype, args, scales.beta, sums, at, 1, Int32(1))
+
+
+def add_parts(args: Any, unit: Int32, start: Int32, sums: cute.Tensor) -> None:
+    first, stride = args.partials + 16 * Int64(unit), 16 * Int64(args.units)
+    loaded = [
+        ptx.load("ld.global.f32", first + Int64(part) * stride, Float32, 4, part < args.parts)
+        for part in (start + i for i in range(PARTS_IN_FLIGHT))
+    ]
+    for four in loaded:
+        for i in range(4):
+            sums[i] += four[i]

@@ -83,7 +83,7 @@ def measure(
 
 def select(
     gpu: options.GpuName = None,
-    kernels: Annotated[int, typer.Option(min=1, help="The most kernels in the table.")] = 400,
+    kernels: Annotated[int, typer.Option(min=1, help="The most kernels in the table.")] = 480,
     build: Build = BUILD,
     tables: Tables = TABLES,
 ) -> None:

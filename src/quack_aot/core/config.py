@@ -46,6 +46,8 @@ class GemmConfig:
     """How many of the parts share a cluster (`split` family). It divides `split_k`."""
     split_tail: bool = False
     """Cut only the tiles of the last, partial wave (`persistent` family)."""
+    separate_sum: bool = False
+    """A second kernel sums what the clusters hold, in order, whatever the `SplitKMode`."""
     is_dynamic_persistent: bool = False
     """Blocks draw tiles from a counter, not by their index (`persistent` family)."""
     raster_order: str | None = None
@@ -67,7 +69,7 @@ class GemmConfig:
                 f"GemmConfig.cluster_k={self.cluster_k} must divide split_k={self.split_k}"
             )
 
-    @property
+    @functools.cached_property
     def span(self) -> tuple[int, int]:
         """The rows and columns of the output that one cluster covers."""
         extent = self.tile_m * self.cluster_m, self.tile_n * self.cluster_n
@@ -106,6 +108,7 @@ class GemmConfig:
                 f"+k{self.split_k}" if self.split_k > 1 else "",
                 f"+ck{self.cluster_k}" if self.cluster_k else "",
                 "+tail" if self.split_tail else "",
+                "+sep" if self.separate_sum else "",
                 "+dynamic" if self.is_dynamic_persistent else "",
                 f"+r{self.raster_order or ''}{self.raster_group or ''}" if raster else "",
             )
@@ -117,7 +120,8 @@ _SPELLING = re.compile(
     r"(?:_c(?P<cluster_m>\d+)x(?P<cluster_n>\d+))?(?:_s(?P<stages>\d+))?"
     r"(?P<pingpong>_pingpong)?(?P<swap_ab>_swap)?"
     r"(?:\+k(?P<split_k>\d+))?(?:\+ck(?P<cluster_k>\d+))?(?P<split_tail>\+tail)?"
-    r"(?P<is_dynamic_persistent>\+dynamic)?(?:\+r(?P<raster_order>[mn])?(?P<raster_group>\d+)?)?"
+    r"(?P<separate_sum>\+sep)?(?P<is_dynamic_persistent>\+dynamic)?"
+    r"(?:\+r(?P<raster_order>[mn])?(?P<raster_group>\d+)?)?"
 )
 
 

@@ -1,6 +1,6 @@
 """The cost model: a GEMM's time in microseconds, for many ways to run it at once.
 
-    time = fixed + tile costs + the 4-norm of four bounds
+    estimate = launch + the cost of each tile and of summing parts + the 4-norm of four bounds
 
     chain   K steps that the slowest block takes one after another, over all its tiles
     crowd   K steps that the fullest SM takes, where blocks share SMs
@@ -8,120 +8,147 @@
     dram    bytes of the operands and the output
 
 The norm is a soft maximum: bounds that are close slow each other. Each kernel has its own
-coefficients, named in COEFFICIENTS. The tuner fits them with this same code.
+coefficients. A small network, which all kernels share, then corrects the estimate for what it
+leaves out, such as how the blocks of overlapping launches fall on the SMs. `csrc/cost.c` has the
+arithmetic, and the records that this module packs.
 """
 
+import math
+import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .config import MAX_CLUSTER_BLOCKS, GemmConfig
 from .gpu import Gpu
+from .problem import GemmProblem
 
 Array = NDArray[np.float64]
 
 BOUNDS = ("chain", "crowd", "total", "dram")
-PER_TILE = ("tile", "general_tile")
-FIXED = ("launch", "cluster", "cluster_part", "scratch", "scratch_part")
-COEFFICIENTS = BOUNDS + PER_TILE + FIXED
+SUMMING = ("cluster", "cluster_part", "scratch", "scratch_part", "separate", "separate_dram")
+COEFFICIENTS = (*BOUNDS, "tile", "general_tile", "launch", *SUMMING)
+
+NETWORK_WIDTH = 32
+MAX_CORRECTION = 0.5
+"""Of the log time."""
+SHORTLIST = 32
+"""Dispatch runs the network only on this many options: those with the least estimates."""
 
 TAIL_SPLITS = (2, 3, 4, 6, 8)
 CLUSTER_GROUPS = (2, 4, 8, 16)
+SEPARATE_GROUPS = (2, 3, 4, 5, 6, 8, 11, 16, 32)
+
+_PROBLEM = struct.Struct("7d")
 
 
 def cluster_parts(config: GemmConfig, parts: int) -> int:
     """How many of `parts` share a cluster: as many as fit and divide them."""
     if config.family != "split":
         return 1
-    limit = min(
-        config.cluster_k or parts, MAX_CLUSTER_BLOCKS // (config.cluster_m * config.cluster_n)
-    )
+    room = MAX_CLUSTER_BLOCKS // (config.cluster_m * config.cluster_n)
+    limit = min(config.cluster_k or parts, room)
     while parts % limit:
         limit -= 1
     return limit
 
 
 def splits(config: GemmConfig) -> Iterator[GemmConfig]:
-    """The ways to cut K that dispatch considers for a kernel."""
+    """The ways to cut K that the tuner tries for a kernel."""
     yield config
     if config.family == "persistent":
         yield from (replace(config, split_k=parts, split_tail=True) for parts in TAIL_SPLITS)
-    elif config.family == "split":
-        limit = MAX_CLUSTER_BLOCKS // (config.cluster_m * config.cluster_n)
-        beyond = (
-            [limit * groups for groups in CLUSTER_GROUPS] if limit == MAX_CLUSTER_BLOCKS else []
+    if config.family != "split":
+        return
+    multicast, area = config.cluster_m * config.cluster_n, config.tile_m * config.tile_n
+    room = MAX_CLUSTER_BLOCKS // multicast
+    yield from (replace(config, split_k=parts) for parts in range(2, room + 1))
+    if multicast == 1 and area <= 128 * 64:
+        yield from (replace(config, split_k=room * groups) for groups in CLUSTER_GROUPS)
+    if area >= 64 * 32:
+        # Clusters of two blocks fill every SM, which larger ones cannot.
+        pair = 2 // multicast
+        for groups in SEPARATE_GROUPS:
+            yield replace(config, split_k=pair * groups, cluster_k=pair, separate_sum=True)
+
+
+class Option(NamedTuple):
+    """A way to run a GEMM."""
+
+    config: GemmConfig
+    layout: str
+    blocks_per_sm: int
+    k_multiple: int
+
+    def pack(self, gpu: Gpu) -> bytes:
+        x, together = self.config, cluster_parts(self.config, self.config.split_k)
+        groups, blocks = x.split_k // together, x.cluster_m * x.cluster_n * together
+        depth, stages = x.tile_k or 1, x.stages or 1
+        tile = (x.tile_n, x.tile_m) if x.swap_ab else (x.tile_m, x.tile_n)
+        ring = stages * depth * (x.tile_m + x.tile_n)
+        sizes = (
+            together,
+            min(groups, 32),
+            x.tile_m,
+            x.tile_n,
+            depth,
+            stages,
+            ring,
+            self.blocks_per_sm,
         )
-        yield from (replace(config, split_k=parts) for parts in (*range(2, limit + 1), *beyond))
+        fields = (
+            *(*x.span, *tile, depth, stages, self.k_multiple),
+            *(x.split_k, groups, x.split_tail, x.separate_sum),
+            *(gpu.resident(self.blocks_per_sm, blocks), gpu.resident(1, blocks), blocks / gpu.sms),
+            *map(math.log, sizes),
+            *(
+                x.separate_sum,
+                x.split_tail,
+                x.cluster_m > 1,
+                x.cluster_n > 1,
+                x.pingpong,
+                x.swap_ab,
+            ),
+            *(
+                x.family == "gemv",
+                x.family == "split",
+                self.layout[0] == "t",
+                self.layout[1] == "n",
+            ),
+        )
+        return struct.pack(f"{len(fields)}d", *fields)
 
 
-class Options(NamedTuple):
-    """Ways to run a GEMM, as arrays with one entry each."""
-
-    span_m: Array
-    span_n: Array
-    tile_k: Array
-    parts: Array
-    groups: Array
-    """Clusters that share one tile's K."""
-    lanes: Array
-    """Clusters resident at once."""
-    tail: Array
-    """1 where only the last wave is split."""
-    sm_share: Array
-    """Blocks of a cluster, over the GPU's SMs."""
-    fixed: Array
-    """What multiplies each of the FIXED coefficients."""
-
-    @classmethod
-    def of(cls, gpu: Gpu, options: Sequence[tuple[GemmConfig, int]]) -> "Options":
-        """From (config, blocks an SM) pairs."""
-        rows = []
-        for config, blocks_per_sm in options:
-            parts = config.split_k
-            together = cluster_parts(config, parts)
-            groups, blocks = parts // together, config.cluster_m * config.cluster_n * together
-            lanes = gpu.resident(blocks_per_sm, blocks)
-            shape = *config.span, config.tile_k, parts, groups, lanes, config.split_tail
-            fixed = 1, together > 1, together - 1, groups > 1, groups - 1
-            rows.append((*shape, blocks / gpu.sms, *fixed))
-        table = np.ascontiguousarray(np.array(rows, dtype=np.float64).T)
-        return cls._make([*table[: -len(FIXED)], table[-len(FIXED) :]])
+def pack_problem(problem: GemmProblem) -> bytes:
+    m, n, k, batch, _, layout, plain_store = problem
+    pitches = k if layout[0] == "n" else m, k if layout[1] == "t" else n
+    return _PROBLEM.pack(m, n, k, batch, plain_store, *pitches)
 
 
-def workload(options: Options, m: Any, n: Any, k: Any, batch: Any) -> tuple[list[Any], Array]:
-    """What multiplies each of the BOUNDS, and the tiles that a block takes in turn."""
-    tiles = np.ceil(m / options.span_m) * np.ceil(n / options.span_n) * batch
-    steps = np.ceil(k / options.tile_k)
-    part_steps = np.ceil(steps / options.parts)
-    whole_waves = np.floor(tiles / options.lanes) * options.tail
-    clusters = (tiles - whole_waves * options.lanes) * options.groups
-    waves = np.ceil(clusters / options.lanes)
-    whole_steps = whole_waves * steps
-    chain = whole_steps + waves * part_steps
-    crowd = whole_steps + np.ceil(clusters * options.sm_share) * part_steps
-    total = tiles * steps * options.sm_share * options.groups / options.parts
-    megabytes = 2e-6 * batch * (k * (m + n) + m * n)
-    return [chain, crowd, total, megabytes], whole_waves + waves
+def pack_network(rows: Sequence[Sequence[float]]) -> bytes:
+    """From a table's rows: each input's weights, then the bias, layer by layer."""
+    return b"".join(struct.pack(f"{len(row)}f", *row) for row in rows)
 
 
 class Model:
-    """Options with their coefficients, ready to be priced for any shape."""
+    """Options with their coefficients. `problems` are packed: one for all of them, or one each."""
 
-    def __init__(self, options: Options, table: Array) -> None:
-        """`table` has a row for each of COEFFICIENTS, and a column an option."""
-        self.options = options
-        self.bounds = table[: len(BOUNDS)]
-        self.tile = table[len(BOUNDS) : -len(FIXED)]
-        self.fixed = (table[-len(FIXED) :] * options.fixed).sum(axis=0)
+    def __init__(self, options: bytes, coefficients: Array, network: bytes = b"") -> None:
+        """`coefficients` has a row an option."""
+        from .. import _cost  # noqa: PLC0415  (a build imports this module before it has the C)
 
-    def time_us(self, m: Any, n: Any, k: Any, batch: Any, plain_store: Any) -> Array:
-        amounts, tiles = workload(self.options, m, n, k, batch)
-        powers = sum(np.square(np.square(x * c)) for x, c in zip(amounts, self.bounds, strict=True))
-        return (
-            np.sqrt(np.sqrt(powers))
-            + tiles * (self.tile[0] + self.tile[1] * (1 - plain_store))
-            + self.fixed
-        )
+        self._native, self._network = _cost, network
+        self._records = options, np.asarray(coefficients, np.float64).tobytes()
+
+    def time_us(self, problems: bytes, shortlist: int = 0) -> Array:
+        """Infinite for an option that is illegal, or off the shortlist."""
+        return np.frombuffer(self._native.price(problems, *self._records, self._network, shortlist))
+
+    def features(self, problems: bytes) -> NDArray[np.float32]:
+        """The network's inputs, with a row an option."""
+        rows = len(self._records[1]) // (8 * len(COEFFICIENTS))
+        data = self._native.features(problems, *self._records)
+        return np.frombuffer(data, np.float32).reshape(rows, -1)

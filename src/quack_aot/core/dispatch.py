@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .config import GemmConfig, parse_config
-from .cost import COEFFICIENTS, Array, Model, Options, splits
+from .cost import COEFFICIENTS, SHORTLIST, Model, Option, pack_network, pack_problem
 from .errors import PackError
 from .gpu import Gpu
 from .pack import Kernel, Pack
@@ -26,8 +26,6 @@ class Menu(NamedTuple):
 
     choices: list[Choice]
     model: Model
-    needs_whole_k: Array
-    """Infinite for kernels that assume K is a multiple of 8."""
 
 
 class Dispatcher:
@@ -50,14 +48,15 @@ class Dispatcher:
             return forced
         if split_k is None and (pinned := self._pinned(problem)):
             return pinned
-        choices, times = self._price(problem, split_k)
-        return choices[times.argmin()]
+        choices, model = self.menu(problem.dtype, problem.layout, split_k)
+        return choices[model.time_us(pack_problem(problem), SHORTLIST).argmin()]
 
     def ranking(
-        self, problem: GemmProblem, split_k: int | None = None
+        self, problem: GemmProblem, split_k: int | None = None, shortlist: int = SHORTLIST
     ) -> list[tuple[Choice, float]]:
-        """Every legal choice with its predicted microseconds, fastest first."""
-        choices, times = self._price(problem, split_k)
+        """Choices with their predicted microseconds, fastest first. A shortlist of 0 is all."""
+        choices, model = self.menu(problem.dtype, problem.layout, split_k)
+        times = model.time_us(pack_problem(problem), shortlist)
         return [
             (choices[i], float(times[i])) for i in times.argsort(kind="stable") if times[i] < np.inf
         ]
@@ -72,16 +71,11 @@ class Dispatcher:
         return None
 
     def predict_us(self, problem: GemmProblem, choice: Choice) -> float | None:
-        """None for a kernel that only another GPU's table has."""
+        """None for a kernel that only another GPU's table has, or that needs K padded."""
         if self.table is None or choice.kernel.name not in self.table.kernels:
             return None
-        return float(self._model([choice]).time_us(*problem[:4], problem.plain_store)[0])
-
-    def _price(self, problem: GemmProblem, split_k: int | None) -> tuple[list[Choice], Array]:
-        m, n, k, batch, dtype, layout, plain_store = problem
-        menu = self.menu(dtype, layout, split_k)
-        times = menu.model.time_us(m, n, k, batch, plain_store)
-        return menu.choices, times + menu.needs_whole_k if k % 8 else times
+        time_us = self._model([choice], problem.layout).time_us(pack_problem(problem))[0]
+        return float(time_us) if time_us < np.inf else None
 
     def _baked(self, dtype: str, layout: str) -> dict[GemmConfig, Kernel]:
         prefix = kernel_name(dtype, layout, "")
@@ -94,19 +88,24 @@ class Dispatcher:
             if self.table is None or kernel.name not in self.table.kernels:
                 continue
             if split_k is None:
-                choices += [Choice(kernel, x, "cost model") for x in splits(config)]
+                stem = str(config)
+                configs = [parse_config(stem + x) for x in self.table.splits.get(kernel.name, ())]
+                choices += [Choice(kernel, x, "cost model") for x in (config, *configs)]
             elif split_k == 1 or config.family != "gemv":
                 choices.append(Choice(kernel, replace(config, split_k=split_k), "cost model"))
         if not choices:
             raise PackError(f"{self.pack.folder} has no table for {dtype} {layout} GEMMs")
-        picky = [np.inf if "k_multiple" in x.kernel.facts else 0.0 for x in choices]
-        return Menu(choices, self._model(choices), np.array(picky))
+        return Menu(choices, self._model(choices, layout))
 
-    def _model(self, choices: list[Choice]) -> Model:
+    def _model(self, choices: list[Choice], layout: str) -> Model:
         assert self.table is not None
-        options = Options.of(self.gpu, [(x.config, x.kernel.blocks_per_sm) for x in choices])
-        kernels = [self.table.kernels[x.kernel.name] for x in choices]
-        return Model(options, np.array([[x[name] for x in kernels] for name in COEFFICIENTS]))
+        options, coefficients = [], []
+        for kernel, config, _ in choices:
+            option = Option(config, layout, kernel.blocks_per_sm, kernel.facts.get("k_multiple", 1))
+            options.append(option.pack(self.gpu))
+            coefficients.append([self.table.kernels[kernel.name][name] for name in COEFFICIENTS])
+        network = pack_network(self.table.networks.get("gemm", ()))
+        return Model(b"".join(options), np.array(coefficients), network)
 
     def _pinned(self, problem: GemmProblem) -> Choice | None:
         if self.table is None or not self.own_table:

@@ -25,15 +25,20 @@ class Table:
     """The short hash of each kernel's cubin that passed its checks on this GPU."""
     retired: list[str] = field(default_factory=list)
     """Kernels that an earlier table had. A `config=` that names one warns, and still runs."""
+    splits: dict[str, list[str]] = field(default_factory=dict)
+    """The launch arguments, such as `+k2`, that dispatch tries for a kernel besides none."""
+    networks: dict[str, list[list[float]]] = field(default_factory=dict)
+    """For each op, the weights of the network that corrects its cost model."""
     source: str = "measured"
 
     def has_verified(self, kernel: "Kernel") -> bool:
         return self.verified.get(kernel.name) == kernel.short_hash
 
     def to_json(self) -> bytes:
-        """One line a kernel, pin or hash, so that a retune can be read as a diff."""
+        """One line a kernel, pin, hash or row of weights, so that a retune reads as a diff."""
         fields = {"format": TABLE_FORMAT, **asdict(self)}
-        return ("{\n" + ",\n".join(_section(*item) for item in fields.items()) + "\n}\n").encode()
+        text = ",\n".join(_section(*item) for item in fields.items()).replace("], [", "],\n   [")
+        return f"{{\n{text}\n}}\n".encode()
 
     @classmethod
     def from_json(cls, data: bytes, path: object) -> "Table":

@@ -83,7 +83,7 @@ static CUresult launch_step(const Context *context, const Step *step, const uint
       .gridDimX = step->blocks, .gridDimY = 1, .gridDimZ = 1,
       .blockDimX = step->threads, .blockDimY = 1, .blockDimZ = 1,
       .sharedMemBytes = step->smem_bytes, .hStream = stream,
-      .attrs = attributes, .numAttrs = step->cluster ? 2 : 1,
+      .attrs = attributes, .numAttrs = step->cluster > 1 ? 2 : 1,
   };
   return context->launch(&config, step->kernel, params, NULL);
 }

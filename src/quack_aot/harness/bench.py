@@ -65,7 +65,7 @@ def bench(problem: GemmProblem, conditions: Conditions) -> Result:
 
 def fastest_baked(trial: GemmTrial, problem: GemmProblem) -> str:
     """Found in races of its own: the winner of a noisy race owes some of its time to luck."""
-    ranking = dispatcher_for(None).ranking(problem)
+    ranking = dispatcher_for(None).ranking(problem, shortlist=0)
     rivals: dict[str, list[str]] = {}
     for choice, time_us in ranking:
         if time_us <= RIVAL_MARGIN * ranking[0][1]:

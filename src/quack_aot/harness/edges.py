@@ -46,6 +46,7 @@ def cases(config: GemmConfig) -> Iterator[Case]:
     for mode, parts in zip(SplitKMode, (16, 11, 3), strict=True):
         yield Case(m, n, 17 * depth, replace(config, split_k=parts), bias=True, mode=mode)
     yield Case(m, n - 1, k, replace(config, split_k=4), add=True)
+    yield Case(m, n - 3, k, replace(config, split_k=6, cluster_k=2, separate_sum=True), batch=2)
     if config.family == "persistent":
         tail = replace(config, split_k=3, split_tail=True)
         yield Case(m, n, 4 * depth, tail, batch=16)

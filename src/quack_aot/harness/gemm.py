@@ -11,11 +11,12 @@ from ..core.config import parse_config
 from ..core.problem import GemmProblem
 from ..ops.gemm import gemm
 from ..ops.gemm_call import DTYPE_NAMES
-from .timer import L2_MULTIPLE, MAX_CALLS, Call, l2_bytes
+from .timer import BENCHMARK, Call, Effort
 
 TORCH_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 REFERENCE_ELEMENTS = 2**27
 SET_ALIGNMENT = 256
+MEMORY_SHARE = 1 / 8
 
 
 def small_integers(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -35,12 +36,13 @@ def exact_product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
 class GemmTrial:
     """A `timer.Trial`. A problem whose store is general though N is aligned gets an fp32 output."""
 
-    def __init__(self, problem: GemmProblem) -> None:
+    def __init__(self, problem: GemmProblem, effort: Effort = BENCHMARK) -> None:
         m, n, k, batch, dtype, _, plain_store = self.problem = problem
         self.dtype = TORCH_DTYPES[dtype]
         self.out_dtype = self.dtype if plain_store or n % 8 else torch.float32
         self.size_bytes = 2 * batch * (m * k + k * n + m * n)
         self.estimate_us = 3 + max(2 * batch * m * n * k / 650e6, self.size_bytes / 2.8e6)
+        self.calls = effort.calls(self.estimate_us)
 
     def _operands(self, sets: int, fill: Any) -> list[tuple[Tensor, Tensor, Tensor]]:
         m, n, k, batch, _, layout, _ = self.problem
@@ -59,7 +61,8 @@ class GemmTrial:
     @functools.cached_property
     def sets(self) -> list[tuple[Tensor, Tensor, Tensor]]:
         """(a, b, out), of normal data: a card draws less power on zeros or small integers."""
-        count = min(MAX_CALLS, math.ceil(L2_MULTIPLE * l2_bytes() / self.size_bytes))
+        memory = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
+        count = min(self.calls, math.ceil(MEMORY_SHARE * memory / self.size_bytes))
         return self._operands(count, lambda x, dtype: torch.randn(x, dtype=dtype, device="cuda"))
 
     @functools.cached_property

@@ -1,6 +1,7 @@
-"""The one timer. Each contestant is a CUDA graph of calls that rotate through operand sets.
+"""The one timer. Each contestant is a CUDA graph of calls on different operands.
 
-The sets together are several times the L2's size, and the L2 is emptied before each replay. The
+The L2 is emptied before each replay, and each call has operands of its own if memory allows. A
+few sets would not do: loads marked evict-first let other lines survive a whole rotation. The
 contestants take turns, because a card under its power limit changes its clock.
 """
 
@@ -15,7 +16,6 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 BASELINE = "baseline"
-L2_MULTIPLE = 4
 MAX_CALLS = 400
 DRIFT_WINDOW = 7
 
@@ -29,6 +29,9 @@ Laps = list[tuple[str, float]]
 class Effort(NamedTuple):
     graph_us: float
     rounds: int
+
+    def calls(self, estimate_us: float) -> int:
+        return min(MAX_CALLS, math.ceil(self.graph_us / estimate_us))
 
 
 TUNING = Effort(graph_us=200, rounds=3)
@@ -105,7 +108,7 @@ def race(
 
     `report(name)` comes before each wait for a contestant, and `before()` before each replay.
     """
-    track, calls = shared_track(), min(MAX_CALLS, math.ceil(effort.graph_us / estimate_us))
+    track, calls = shared_track(), effort.calls(estimate_us)
     torch.cuda.synchronize()
     with torch.cuda.stream(track.stream):
         graphs = {}

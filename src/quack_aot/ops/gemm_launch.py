@@ -11,6 +11,13 @@ from .gemm_call import Call, Matrix
 
 EVICT_NORMAL = 0x1000_0000_0000_0000
 EVICT_FIRST = 0x12F0_0000_0000_0000
+"""For an operand that is read once."""
+
+PREFETCH_BYTES = 6 * 2**20
+"""What memory delivers between the end of one kernel and the first load of the next."""
+MAX_PREFETCH_STEPS = 16
+LEAD_BYTES = 4 * 2**20
+"""The next kernel starts when this much is left to load. Sooner, its prefetch would compete."""
 
 
 class Operand(NamedTuple):
@@ -118,7 +125,7 @@ def tiled_launch(
         **streaming(config, rows, cols, min(work, resident) * cluster, a_rows, b_rows),
     }
     if config.family == "split":
-        return Launch(kernel.name, work * cluster, cluster if cluster > 1 else ONE, values)
+        return Launch(kernel.name, work * cluster, cluster, values)
 
     d = edge = UNUSED_MAP
     if output["out_wide"] and not out.fp32:
@@ -129,9 +136,7 @@ def tiled_launch(
             edge = tensor_map(out.address, sizes, strides, kernel.facts["d_edge_box"], 0)
     whole = split.tiles - split.cut_tiles
     values.update(d=d, d_edge=edge, ticket=split.ticket, whole_tiles=whole, work=work)
-    return Launch(
-        kernel.name, min(work, resident) * cluster, cluster if cluster > 1 else ONE, values
-    )
+    return Launch(kernel.name, min(work, resident) * cluster, cluster, values)
 
 
 def operand_map(x: Operand, batch: int, box: list[int], tile_rows: int) -> tuple[bytes, int]:
@@ -161,13 +166,6 @@ def raster(config: GemmConfig, rows: int, cols: int, resident: int) -> tuple[boo
     return along_m, ceil_div(length, bands)
 
 
-PREFETCH_BYTES = 6 * 2**20
-MAX_PREFETCH_STEPS = 16
-LEAD_BYTES = 4 * 2**20
-ONE = 1
-STREAM_HINT = EVICT_FIRST
-
-
 def streaming(
     config: GemmConfig, rows: int, cols: int, blocks: int, a_rows: int, b_rows: int
 ) -> dict[str, int]:
@@ -175,11 +173,11 @@ def streaming(
     step_bytes = 2 * (config.tile_k or 1) * blocks * (a_rows / cols + b_rows / rows)
     return {
         "prefetch_steps": min(round(PREFETCH_BYTES / step_bytes), MAX_PREFETCH_STEPS),
-        "lead_steps": min(round(LEAD_BYTES / step_bytes), 2**16),
+        "lead_steps": round(LEAD_BYTES / step_bytes),
         "a_readers": cols,
         "b_readers": rows,
-        "a_hint": STREAM_HINT if cols == 1 else EVICT_NORMAL,
-        "b_hint": STREAM_HINT if rows == 1 else EVICT_NORMAL,
+        "a_hint": EVICT_FIRST if cols == 1 else EVICT_NORMAL,
+        "b_hint": EVICT_FIRST if rows == 1 else EVICT_NORMAL,
     }
 
 
@@ -206,4 +204,4 @@ def gemv_launch(
             config, rows, cols, min(blocks, gpu.sms * choice.kernel.blocks_per_sm), config.tile_m, 1
         ),
     }
-    return Launch(choice.kernel.name, blocks, ONE, values)
+    return Launch(choice.kernel.name, blocks, 1, values)

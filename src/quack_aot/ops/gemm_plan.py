@@ -17,7 +17,7 @@ from ..core.dispatch import Choice, Dispatcher
 from ..core.problem import GemmProblem
 from ..runtime.plan import ONE, Launch
 from .gemm_call import ALPHA, BETA, SCRATCH, Call, Matrix, Request
-from .gemm_launch import Operand, Split, ceil_div, count_tiles, gemv_launch, tiled_launch
+from .gemm_launch import Operand, Split, ceil_div, count_tiles, gemv_launch, inverse, tiled_launch
 
 MAX_SPLIT_SCRATCH_BYTES = 256 * 2**20
 """K is cut into fewer parts than were asked for, rather than take more than this."""
@@ -75,7 +75,7 @@ def plan_gemm(dispatcher: Dispatcher, call: Call, request: Request) -> GemmPlan:
     if choice.config.family == "gemv":
         launches.append(gemv_launch(dispatcher.gpu, choice, call, a, b, output))
     elif split.part_batches:
-        parts = Matrix(split.partials, 4 * m * n, 4 * n, 4, fp32=True)
+        parts = Matrix(split.partials, m * part_pitch_bytes(n), part_pitch_bytes(n), 4, fp32=True)
         raw = output_values(Call(*call[:7], parts)) | {"alpha": ONE}
         launches.append(tiled_launch(dispatcher.gpu, choice, call, a, b, parts, raw, split))
         launches.append(reduce_launch(dispatcher, call, output, split.partials, split.groups))
@@ -158,24 +158,26 @@ def plan_split(
     dynamic = persistent and (request.dynamic_scheduler or config.is_dynamic_persistent)
     multicast = config.cluster_m * config.cluster_n
     tiles = count_tiles(config, call)
-    separate, atomic = mode == SplitKMode.SEPARATE, mode == SplitKMode.PARALLEL
+    separate = config.separate_sum or mode == SplitKMode.SEPARATE
+    atomic = not separate and mode == SplitKMode.PARALLEL
     cut = tiles
     if persistent and config.split_tail and not separate:
         cut %= dispatcher.gpu.resident(1, multicast)
 
     copy_bytes = 4 * cut * multicast * config.tile_m * config.tile_n
     if separate:
-        copy_bytes = 4 * call.m * call.n * call.batch
+        copy_bytes = call.batch * call.m * part_pitch_bytes(call.n)
     parts = min(config.split_k, ceil_div(call.k, config.tile_k or 1)) if cut else 1
-    cluster_k = 1 if separate else cluster_parts(config, parts)
+    cluster_k = 1 if mode == SplitKMode.SEPARATE else cluster_parts(config, parts)
     groups = parts // cluster_k
-    if groups > 1 and copy_bytes * (1 if atomic else groups) > MAX_SPLIT_SCRATCH_BYTES:
-        groups = max(1, MAX_SPLIT_SCRATCH_BYTES // copy_bytes)
+    warps = cut * multicast * cluster_k * choice.kernel.facts.get("consumer_warps", 0)
+    room_bytes = MAX_SPLIT_SCRATCH_BYTES - (0 if separate else 4 * warps)
+    if groups > 1 and copy_bytes * (1 if atomic else groups) > room_bytes:
+        groups = max(1, room_bytes // copy_bytes)
 
     ticket = scratch.take(4) if dynamic else 0
     if groups == 1:
         return Split(tiles, 0, cluster_k, 1, ticket, scratch.size_bytes)
-    warps = cut * multicast * cluster_k * choice.kernel.facts["consumer_warps"]
     counters = 0 if separate else scratch.take(4 * warps)
     cleared_bytes = scratch.size_bytes
     partials = scratch.take(copy_bytes * (1 if atomic else groups))
@@ -222,10 +224,17 @@ def repack(
     return results[0], results[1], Launch("repack", sum(blocks), 1, values)
 
 
+def part_pitch_bytes(n: int) -> int:
+    return 16 * ceil_div(n, 4)
+
+
 def reduce_launch(
     dispatcher: Dispatcher, call: Call, output: dict[str, Any], partials: int, parts: int
 ) -> Launch:
-    kernel = dispatcher.pack.kernels[f"reduce_{call.dtype}"]
-    elements = call.m * call.n * call.batch
-    values = output | {"partials": partials, "parts": parts, "elements": elements}
-    return Launch(kernel.name, ceil_div(elements, kernel.threads), 1, values)
+    kernel, row_units = dispatcher.pack.kernels[f"reduce_{call.dtype}"], ceil_div(call.n, 4)
+    units = call.batch * call.m * row_units
+    if units > MAX_BLOCKS:
+        raise ValueError(f"K is 0, and the result has over {4 * MAX_BLOCKS} elements")
+    values = {"partials": partials, "parts": parts, "units": units, "row_units": row_units}
+    values.update(output, per_row_units=inverse(row_units), per_m=inverse(call.m))
+    return Launch(kernel.name, ceil_div(units, kernel.threads), 1, values)

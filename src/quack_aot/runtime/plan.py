@@ -13,7 +13,7 @@ _MAP = struct.Struct("<6Q6I")
 UNUSED_MAP = bytes(_MAP.size)
 _UINT16 = 1
 _SWIZZLE = {0: 0, 32: 1, 64: 2, 128: 3}
-_PROMOTE_256_BYTES = 2
+_PROMOTE_128_BYTES = 2
 
 
 def slot(index: int) -> int:
@@ -30,7 +30,7 @@ def tensor_map(
 ) -> bytes:
     """A map of 16-bit elements, innermost dimension first; the last is the batch."""
     swizzle = _SWIZZLE[swizzle_bytes]
-    return _MAP.pack(address, *sizes, *strides_bytes, *box, 1, _UINT16, swizzle, _PROMOTE_256_BYTES)
+    return _MAP.pack(address, *sizes, *strides_bytes, *box, 1, _UINT16, swizzle, _PROMOTE_128_BYTES)
 
 
 class Launch(NamedTuple):

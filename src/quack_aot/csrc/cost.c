@@ -1,0 +1,210 @@
+/* The GEMM's cost model. core/cost.py describes it, and packs the records below.
+ *
+ * Dispatch and the tuner's fit both run this code. It is C because a new shape must be priced for
+ * hundreds of options in a few microseconds.
+ */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <math.h>
+#include <string.h>
+
+enum { TRAITS = 18, FEATURES = 24 + TRAITS, WIDTH = 32, MAX_SHORTLIST = 64 };
+static const float MAX_CORRECTION = 0.5f;
+
+typedef struct {
+  double m, n, k, batch, plain_store, a_pitch, b_pitch;
+} Problem;
+
+typedef struct {
+  double span_m, span_n, tile_m, tile_n, tile_k, stages, k_multiple;
+  double parts, groups, tail, separate; /* `groups` clusters share one tile's `parts` of K */
+  double lanes, lone;                   /* clusters resident at once; the same, at one an SM */
+  double sm_share;                      /* blocks of a cluster, over the GPU's SMs */
+  double traits[TRAITS];
+} Option;
+
+typedef struct {
+  double chain, crowd, total, dram, tile, general_tile, launch;
+  double cluster, cluster_part, scratch, scratch_part, separate, separate_dram;
+} Coefficients;
+
+/* Each layer's last row is its bias. */
+typedef struct {
+  float first[FEATURES + 1][WIDTH], second[WIDTH + 1][WIDTH], last[WIDTH + 1];
+} Network;
+
+typedef struct {
+  double us, chain, crowd, total, dram, rows, cols, clusters, part_steps;
+} Estimate;
+
+static double up(double x) { /* ceil, without a call */
+  double whole = (double)(long long)x;
+  return x >= 0x1p52 ? x : whole + (whole < x);
+}
+
+static double fourth(double x) { return x * x * x * x; }
+
+static inline Estimate estimate(const Problem *p, const Option *o, const Coefficients *c) {
+  Estimate e = {.rows = up(p->m / o->span_m), .cols = up(p->n / o->span_n)};
+  double tiles = e.rows * e.cols * p->batch, steps = up(p->k / o->tile_k);
+  double whole_waves = o->tail ? up((tiles + 1) / o->lanes) - 1 : 0, whole_steps = whole_waves * steps;
+  e.part_steps = up(steps / o->parts);
+  e.clusters = (tiles - whole_waves * o->lanes) * o->groups;
+  double waves = up(e.clusters / o->lanes), together = o->parts / o->groups;
+
+  e.chain = c->chain * (whole_steps + waves * e.part_steps);
+  e.crowd = c->crowd * (whole_steps + up(e.clusters / o->lone) * e.part_steps);
+  e.total = c->total * tiles * steps * o->sm_share / together;
+  e.dram = c->dram * 2e-6 * p->batch * (p->k * (p->m + p->n) + p->m * p->n);
+  e.us = sqrt(sqrt(fourth(e.chain) + fourth(e.crowd) + fourth(e.total) + fourth(e.dram)));
+
+  int plain = p->plain_store && !o->separate;
+  e.us += c->launch + (whole_waves + waves) * (c->tile + (plain ? 0 : c->general_tile));
+  if (together > 1) e.us += waves * (c->cluster + c->cluster_part * (together - 1));
+  if (o->separate) {
+    e.us += c->separate + c->separate_dram * 4e-6 * p->batch * p->m * p->n * o->groups;
+  } else if (o->groups > 1) {
+    e.us += c->scratch + c->scratch_part * (o->groups - 1);
+  }
+  if (o->k_multiple > 1 && (long long)p->k % (long long)o->k_multiple) e.us = INFINITY;
+  return e;
+}
+
+static double least(double x, double y) { return x < y ? x : y; }
+
+/* Capped where the tuner's problems end, so that the network never extrapolates. */
+static float capped_log(double x, double cap) { return logf((float)least(x, cap)); }
+
+static void describe(const Problem *p, const Option *o, const Estimate *e, float *features) {
+  double clusters = e->clusters > 0 ? e->clusters : o->lanes;
+  double waves = clusters / o->lanes, crowd = clusters / o->lone;
+  const float own[FEATURES - TRAITS] = {
+      capped_log(e->us, 1000), capped_log(e->part_steps, 256), capped_log(p->batch, 64),
+      capped_log(e->rows, 32), capped_log(e->cols, 32),
+      capped_log(waves, 8), capped_log(up(waves), 8), least(waves, 1), waves <= 0.5,
+      capped_log(crowd, 16), capped_log(up(crowd), 16), crowd / up(crowd),
+      e->chain / e->us, e->crowd / e->us, e->total / e->us, e->dram / e->us,
+      p->m / (e->rows * o->span_m), p->n / (e->cols * o->span_n),
+      capped_log(p->m, o->tile_m), capped_log(p->n, o->tile_n), least(e->part_steps / o->stages, 2),
+      p->plain_store, (long long)p->a_pitch % 64 != 0, (long long)p->b_pitch % 64 != 0,
+  };
+  memcpy(features, own, sizeof own);
+  for (int i = 0; i < TRAITS; i++) features[FEATURES - TRAITS + i] = (float)o->traits[i];
+}
+
+static inline void layer(const float (*weights)[WIDTH], int count, const float *in, float *out) {
+  float sums[WIDTH];
+  memcpy(sums, weights[count], sizeof sums);
+  for (int i = 0; i < count; i++) {
+    if (in[i] == 0) continue;
+    for (int j = 0; j < WIDTH; j++) sums[j] += in[i] * weights[i][j];
+  }
+  for (int j = 0; j < WIDTH; j++) out[j] = sums[j] > 0 ? sums[j] : 0;
+}
+
+static double corrected(const Problem *p, const Option *o, const Coefficients *c,
+                        const Network *network) {
+  Estimate e = estimate(p, o, c);
+  if (!network || isinf(e.us)) return e.us;
+  float features[FEATURES], first[WIDTH], second[WIDTH], sum = network->last[WIDTH];
+  describe(p, o, &e, features);
+  layer(network->first, FEATURES, features, first);
+  layer(network->second, WIDTH, first, second);
+  for (int j = 0; j < WIDTH; j++) sum += second[j] * network->last[j];
+  return e.us * expf(sum > MAX_CORRECTION ? MAX_CORRECTION : sum < -MAX_CORRECTION ? -MAX_CORRECTION : sum);
+}
+
+/* What both functions take: one problem for all the options, or one each. */
+typedef struct {
+  const Problem *problems;
+  const Option *options;
+  const Coefficients *coefficients;
+  const Network *network;
+  Py_ssize_t count, problem_step, shortlist;
+} Inputs;
+
+static int unpack(PyObject *args, Inputs *in) {
+  Py_ssize_t problems, options, coefficients, network = 0;
+  *in = (Inputs){0};
+  if (!PyArg_ParseTuple(args, "y#y#y#|y#n", &in->problems, &problems, &in->options, &options,
+                        &in->coefficients, &coefficients, &in->network, &network, &in->shortlist)) {
+    return 0;
+  }
+  size_t count = in->count = options / sizeof(Option);
+  in->problem_step = problems != sizeof(Problem);
+  if (!network) in->network = NULL;
+  if ((size_t)options != count * sizeof(Option) ||
+      (size_t)coefficients != count * sizeof(Coefficients) ||
+      (in->problem_step && (size_t)problems != count * sizeof(Problem)) ||
+      (network && network != sizeof(Network)) || (size_t)in->shortlist > MAX_SHORTLIST) {
+    PyErr_SetString(PyExc_ValueError, "the cost model's records have the wrong sizes");
+    return 0;
+  }
+  return 1;
+}
+
+static double price_one(const Inputs *in, Py_ssize_t i, const Network *network) {
+  const Problem *problem = in->problems + i * in->problem_step;
+  return corrected(problem, in->options + i, in->coefficients + i, network);
+}
+
+/* Only the options that the estimate ranks first go through the network. The rest cost infinity. */
+static void price_shortlist(const Inputs *in, double *times) {
+  struct { double us; Py_ssize_t index; } best[MAX_SHORTLIST + 1];
+  Py_ssize_t kept = 0;
+  for (Py_ssize_t i = 0; i < in->count; i++) {
+    double us = price_one(in, i, NULL);
+    Py_ssize_t place = kept;
+    for (; place > 0 && us < best[place - 1].us; place--) best[place] = best[place - 1];
+    best[place].us = us, best[place].index = i;
+    kept += kept < in->shortlist;
+    times[i] = INFINITY;
+  }
+  for (Py_ssize_t i = 0; i < kept; i++) times[best[i].index] = price_one(in, best[i].index, in->network);
+}
+
+static PyObject *price(PyObject *module, PyObject *args) {
+  (void)module;
+  Inputs in;
+  PyObject *result;
+  if (!unpack(args, &in) || !(result = PyBytes_FromStringAndSize(NULL, in.count * sizeof(double)))) {
+    return NULL;
+  }
+  double *times = (double *)PyBytes_AsString(result);
+  if (in.shortlist) {
+    price_shortlist(&in, times);
+  } else {
+    for (Py_ssize_t i = 0; i < in.count; i++) times[i] = price_one(&in, i, in.network);
+  }
+  return result;
+}
+
+static PyObject *features(PyObject *module, PyObject *args) {
+  (void)module;
+  Inputs in;
+  PyObject *result;
+  if (!unpack(args, &in) ||
+      !(result = PyBytes_FromStringAndSize(NULL, in.count * FEATURES * sizeof(float)))) {
+    return NULL;
+  }
+  float *rows = (float *)PyBytes_AsString(result);
+  for (Py_ssize_t i = 0; i < in.count; i++) {
+    const Problem *problem = in.problems + i * in.problem_step;
+    Estimate e = estimate(problem, in.options + i, in.coefficients + i);
+    describe(problem, in.options + i, &e, rows + i * FEATURES);
+  }
+  return result;
+}
+
+static PyMethodDef methods[] = {
+    {"price", price, METH_VARARGS,
+     "price(problems, options, coefficients, network=b'', shortlist=0) -> a double an option"},
+    {"features", features, METH_VARARGS,
+     "features(problems, options, coefficients) -> the network's float inputs, a row an option"},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {
+    .m_base = PyModuleDef_HEAD_INIT, .m_name = "quack_aot._cost", .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__cost(void) { return PyModuleDef_Init(&definition); }

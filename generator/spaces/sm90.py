@@ -165,8 +165,8 @@ def check_tile(geometry: Geometry) -> None:
             raise Pruned("swizzle: a tile of an operand that is not K-major is a multiple of 32")
         if operand.sharers > 2 or operand.box[1] % 8:
             raise Pruned("multicast: at most two blocks share a tile, in slices of 8 rows")
-    if config.family == "persistent" and (config.swap_ab or config.tile_n % 16):
-        raise Pruned("store: the persistent epilogue takes 16 columns at a time, unswapped")
+    if config.family == "persistent" and config.tile_n % 16:
+        raise Pruned("store: the persistent epilogue takes 16 columns at a time")
     if config.family == "split" and config.pingpong:
         raise Pruned("ping-pong needs more than one tile a block")
 
@@ -180,13 +180,13 @@ def recipe(name: str, dtype: str, layout: str, config: GemmConfig) -> Recipe:
         "consumer_warps": 4 * geometry.team,
     }
     if config.family == "persistent":
-        # `d` stores 64 columns, and `d_edge` what is left of tile_n. The first `whole_tiles`
+        # `d` stores 64 of tile_n at a time, and `d_edge` the rest. The first `whole_tiles`
         # are not split. `work` counts those and the parts of the rest. `ticket` is the dynamic
         # scheduler's counter.
         signature = params(map="d d_edge") + signature
         signature += params(ptr="ticket", i32="steps whole_tiles work")
-        facts["d_box"] = STORE_COLUMNS, 16
-        facts["d_edge_box"] = config.tile_n % STORE_COLUMNS, 16
+        for box, share in (("d_box", STORE_COLUMNS), ("d_edge_box", config.tile_n % STORE_COLUMNS)):
+            facts[box] = (64, share) if config.swap_ab else (share, 16)
         threads, blocks = 128 * (geometry.consumers + 1), 1
     else:
         # `groups` clusters of `cluster_k` parts each cover K.
@@ -210,8 +210,8 @@ def deepest(config: GemmConfig, budget_bytes: int) -> int:
 
 def persistent_configs() -> Iterator[GemmConfig]:
     clusters = ((1, 1), (2, 1), (1, 2), (2, 2))
-    for tile_m, tile_n, pingpong, (cluster_m, cluster_n) in itertools.product(
-        (64, 128, 192, 256), range(64, 257, 16), (False, True), clusters
+    for tile_m, tile_n, pingpong, swap_ab, (cluster_m, cluster_n) in itertools.product(
+        (64, 128, 192, 256), range(64, 257, 16), (False, True), (False, True), clusters
     ):
         config = GemmConfig(
             family="persistent",
@@ -221,7 +221,10 @@ def persistent_configs() -> Iterator[GemmConfig]:
             cluster_m=cluster_m,
             cluster_n=cluster_n,
             pingpong=pingpong,
+            swap_ab=swap_ab,
         )
+        if swap_ab and tile_n % 64 == 0:
+            continue  # the same tile exists unswapped
         # Either the ring or the output's staging gets the last of the shared memory.
         warps = 12 if tile_m == 192 and not pingpong else 8
         for staging in {warps * STORE_BUFFER_BYTES, 2 * tile_m * tile_n}:

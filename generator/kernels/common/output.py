@@ -36,6 +36,11 @@ def load_scales(args: Any) -> Scales:
     return Scales(alpha, beta)
 
 
+def is_plain(args: Any, scales: Scales) -> Any:
+    """Whether the output is aligned and 16-bit, and there is no C."""
+    return (args.out_wide != 0) & (args.out_fp32 == 0) & (scales.beta == 0.0)
+
+
 def load_bias(args: Any, batch: Int32, col: Int32) -> Int32:
     """The bias's bits, or 0. Nothing waits for the load until `bias_value` uses them."""
     address = args.bias + Int64(batch) * args.bias_batch + Int64(col) * args.bias_col

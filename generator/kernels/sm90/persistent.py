@@ -12,6 +12,7 @@ cut along K; `partials` sums those. Every role that touches global memory first 
 previous kernel (PDL).
 """
 
+from types import ModuleType
 from typing import Any
 
 import cutlass
@@ -19,8 +20,9 @@ import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, GridConstant, Int32, Int64
 from cutlass.experimental.cuda import TensorMap
 
+from ...spaces.sm90 import Geometry
 from ..common import output, partials, ptx
-from . import ring, scheduler, tile_store
+from . import ring, scheduler, swapped_store, tile_store
 from .scheduler import Job
 
 
@@ -71,6 +73,10 @@ def load(g: Constexpr, a: Any, b: Any, args: Any) -> None:
     ring.drain(g, slab.position)
 
 
+def epilogue(g: Geometry) -> ModuleType:
+    return swapped_store if g.config.swap_ab else tile_store
+
+
 @cute.jit
 def consume(g: Constexpr, d: Any, d_edge: Any, args: Any, warp: Int32) -> None:
     team, in_team = warp // (4 * g.team), warp % (4 * g.team)
@@ -80,10 +86,11 @@ def consume(g: Constexpr, d: Any, d_edge: Any, args: Any, warp: Int32) -> None:
     scales = output.load_scales(args)
     while job.slab.steps > 0:
         slab = job.slab
-        bias = tile_store.load_bias(g, args, slab.batch, slab.b_row)
+        bias = epilogue(g).load_bias(g, args, slab)
         batch = slab.batch + job.part * args.part_batches
-        at = output.Place(batch, slab.a_row + 16 * in_team, slab.b_row)
-        tile_store.prefetch_c(g, args, scales.beta, at)
+        at = epilogue(g).first_place(batch, slab.a_row + 16 * in_team, slab.b_row)
+        if cutlass.const_expr(not g.config.swap_ab):
+            tile_store.prefetch_c(g, args, scales.beta, at)
         if cutlass.const_expr(g.config.pingpong):
             # Job `count` follows job `count - 1` through the ring; job 0 passes at once.
             cute.arch.mbarrier_wait(scheduler.turn(g, team), (count - 1) >> 1 & 1)
@@ -95,7 +102,7 @@ def consume(g: Constexpr, d: Any, d_edge: Any, args: Any, warp: Int32) -> None:
         if (job.slot != scheduler.WHOLE) & (args.counters != 0):
             finished = sum_parts(g, args, job, acc, in_team)
         if finished:
-            tile_store.store(g, d, d_edge, args, scales, acc, bias, at)
+            epilogue(g).store(g, d, d_edge, args, scales, acc, bias, at)
         count += scheduler.teams(g)
         job = scheduler.receive(g, count)
     cute.arch.cp_async_bulk_wait_group(0, read=True)
@@ -113,7 +120,7 @@ def sum_parts(g: Constexpr, args: Any, job: Job, acc: cute.Tensor, in_team: Int3
     else:
         for i in cutlass.range_constexpr(0, g.accumulators, 4):
             partials.write(mine + 128 * i, [acc[i + j] for j in range(4)])
-    last = partials.arrive(args, job.slot * 4 * g.team + in_team, args.parts)
+    last = epilogue(g).arrive(args, job.slot * 4 * g.team + in_team, args.parts)
     if last:
         acc.fill(0.0)
         for part in cutlass.range(partials.copies(args, args.parts), unroll=1):

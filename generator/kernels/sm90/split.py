@@ -20,7 +20,7 @@ from cutlass import Constexpr, GridConstant, Int32
 from cutlass.experimental.cuda import TensorMap
 
 from ..common import partials, ptx
-from ..common.output import Place
+from ..common.output import Place, is_plain
 from ..common.raster import k_range, locate
 from . import cluster_sum, ring
 
@@ -60,8 +60,7 @@ def consume(g: Constexpr, args: Any, slab: ring.Slab, tile: Int32, group: Int32)
     share = cluster_sum.divide_tile(g, args, corner, rank // g.multicast)
     cute.arch.griddepcontrol_wait()
     finish = cluster_sum.load_finish(g, args, share.first)
-    plain = (args.out_wide != 0) & (args.out_fp32 == 0) & (finish.scales.beta == 0.0)
-    plain = ptx.pin(Int32(plain & (args.counters == 0)))
+    plain = ptx.pin(Int32(is_plain(args, finish.scales) & (args.counters == 0)))
 
     acc = ring.multiply(g, warp // 4, slab)
     # The sum takes the ring's place, so every warp must have finished with that.

@@ -13,8 +13,12 @@ from cutlass import Constexpr, Float32, Int32
 from cutlass.experimental import primitives as prims
 
 from ...spaces.sm90 import STORE_BUFFER_BYTES, STORE_COLUMNS, Geometry
-from ..common import output, ptx
+from ..common import output, partials, ptx
 from ..common.output import Place, Scales
+from .ring import Slab
+
+first_place = Place
+arrive = partials.arrive
 
 
 def bands(g: Geometry) -> int:
@@ -27,13 +31,14 @@ def buffer(g: Geometry, index: int) -> Int32:
 
 
 @cute.jit
-def load_bias(g: Constexpr, args: Any, batch: Int32, col: Int32) -> cute.Tensor:
+def load_bias(g: Constexpr, args: Any, slab: Slab) -> cute.Tensor:
     """The tile's bias, spread over the warp: lane l holds columns l, l + 32, ..."""
     bits = cute.make_rmem_tensor(-(-g.b.rows // 32), Int32)
     bits.fill(0)
     if args.bias != 0:
         for i in cutlass.range_constexpr(cute.size(bits)):
-            bits[i] = output.load_bias(args, batch, col + 32 * i + cute.arch.lane_idx())
+            col = slab.b_row + 32 * i + cute.arch.lane_idx()
+            bits[i] = output.load_bias(args, slab.batch, col)
     return bits
 
 
@@ -161,7 +166,7 @@ def store(
     """Finish and store a warp's rows of a tile, the first of which starts at `at`."""
     if (args.bias != 0) | (scales.alpha != 1.0):
         scale_and_shift(g, args, acc, scales.alpha, bias)
-    if (args.out_wide != 0) & (args.out_fp32 == 0) & (scales.beta == 0.0):
+    if output.is_plain(args, scales):
         store_by_tma(g, d, d_edge, acc, at)
     else:
         store_by_lane(g, args, scales.beta, acc, at)

@@ -40,7 +40,8 @@ SHORTLIST = 32
 
 TAIL_SPLITS = (2, 3, 4, 6, 8)
 CLUSTER_GROUPS = (2, 4, 8, 16)
-SEPARATE_GROUPS = (2, 3, 4, 5, 6, 8, 11, 16, 32)
+SEPARATE_GROUPS = {2: (2, 3, 4, 5, 6, 8, 11, 16, 32), 4: (2, 3, 5, 7, 10, 15)}
+"""By the blocks in a cluster. Small clusters can fill every SM, and larger ones store less."""
 
 _PROBLEM = struct.Struct("7d")
 
@@ -68,11 +69,10 @@ def splits(config: GemmConfig) -> Iterator[GemmConfig]:
     yield from (replace(config, split_k=parts) for parts in range(2, room + 1))
     if multicast == 1 and area <= 128 * 64:
         yield from (replace(config, split_k=room * groups) for groups in CLUSTER_GROUPS)
-    if area >= 64 * 32:
-        # Clusters of two blocks fill every SM, which larger ones cannot.
-        pair = 2 // multicast
-        for groups in SEPARATE_GROUPS:
-            yield replace(config, split_k=pair * groups, cluster_k=pair, separate_sum=True)
+    for blocks, counts in SEPARATE_GROUPS.items():
+        together = blocks // multicast
+        for groups in counts if area >= 64 * 16 * blocks else ():
+            yield replace(config, split_k=together * groups, cluster_k=together, separate_sum=True)
 
 
 class Option(NamedTuple):

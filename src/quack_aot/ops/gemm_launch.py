@@ -129,11 +129,11 @@ def tiled_launch(
 
     d = edge = UNUSED_MAP
     if output["out_wide"] and not out.fp32:
-        sizes, pitch = (n, m, call.batch), out.row or 2 * n
+        sizes, pitch = (call.n, call.m, call.batch), out.row or 2 * call.n
         strides = pitch, out.batch or pitch
         d = tensor_map(out.address, sizes, strides, kernel.facts["d_box"], 128)
-        if kernel.facts["d_edge_box"][0]:
-            edge = tensor_map(out.address, sizes, strides, kernel.facts["d_edge_box"], 0)
+        if all(box := kernel.facts["d_edge_box"]):
+            edge = tensor_map(out.address, sizes, strides, box, 128 if box[0] == 64 else 0)
     whole = split.tiles - split.cut_tiles
     values.update(d=d, d_edge=edge, ticket=split.ticket, whole_tiles=whole, work=work)
     return Launch(kernel.name, min(work, resident) * cluster, cluster, values)

@@ -1,6 +1,7 @@
 """`bench`: our times beside cuBLAS's."""
 
 import csv
+import os
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
@@ -77,21 +78,20 @@ def run_suite(
     print(f"{gpu}, torch {torch.__version__}. A ratio is cuBLAS's time over ours.\n")
     print(f"{'':7}{'problem':<40}{'check':<6}{'cuBLAS us':>10}{'our us':>10}{'ratio':>7}  config")
     results = []
-    for regime, problem in shapes:
-        x = bench(problem, conditions)
-        results.append((regime, x))
-        times = f"{x.cublas_us:10.1f}{x.our_us:10.1f}{x.speedup:7.2f}"
-        check = "exact" if x.right else "WRONG"
-        print(f"{regime:<7}{problem!s:<40}{check:<6}{times}  {x.config}", flush=True)
+    # A row is written as it comes, so a run that is stopped keeps what it measured.
+    with Path(output or os.devnull).open("w", buffering=1, newline="", encoding="utf-8") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(COLUMNS.split())
+        for regime, problem in shapes:
+            x = bench(problem, conditions)
+            results.append((regime, x))
+            times = f"{x.cublas_us:10.1f}{x.our_us:10.1f}{x.speedup:7.2f}"
+            check = "exact" if x.right else "WRONG"
+            print(f"{regime:<7}{problem!s:<40}{check:<6}{times}  {x.config}", flush=True)
+            values = [f"{v:.2f}" if isinstance(v, float) else v for v in x[1:]]
+            writer.writerow([regime, gpu, *x.problem[:6], *values])
     if len(results) > len(dict(results)):
         print_summary(results)
-    if output:
-        with output.open("w", newline="", encoding="utf-8") as file:
-            writer = csv.writer(file, lineterminator="\n")
-            writer.writerow(COLUMNS.split())
-            for regime, x in results:
-                values = [f"{v:.2f}" if isinstance(v, float) else v for v in x[1:]]
-                writer.writerow([regime, gpu, *x.problem[:6], *values])
     if wrong := [str(x.problem) for _, x in results if not x.right]:
         raise QuackError(f"wrong results on {', '.join(wrong)}")
 

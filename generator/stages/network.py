@@ -48,7 +48,7 @@ def train(
         nn.init.zeros_(layers[2].weight)
         layers[0].weight.data *= x.std(0) > 1e-3  # what never varied here must not matter later
     network = nn.Sequential(layers[0], nn.ReLU(), layers[1], nn.ReLU(), layers[2])
-    optimiser = torch.optim.AdamW(network.parameters(), weight_decay=WEIGHT_DECAY)
+    optimiser = torch.optim.AdamW(network.parameters(), weight_decay=WEIGHT_DECAY, fused=True)
     rate = REFINING_RATE if start else LEARNING_RATE
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, rate, len(batches))
     for batch in batches:

@@ -32,7 +32,7 @@ BOUNDS = ("chain", "crowd", "total", "dram")
 SUMMING = ("cluster", "cluster_part", "scratch", "scratch_part", "separate", "separate_dram")
 COEFFICIENTS = (*BOUNDS, "tile", "general_tile", "launch", *SUMMING)
 
-NETWORK_WIDTH = 32
+NETWORK_WIDTH = 64
 MAX_CORRECTION = 0.5
 """Of the log time."""
 SHORTLIST = 32

@@ -8,7 +8,7 @@
 #include <math.h>
 #include <string.h>
 
-enum { TRAITS = 18, FEATURES = 24 + TRAITS, WIDTH = 32, MAX_SHORTLIST = 64 };
+enum { TRAITS = 18, FEATURES = 37 + TRAITS, WIDTH = 64, MAX_SHORTLIST = 64 };
 static const float MAX_CORRECTION = 0.5f;
 
 typedef struct {
@@ -75,6 +75,8 @@ static double least(double x, double y) { return x < y ? x : y; }
 /* Capped where the tuner's problems end, so that the network never extrapolates. */
 static float capped_log(double x, double cap) { return logf((float)least(x, cap)); }
 
+static int divides(long long unit, double size) { return (long long)size % unit == 0; }
+
 static void describe(const Problem *p, const Option *o, const Estimate *e, float *features) {
   double clusters = e->clusters > 0 ? e->clusters : o->lanes;
   double waves = clusters / o->lanes, crowd = clusters / o->lone;
@@ -86,7 +88,13 @@ static void describe(const Problem *p, const Option *o, const Estimate *e, float
       e->chain / e->us, e->crowd / e->us, e->total / e->us, e->dram / e->us,
       p->m / (e->rows * o->span_m), p->n / (e->cols * o->span_n),
       capped_log(p->m, o->tile_m), capped_log(p->n, o->tile_n), least(e->part_steps / o->stages, 2),
-      p->plain_store, (long long)p->a_pitch % 64 != 0, (long long)p->b_pitch % 64 != 0,
+      up(p->k / o->tile_k) / (e->part_steps * o->parts),
+      divides(2, e->rows), divides(2, e->cols), e->rows == 1, e->cols == 1,
+      capped_log(p->batch * p->k * (p->m + p->n), 1e8), capped_log(p->batch * p->m * p->n, 1e8),
+      /* Whether rows start on a sector, on a cache line, and a multiple of 2 KiB apart. */
+      divides(16, p->a_pitch), divides(64, p->a_pitch), divides(1024, p->a_pitch),
+      divides(16, p->b_pitch), divides(64, p->b_pitch), divides(1024, p->b_pitch),
+      divides(16, p->n), divides(64, p->n), p->plain_store,
   };
   memcpy(features, own, sizeof own);
   for (int i = 0; i < TRAITS; i++) features[FEATURES - TRAITS + i] = (float)o->traits[i];

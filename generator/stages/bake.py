@@ -1,6 +1,7 @@
 """Bake: compile the kernels that `tables/` names, and write a pack for each architecture."""
 
 import contextlib
+import math
 import shutil
 from pathlib import Path
 
@@ -26,6 +27,7 @@ def bake(tables_folder: Path, cubins: Path, packs: Path, cold: bool = False) -> 
             raise PackError(f"{tables_folder} has no table for {arch}")
         for table in tables:
             check_coverage(table)
+            check_numbers(table)
         recipes = recipes_with_support({name for table in tables for name in table.kernels}, arch)
         built, failed = build(recipes, cubins, cold or force_cache_update())
         if failed:
@@ -61,3 +63,14 @@ def check_coverage(table: Table) -> None:
         holes += [name for name in pinned if name not in table.kernels]
     if holes:
         raise PackError(f"the table of {table.gpu.name} has no kernel for {', '.join(holes)}")
+
+
+def check_numbers(table: Table) -> None:
+    """One NaN in the cost model would win every comparison, and so run on every problem."""
+    numbers = {name: list(x.values()) for name, x in table.kernels.items()}
+    for op, rows in table.networks.items():
+        numbers[f"the {op} network"] = [x for row in rows for x in row]
+    for name, values in numbers.items():
+        for x in values:
+            if not (isinstance(x, int | float) and math.isfinite(x)):
+                raise PackError(f"the table of {table.gpu.name} has {x!r} for a number in {name}")

@@ -45,6 +45,17 @@ def test_a_hole_in_a_table_fails_the_bake(folders):
         bake(folders.tables, folders.cubins, folders.build / "packs")
 
 
+@pytest.mark.parametrize("value", [float("nan"), float("inf"), None, "0.5"])
+def test_a_cost_that_is_no_number_fails_the_bake(folders, value):
+    name, table = f"gemm_fp16_tn_{QUICK}", small_table()
+    table.kernels[name] = table.kernels[name] | {"chain": value}
+    damaged = {name: table, "the gemm network": small_table(networks={"gemm": [[value]]})}
+    for place, table in damaged.items():
+        folders.save_table(table)
+        with pytest.raises(PackError, match=f"has {value!r} for a number in {place}"):
+            bake(folders.tables, folders.cubins, folders.build / "packs")
+
+
 def test_an_unknown_architecture_is_refused(folders, monkeypatch):
     monkeypatch.setenv("QUACK_AOT_ARCHS", "sm_90a;sm_75")
     with pytest.raises(ValueError, match="QUACK_AOT_ARCHS names 'sm_75'"):

@@ -24,9 +24,23 @@ def pack(tmp_path_factory):
     return packs.pack_with(tmp_path_factory.mktemp("pack"), table)
 
 
+@pytest.fixture(scope="module", params=packs.shipped().gpus)
+def dispatcher(request):
+    return Dispatcher(packs.shipped(), packs.shipped().gpus[request.param])
+
+
+def test_every_shipped_pin_is_chosen_and_can_run(dispatcher):
+    assert dispatcher.own_table and dispatcher.table.pins
+    for key, pins in dispatcher.table.pins.items():
+        for _, high, _ in pins:
+            problem = GemmProblem.parse(key)._replace(m=high)
+            choice = dispatcher.choose(problem)
+            assert choice.reason.startswith("pinned") and dispatcher.predict_us(problem, choice) > 0
+
+
 @given(sizes, sizes, sizes, st.sampled_from(DTYPES), st.sampled_from(LAYOUTS), st.integers(1, 40))
-def test_the_choice_is_the_fastest_kernel_that_can_run(m, n, k, dtype, layout, split_k):
-    dispatcher, problem = packs.h100_dispatcher(), GemmProblem.dense(m, n, k, 1, dtype, layout)
+def test_the_choice_is_the_fastest_kernel_that_can_run(dispatcher, m, n, k, dtype, layout, split_k):
+    problem = GemmProblem.dense(m, n, k, 1, dtype, layout)
     choice, ranking = (
         dispatcher.choose(problem, None, split_k),
         dispatcher.ranking(problem, split_k),

@@ -73,8 +73,8 @@ def loss(errors: Tensor, weights: Tensor, race: Tensor) -> Tensor:
 @torch.no_grad()
 def shift_inputs(layer: nn.Linear, mean: Tensor, spread: Tensor) -> None:
     """Make the layer do to x what it did to (x - mean) / spread."""
-    layer.weight /= spread
-    layer.bias -= layer.weight @ mean
+    layer.weight.div_(spread)
+    layer.bias.sub_(layer.weight @ mean)
 
 
 def dump(layers: list[nn.Linear]) -> Rows:

@@ -1,0 +1,1 @@
+"""Layers, and `patch`, which puts them into an existing model."""

@@ -9,7 +9,7 @@ from quack_aot.core import cost
 from quack_aot.core.config import parse_config
 from quack_aot.core.cost import Array
 from quack_aot.core.gpu import Gpu
-from quack_aot.core.problem import DTYPES, LAYOUTS, GemmProblem, kernel_name, parse_kernel_name
+from quack_aot.core.problem import DTYPES, LAYOUTS, GemmProblem, Group, parse_kernel_name
 
 from ..spaces import gemv, sm90
 from ..spaces.recipe import Recipe
@@ -34,13 +34,13 @@ REQUIRED = (
 
 
 def group(name: str) -> str:
-    return "_".join(name.split("_")[:3])
+    return str(Group.split(name)[0])
 
 
 def kernels(arch: str) -> Iterator[str]:
     configs = itertools.chain(sm90.persistent_configs(), sm90.split_configs(), gemv.configs())
     for config, layout in itertools.product(dict.fromkeys(configs), LAYOUTS):
-        yield kernel_name(TUNED_DTYPE, layout, config)
+        yield Group(TUNED_DTYPE, layout).kernel(config)
 
 
 def twins(name: str) -> list[str]:
@@ -53,14 +53,14 @@ def recipe(kernel: str, arch: str) -> Recipe:
 
 @functools.cache
 def _recipe(kernel: str, arch: str) -> Recipe:
-    dtype, layout, config = parse_kernel_name(kernel)
+    (dtype, layout, _), config = parse_kernel_name(kernel)
     if config.family == "gemv":
         return gemv.recipe(kernel, arch, dtype, layout, config)
     return sm90.recipe(kernel, dtype, layout, config)
 
 
 def runs_anything(kernel: str) -> bool:
-    return parse_kernel_name(kernel)[2].family != "gemv"
+    return parse_kernel_name(kernel)[1].family != "gemv"
 
 
 def required(group: str) -> list[str]:
@@ -68,7 +68,7 @@ def required(group: str) -> list[str]:
 
 
 def options(kernel: str) -> list[str]:
-    return [str(config) for config in cost.splits(parse_kernel_name(kernel)[2])]
+    return [str(config) for config in cost.splits(parse_kernel_name(kernel)[1])]
 
 
 def kernel_of(problem: str, option: str) -> str:
@@ -83,7 +83,7 @@ def pin(problem: str) -> tuple[str, int, int]:
 
 
 def pack_option(recipe: Recipe, option: str, gpu: Gpu) -> bytes:
-    layout, k_multiple = parse_kernel_name(recipe.name)[1], recipe.facts.get("k_multiple", 1)
+    layout, k_multiple = Group.split(recipe.name)[0].layout, recipe.facts.get("k_multiple", 1)
     return cost.Option(parse_config(option), layout, recipe.blocks_per_sm, k_multiple).pack(gpu)
 
 

@@ -15,7 +15,7 @@ LOAD_LATENCY_US = 0.8
 
 
 def prior(recipe: Recipe, gpu: Gpu) -> tuple[list[float], list[float]]:
-    _, layout, config = parse_kernel_name(recipe.name)
+    (_, layout, _), config = parse_kernel_name(recipe.name)
     rows, cols, depth, stages = config.tile_m, config.tile_n, config.tile_k or 1, config.stages or 1
     persistent, gemv = config.family == "persistent", config.family == "gemv"
     # One WGMMA of 64 x N x 16 takes N / 2 cycles, unless reading shared memory takes longer.

@@ -10,7 +10,9 @@ if TYPE_CHECKING:
     from .core.config import GemmConfig, SplitKMode
     from .core.errors import DriverError, PackError, QuackError, UnsupportedDeviceError
     from .ops.explain import explain
+    from .ops.fused import gemm_act, gemm_dact, gemm_dgated, gemm_gated
     from .ops.gemm import gemm, gemm_add, gemm_add_inplace, gemm_tuned
+    from .ops.invariance import batch_invariant
 
 __version__ = "0.1.0"
 __all__ = [
@@ -20,13 +22,18 @@ __all__ = [
     "QuackError",
     "SplitKMode",
     "UnsupportedDeviceError",
+    "batch_invariant",
     "explain",
     "gemm",
+    "gemm_act",
     "gemm_add",
     "gemm_add_inplace",
+    "gemm_dact",
+    "gemm_dgated",
+    "gemm_gated",
     "gemm_tuned",
 ]
-_HOMES = ("core.config", "core.errors", "ops.gemm", "ops.explain")
+_HOMES = ("core.config", "core.errors", "ops.gemm", "ops.fused", "ops.invariance", "ops.explain")
 
 
 def __getattr__(name: str) -> Any:

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quack_aot.core.config import FAMILIES, GemmConfig
-from quack_aot.core.problem import DTYPES, LAYOUTS, GemmProblem, kernel_name, parse_kernel_name
+from quack_aot.core.problem import DTYPES, LAYOUTS, GemmProblem, Group, parse_kernel_name
 
 counts = st.integers(1, 4096)
 optional = st.none() | counts
@@ -31,7 +31,8 @@ def configs(draw):
 @given(configs())
 def test_a_config_is_read_back_from_its_spelling(config):
     assert GemmConfig.parse(str(config)) == config
-    assert parse_kernel_name(kernel_name("bf16", "nt", config)) == ("bf16", "nt", config.compiled())
+    for group in (Group("bf16", "nt"), Group("fp16", "nn", "dgated")):
+        assert parse_kernel_name(group.kernel(config)) == (group, config.compiled())
 
 
 def test_the_spelling_that_tables_hold():

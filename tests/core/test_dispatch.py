@@ -9,7 +9,7 @@ from support.packs import COOPERATIVE, PINGPONG
 from quack_aot.core.config import GemmConfig
 from quack_aot.core.dispatch import Dispatcher
 from quack_aot.core.errors import PackError
-from quack_aot.core.problem import DTYPES, LAYOUTS, GemmProblem, kernel_name
+from quack_aot.core.problem import DTYPES, LAYOUTS, GemmProblem, Group
 
 PROBLEM = GemmProblem(100, 4096, 1024)
 PINNED = replace(PINGPONG, split_k=5)
@@ -19,7 +19,7 @@ sizes = st.integers(1, 2**17)
 @pytest.fixture(scope="module")
 def pack(tmp_path_factory):
     pins = {str(PROBLEM._replace(m=0)): [(64, 128, str(PINNED))]}
-    retired = [kernel_name("bf16", "nt", "persistent_64x24x64_c1x1_s4")]
+    retired = [Group("bf16", "nt").kernel("persistent_64x24x64_c1x1_s4")]
     table = packs.h100_table(pins=pins, retired=retired)
     return packs.pack_with(tmp_path_factory.mktemp("pack"), table)
 
@@ -45,7 +45,7 @@ def test_the_choice_is_the_fastest_kernel_that_can_run(dispatcher, m, n, k, dtyp
         dispatcher.choose(problem, None, split_k),
         dispatcher.ranking(problem, split_k),
     )
-    assert choice.kernel.name == kernel_name(dtype, layout, choice.config)
+    assert choice.kernel.name == Group(dtype, layout).kernel(choice.config)
     assert choice.config.split_k == split_k and k % choice.kernel.facts.get("k_multiple", 1) == 0
     fastest = min(time_us for _, time_us in ranking)
     assert dispatcher.predict_us(problem, choice) == pytest.approx(fastest) and fastest > 0
@@ -96,12 +96,12 @@ def test_a_retired_config_warns_and_runs_the_tables_choice(pack):
     choose, retired = Dispatcher(pack, packs.h100()).choose, GemmConfig(tile_m=64, tile_n=24)
     with pytest.warns(UserWarning, match="64x24.* no longer baked"):
         assert choose(PROBLEM, retired) == choose(PROBLEM)
-    with pytest.raises(ValueError, match="not baked for fp16 nt"):
+    with pytest.raises(ValueError, match="not baked for gemm_fp16_nt"):
         choose(PROBLEM._replace(dtype="fp16"), retired)
 
 
 def test_a_config_that_is_not_baked_lists_those_that_are():
-    with pytest.raises(ValueError, match="not baked for bf16 nt") as error:
+    with pytest.raises(ValueError, match="not baked for gemm_bf16_nt") as error:
         packs.h100_dispatcher().choose(PROBLEM, GemmConfig(tile_m=8, tile_n=24))
     listed = [GemmConfig.parse(line.strip()) for line in str(error.value).splitlines()[1:]]
     assert listed == packs.baked()
@@ -110,5 +110,5 @@ def test_a_config_that_is_not_baked_lists_those_that_are():
 def test_a_pack_with_no_table_runs_only_forced_configs(tmp_path):
     dispatcher = Dispatcher(packs.pack_with(tmp_path), packs.h100())
     assert dispatcher.choose(PROBLEM, PINGPONG).config == PINGPONG
-    with pytest.raises(PackError, match="no table for bf16 nt"):
+    with pytest.raises(PackError, match="no table for gemm_bf16_nt"):
         dispatcher.choose(PROBLEM)

@@ -10,9 +10,9 @@ from support.packs import each_way
 
 from quack_aot import SplitKMode, gemm, gemm_add
 from quack_aot.harness.edges import first_fault
-from quack_aot.ops.gemm import MAX_PLANS
 from quack_aot.ops.gemm_call import DTYPE_NAMES, Request, check_tensors, normalise
 from quack_aot.ops.gemm_plan import plan_gemm
+from quack_aot.ops.prepared import MAX_PLANS
 from quack_aot.runtime.tensors import Layout, describe
 
 PADDED = View(pitch_multiple=16)

@@ -13,7 +13,8 @@ from support.fake_driver import GREEN, OUT_OF_RESOURCES, PRIMARY, TensorMap, req
 
 from quack_aot import DriverError, SplitKMode, gemm, gemm_add
 from quack_aot._launcher import launch
-from quack_aot.ops.gemm import MAX_PLANS, prepare
+from quack_aot.ops.gemm_run import prepare
+from quack_aot.ops.prepared import MAX_PLANS
 from quack_aot.runtime.device import get_device
 from quack_aot.runtime.plan import Launch, slot
 

@@ -41,7 +41,7 @@ def emulate(launch: Record) -> None:
         total = total.view(-1, p.m, 4 * p.row_units)[..., : p.n]
         finish(p, total, DTYPES[name.removeprefix("reduce_")])
     else:
-        dtype, layout, config = parse_kernel_name(name)
+        (dtype, layout, _), config = parse_kernel_name(name)
         multiply = gemv if config.family == "gemv" else tiled
         finish(p, multiply(launch, p, DTYPES[dtype], layout, config), DTYPES[dtype])
 

@@ -41,9 +41,9 @@ def gemm_kernels() -> list[str]:
     return [name for name in shipped().kernels if name.startswith("gemm_")]
 
 
-def baked(family: str | None = None, dtype: str = "bf16", layout: str = "nt") -> list[GemmConfig]:
-    parsed = map(parse_kernel_name, gemm_kernels())
-    return [x for *kind, x in parsed if kind == [dtype, layout] and family in (None, x.family)]
+def baked(family=None, dtype="bf16", layout="nt", epilogue=None) -> list[GemmConfig]:
+    parsed, wanted = map(parse_kernel_name, gemm_kernels()), (dtype, layout, epilogue)
+    return [x for group, x in parsed if group == wanted and family in (None, x.family)]
 
 
 def copy_pack(folder: Path) -> Path:

@@ -2,13 +2,14 @@
 
 import torch
 
-from quack_aot.ops import gemm
+from quack_aot.ops import fused_run, gemm_run
 from quack_aot.runtime import device, driver, tensors
 
 
 def forget_devices() -> None:
     """As in a process that has made no call yet."""
-    gemm.prepare.cache_clear()
+    gemm_run.prepare.cache_clear()
+    fused_run.prepare.cache_clear()
     device._devices.clear()
     driver.open_driver.cache_clear()
 
@@ -19,7 +20,8 @@ class StandIn:
         """The GPU on which every CPU tensor appears to be."""
         self.streams = {0: 0, 1: 0}
         """Each GPU's current stream."""
-        monkeypatch.setattr(gemm, "describe", self._describe)
+        for module in (gemm_run, fused_run):
+            monkeypatch.setattr(module, "describe", self._describe)
         monkeypatch.setattr(tensors, "allocator", self._allocator)
         monkeypatch.setattr(tensors, "stream_getter", lambda x: lambda: self.streams[x.index])
 

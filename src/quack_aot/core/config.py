@@ -75,6 +75,11 @@ class GemmConfig:
         extent = self.tile_m * self.cluster_m, self.tile_n * self.cluster_n
         return extent[::-1] if self.swap_ab else extent
 
+    @property
+    def sums_in_order(self) -> bool:
+        """Whether K is summed 16 at a time from first to last, which fixes a result's bits."""
+        return self.split_k == 1 and self.family != "gemv"
+
     def compiled(self) -> "GemmConfig":
         """This config without its launch arguments."""
         return parse_config(str(self).partition("+")[0])

@@ -123,7 +123,7 @@ class Option(NamedTuple):
 
 
 def pack_problem(problem: GemmProblem) -> bytes:
-    m, n, k, batch, _, layout, plain_store = problem
+    m, n, k, batch, _, layout, plain_store, _ = problem
     pitches = k if layout[0] == "n" else m, k if layout[1] == "t" else n
     return _PROBLEM.pack(m, n, k, batch, plain_store, *pitches)
 

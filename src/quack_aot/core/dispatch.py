@@ -12,7 +12,7 @@ from .cost import COEFFICIENTS, SHORTLIST, Model, Option, pack_network, pack_pro
 from .errors import PackError
 from .gpu import Gpu
 from .pack import Kernel, Pack
-from .problem import GemmProblem, kernel_name, parse_kernel_name
+from .problem import GemmProblem, Group, parse_kernel_name
 
 
 class Choice(NamedTuple):
@@ -22,7 +22,7 @@ class Choice(NamedTuple):
 
 
 class Menu(NamedTuple):
-    """Every way to run one dtype and layout."""
+    """Every way to run one group's problems."""
 
     choices: list[Choice]
     model: Model
@@ -41,29 +41,40 @@ class Dispatcher:
         self.baked = functools.cache(self._baked)
 
     def choose(
-        self, problem: GemmProblem, config: GemmConfig | None = None, split_k: int | None = None
+        self,
+        problem: GemmProblem,
+        config: GemmConfig | None = None,
+        split_k: int | None = None,
+        invariant: bool = False,
     ) -> Choice:
-        """The caller's config, else a pin, else the least time under the cost model."""
+        """The caller's config, else a pin, else the least time under the cost model.
+
+        `invariant` leaves only the choices that sum all of K in order.
+        """
         if config is not None and (forced := self._forced(problem, config, split_k)):
             return forced
-        if split_k is None and (pinned := self._pinned(problem)):
+        if split_k is None and not invariant and (pinned := self._pinned(problem)):
             return pinned
-        choices, model = self.menu(problem.dtype, problem.layout, split_k)
+        choices, model = self.menu(problem.group, split_k, invariant)
         return choices[model.time_us(pack_problem(problem), SHORTLIST).argmin()]
 
     def ranking(
-        self, problem: GemmProblem, split_k: int | None = None, shortlist: int = SHORTLIST
+        self,
+        problem: GemmProblem,
+        split_k: int | None = None,
+        invariant: bool = False,
+        shortlist: int = SHORTLIST,
     ) -> list[tuple[Choice, float]]:
         """Choices with their predicted microseconds, fastest first. A shortlist of 0 is all."""
-        choices, model = self.menu(problem.dtype, problem.layout, split_k)
+        choices, model = self.menu(problem.group, split_k, invariant)
         times = model.time_us(pack_problem(problem), shortlist)
         return [
             (choices[i], float(times[i])) for i in times.argsort(kind="stable") if times[i] < np.inf
         ]
 
-    def find(self, dtype: str, layout: str, config: GemmConfig) -> Choice | None:
+    def find(self, group: Group, config: GemmConfig) -> Choice | None:
         """The baked kernel that a caller's config names, with its open fields filled in."""
-        baked = self.baked(dtype, layout)
+        baked = self.baked(group)
         exact = config.compiled()
         for candidate in [exact] if exact in baked else baked:
             if filled := config.on(candidate):
@@ -77,25 +88,27 @@ class Dispatcher:
         time_us = self._model([choice], problem.layout).time_us(pack_problem(problem))[0]
         return float(time_us) if time_us < np.inf else None
 
-    def _baked(self, dtype: str, layout: str) -> dict[GemmConfig, Kernel]:
-        prefix = kernel_name(dtype, layout, "")
+    def _baked(self, group: Group) -> dict[GemmConfig, Kernel]:
+        prefix = group.kernel("")
         kernels = (kernel for name, kernel in self.pack.kernels.items() if name.startswith(prefix))
-        return {parse_kernel_name(kernel.name)[2]: kernel for kernel in kernels}
+        return {parse_kernel_name(kernel.name)[1]: kernel for kernel in kernels}
 
-    def _menu(self, dtype: str, layout: str, split_k: int | None) -> Menu:
+    def _menu(self, group: Group, split_k: int | None, invariant: bool) -> Menu:
         choices = []
-        for config, kernel in self.baked(dtype, layout).items():
+        for config, kernel in self.baked(group).items():
             if self.table is None or kernel.name not in self.table.kernels:
                 continue
-            if split_k is None:
+            if invariant:
+                choices += [Choice(kernel, config, "cost model")] if config.sums_in_order else []
+            elif split_k is None:
                 stem = str(config)
                 configs = [parse_config(stem + x) for x in self.table.splits.get(kernel.name, ())]
                 choices += [Choice(kernel, x, "cost model") for x in (config, *configs)]
             elif split_k == 1 or config.family != "gemv":
                 choices.append(Choice(kernel, replace(config, split_k=split_k), "cost model"))
         if not choices:
-            raise PackError(f"{self.pack.folder} has no table for {dtype} {layout} GEMMs")
-        return Menu(choices, self._model(choices, layout))
+            raise PackError(f"{self.pack.folder} has no table for {group}")
+        return Menu(choices, self._model(choices, group.layout))
 
     def _model(self, choices: list[Choice], layout: str) -> Model:
         assert self.table is not None
@@ -112,7 +125,7 @@ class Dispatcher:
             return None
         for low, high, text in self.table.pins.get(str(GemmProblem(0, *problem[1:])), ()):
             if low <= problem.m <= high:
-                kernel = self.pack.kernels[kernel_name(problem.dtype, problem.layout, text)]
+                kernel = self.pack.kernels[problem.group.kernel(text)]
                 return Choice(kernel, parse_config(text), f"pinned for M of {low} to {high}")
         return None
 
@@ -121,18 +134,15 @@ class Dispatcher:
     ) -> Choice | None:
         if split_k is not None and split_k != config.split_k:
             config = replace(config, split_k=split_k, cluster_k=None)
-        if choice := self.find(problem.dtype, problem.layout, config):
+        if choice := self.find(problem.group, config):
             return choice
         retired = [name for slug in self.pack.gpus for name in self.pack.table(slug).retired]
         for name in retired:
-            if name.startswith(kernel_name(problem.dtype, problem.layout, "")) and config.on(
-                parse_kernel_name(name)[2]
-            ):
+            if name.startswith(problem.group.kernel("")) and config.on(parse_kernel_name(name)[1]):
                 message = f"config {config} is no longer baked; running the table's choice"
                 warnings.warn(message, stacklevel=7)  # the caller of `gemm`
                 return None
         raise ValueError(
-            f"config {config} is not baked for {problem.dtype} {problem.layout}. These are; "
-            f"GemmConfig.parse reads them:\n  "
-            + "\n  ".join(map(str, self.baked(problem.dtype, problem.layout)))
+            f"config {config} is not baked for {problem.group}. These are; "
+            f"GemmConfig.parse reads them:\n  " + "\n  ".join(map(str, self.baked(problem.group)))
         )

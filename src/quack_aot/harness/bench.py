@@ -47,7 +47,7 @@ def bench(problem: GemmProblem, conditions: Conditions) -> Result:
     trial, dynamic = GemmTrial(problem), conditions.dynamic_scheduler
     right = trial.is_right(None, dynamic_scheduler=dynamic)
     del trial.exact
-    m, n, k, batch, _, layout, _ = problem
+    m, n, k, batch, _, layout = problem[:6]
     chosen = explain(m, n, k, batch=batch, dtype=trial.dtype, layout=layout)
     config = str(chosen.config)
     calls = {BASELINE: trial.baseline(), config: trial.ours(None, dynamic_scheduler=dynamic)}

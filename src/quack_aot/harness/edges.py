@@ -86,7 +86,7 @@ def is_right(case: Case, dtype: torch.dtype, layout: str) -> bool:
 
 def first_fault(kernel: str) -> str | None:
     """The first case that a GEMM kernel gets wrong, if any."""
-    dtype, layout, config = parse_kernel_name(kernel)
+    (dtype, layout, _), config = parse_kernel_name(kernel)
     for case in cases(config):
         if not is_right(case, TORCH_DTYPES[dtype], layout):
             return f"wrong on {case.batch} of {case.m} x {case.n} x {case.k}, as {case.config}"

@@ -37,7 +37,7 @@ class GemmTrial:
     """A `timer.Trial`. A problem whose store is general though N is aligned gets an fp32 output."""
 
     def __init__(self, problem: GemmProblem, effort: Effort = BENCHMARK) -> None:
-        m, n, k, batch, dtype, _, plain_store = self.problem = problem
+        m, n, k, batch, dtype, _, plain_store, _ = self.problem = problem
         self.dtype = TORCH_DTYPES[dtype]
         self.out_dtype = self.dtype if plain_store or n % 8 else torch.float32
         self.size_bytes = 2 * batch * (m * k + k * n + m * n)
@@ -45,7 +45,7 @@ class GemmTrial:
         self.calls = effort.calls(self.estimate_us)
 
     def _operands(self, sets: int, fill: Any) -> list[tuple[Tensor, Tensor, Tensor]]:
-        m, n, k, batch, _, layout, _ = self.problem
+        m, n, k, batch, _, layout = self.problem[:6]
         stacks = []
         for rows, cols, order, dtype in (
             (m, k, layout[0], self.dtype),

@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 import torch
 
-from ..ops.gemm import gemm, prepare
+from ..ops.gemm import gemm
+from ..ops.gemm_run import prepare
 
 FIRST_RESULT = """
 import time, torch

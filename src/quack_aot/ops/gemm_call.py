@@ -1,6 +1,6 @@
 """Checking a GEMM's arguments, and putting them in the one form that the planner takes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,8 +13,8 @@ DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 MAX_SIZE = 2**31 - 2**12
 """TMA's coordinates are 32-bit, and a tile may reach past the edge."""
 
-# The launcher's arguments, in the order in which `ops.gemm` passes them.
-A, B, OUT, SCRATCH, C, BIAS, ALPHA, BETA = (slot(i + 1) for i in range(8))
+# The launcher's arguments, in the order in which a call passes them.
+A, B, OUT, SCRATCH, C, BIAS, ALPHA, BETA, POST, B_UP = (slot(i + 1) for i in range(10))
 
 
 class Matrix(NamedTuple):
@@ -41,6 +41,20 @@ class Request(NamedTuple):
     split_k: int | None = None
     split_k_mode: SplitKMode = SplitKMode.SERIAL
     dynamic_scheduler: bool = False
+    invariant: bool = False
+
+
+class Fused(NamedTuple):
+    """What a fused epilogue adds to a `Call`, whose `c` is the pre-activation when backward."""
+
+    epilogue: str
+    activation: str | None
+    limit: float
+    post: Matrix
+    b_up: Matrix = ABSENT
+    """With it, `Call.b` is the gate's weight, and each has half of N."""
+    halves: tuple[str, ...] = ()
+    """Which of `out`, `c` and `bias` hold [gate; up], not interleaved columns."""
 
 
 class Call(NamedTuple):
@@ -58,30 +72,55 @@ class Call(NamedTuple):
     bias: Matrix = ABSENT
     alpha_on_device: bool = False
     beta_on_device: bool = False
+    fused: Fused | None = None
+
+
+def check_types(**arguments: Any) -> None:
+    for name, x in arguments.items():
+        scale = name in ("alpha", "beta")
+        if (x is None and not scale and name not in ("A", "B", "PreAct")) or (
+            scale and type(x) is float
+        ):
+            continue
+        if not isinstance(x, torch.Tensor):
+            wanted = "a float or a tensor" if scale else "a tensor"
+            raise TypeError(f"{name} must be {wanted}, got {type(x).__name__}") from None
+        if x.layout != torch.strided or x.is_nested:
+            raise TypeError(f"{name} is not a dense tensor: its layout is {x.layout}") from None
 
 
 def check_request(request: Request) -> None:
-    config, split_k, mode, _ = request
+    config, split_k, mode, _, invariant = request
     if config is not None and not isinstance(config, GemmConfig):
         raise TypeError(f"config must be a GemmConfig, got {config!r}")
     if split_k is not None and not (type(split_k) is int and 0 < split_k < 2**31):
         raise ValueError(f"split_k must be a positive int or None, got {split_k!r}")
     if mode not in (SplitKMode.SERIAL, SplitKMode.PARALLEL, SplitKMode.SEPARATE):
         raise ValueError(f"split_k_mode must be a SplitKMode, got {mode!r}")
+    if invariant and (split_k or 1) > 1:
+        raise ValueError(f"split_k is {split_k}, but K is not split inside batch_invariant()")
 
 
 def check_tensors(tensors: dict[str, Layout], out_dtype: torch.dtype | None) -> Layout:
     """Raise for a wrong call. Returns the output's layout: the given one, or one to allocate."""
     a, b, out = tensors["A"], tensors["B"], tensors.get("out")
+    shape = result_shape(a.shape, b.shape)
+    check_inputs(tensors, shape)
+    for name, x in (("C", tensors.get("C")), ("out", out)):
+        if x and x.shape != shape:
+            raise ValueError(f"{name} has shape {tuple(x.shape)}, but A @ B has {shape}")
+    return output_layout("out", out, shape, "out_dtype", out_dtype, a)
+
+
+def check_inputs(tensors: dict[str, Layout], shape: tuple[int, ...]) -> None:
+    """Every tensor's type and device, and the bias and scales of a product of this shape."""
+    a = tensors["A"]
     if a.dtype not in DTYPE_NAMES:
         raise TypeError(f"A has dtype {a.dtype}; it must be torch.bfloat16 or torch.float16")
-    if b.dtype != a.dtype:
-        raise TypeError(f"B has dtype {b.dtype}, but A has {a.dtype}")
-    shape = result_shape(a.shape, b.shape)
     for name, x in tensors.items():
+        if x.dtype != a.dtype and name in ("B", "B_up"):
+            raise TypeError(f"{name} has dtype {x.dtype}, but A has {a.dtype}")
         check_storage(name, x, a)
-        if name in ("C", "out") and x.shape != shape:
-            raise ValueError(f"{name} has shape {tuple(x.shape)}, but A @ B has {shape}")
         if name == "bias" and x.shape not in (shape[-1:], (*shape[:-2], shape[-1])):
             batched = f" or {(shape[0], shape[2])}" if len(shape) == 3 else ""
             raise ValueError(f"bias has shape {tuple(x.shape)}; it must be {shape[-1:]}{batched}")
@@ -90,16 +129,27 @@ def check_tensors(tensors: dict[str, Layout], out_dtype: torch.dtype | None) -> 
                 f"{name} is a {x.dtype} tensor of shape {tuple(x.shape)}; "
                 "it must be a float, or a torch.float32 tensor of one element"
             )
+
+
+def output_layout(
+    name: str,
+    out: Layout | None,
+    shape: tuple[int, ...],
+    option: str,
+    out_dtype: torch.dtype | None,
+    a: Layout,
+) -> Layout:
+    """The given output, or one to allocate. `name` and `option` are the arguments' names."""
     if out_dtype not in (None, a.dtype, torch.float32):
-        raise TypeError(f"out_dtype is {out_dtype!r}; it must be {a.dtype} or torch.float32")
+        raise TypeError(f"{option} is {out_dtype!r}; it must be {a.dtype} or torch.float32")
     if out is None:
         row = shape[-1] or 1
         strides = ((shape[-2] or 1) * row, row, 1)[-len(shape) :]
         return Layout(torch.Tensor, shape, strides, out_dtype or a.dtype, a.device, 0, False)
     if out_dtype not in (None, out.dtype):
-        raise TypeError(f"out has dtype {out.dtype}, but out_dtype is {out_dtype}")
+        raise TypeError(f"{name} has dtype {out.dtype}, but {option} is {out_dtype}")
     if overlaps_itself(out):
-        raise ValueError(f"out overlaps itself: shape {shape}, strides {out.strides}")
+        raise ValueError(f"{name} overlaps itself: shape {shape}, strides {out.strides}")
     return out
 
 
@@ -144,6 +194,22 @@ def matrix(address: int, x: Layout | None) -> Matrix:
     )
 
 
+def bias_matrix(x: Layout | None) -> Matrix:
+    bias = matrix(BIAS, x)
+    return bias._replace(batch=bias.row, row=0) if bias.row else bias
+
+
+def stack_rows(batch: int, m: int, tall: list[Matrix]) -> tuple[int, int, list[Matrix]]:
+    """A batch that shares B as one matrix, if its strides allow, so that B is read once.
+
+    `tall` is A, then all else that has M rows.
+    """
+    even = m == 1 or all(x.batch == m * x.row for x in tall)
+    if even and tall[0].batch and m * batch <= MAX_SIZE:
+        return 1, m * batch, [x._replace(batch=0, row=x.batch // m) for x in tall]
+    return batch, m, tall
+
+
 def normalise(tensors: dict[str, Layout], result: Layout, forced: GemmConfig | None = None) -> Call:
     """The call that `check_tensors` passed, in the cheapest equivalent form."""
     a_layout = tensors["A"]
@@ -152,16 +218,10 @@ def normalise(tensors: dict[str, Layout], result: Layout, forced: GemmConfig | N
     out, c, bias = (
         matrix(OUT, result),
         matrix(C, tensors.get("C")),
-        matrix(BIAS, tensors.get("bias")),
+        bias_matrix(tensors.get("bias")),
     )
-    if bias.row:  # an (L, N) bias
-        bias = bias._replace(batch=bias.row, row=0)
-
-    # One B for the whole batch: stack the rows, and read it once.
-    shared = batch > 1 and not (b.batch or bias.batch) and m * batch <= MAX_SIZE
-    if shared and a.batch and (m == 1 or all(x.batch == m * x.row for x in (a, out, c))):
-        a, out, c = (x._replace(batch=0, row=x.batch // m) for x in (a, out, c))
-        batch, m = 1, m * batch
+    if batch > 1 and not (b.batch or bias.batch):
+        batch, m, (a, out, c) = stack_rows(batch, m, [a, out, c])
     # A column-major output is the row-major output of the transposed product. That has another
     # layout, for which a caller's config may not be baked.
     if out.row == result.dtype.itemsize and out.col and not (bias.address or forced):

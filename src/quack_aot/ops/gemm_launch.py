@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 from ..core.config import GemmConfig
 from ..core.dispatch import Choice
 from ..core.gpu import Gpu
-from ..runtime.plan import UNUSED_MAP, Launch, tensor_map
-from .gemm_call import Call, Matrix
+from ..runtime.plan import UNUSED_MAP, Launch, ceil_div, tensor_map
+from .gemm_call import Call
+from .gemm_operands import Operand
 
 EVICT_NORMAL = 0x1000_0000_0000_0000
 EVICT_FIRST = 0x12F0_0000_0000_0000
@@ -18,21 +19,6 @@ PREFETCH_BYTES = 6 * 2**20
 MAX_PREFETCH_STEPS = 16
 LEAD_BYTES = 4 * 2**20
 """The next kernel starts when this much is left to load. Sooner, its prefetch would compete."""
-
-
-class Operand(NamedTuple):
-    """A or B in memory order: `outer` rows of `inner` elements."""
-
-    address: int
-    k_major: bool
-    inner: int
-    outer: int
-    step_bytes: int
-    pitch_bytes: int
-    batch_bytes: int
-    """0 if the whole batch shares it."""
-    addressable: bool
-    """By TMA."""
 
 
 class Split(NamedTuple):
@@ -55,10 +41,6 @@ class Split(NamedTuple):
         return self.cluster_k * self.groups
 
 
-def ceil_div(x: int, y: int) -> int:
-    return -(-x // y)
-
-
 def inverse(divisor: int) -> int:
     """A shift, above a 32-bit factor: `x * factor >> shift` is `x // divisor` for x below 2^31."""
     shift = 31 + (divisor - 1).bit_length()
@@ -74,9 +56,7 @@ def tiled_launch(
     gpu: Gpu,
     choice: Choice,
     call: Call,
-    a: Operand,
-    b: Operand,
-    out: Matrix,
+    operands: list[Operand],
     output: dict[str, Any],
     split: Split,
 ) -> Launch:
@@ -84,7 +64,7 @@ def tiled_launch(
     kernel, config, _ = choice
     assert config.tile_k is not None
     m, n = (call.n, call.m) if config.swap_ab else (call.m, call.n)
-    a, b = (b, a) if config.swap_ab else (a, b)
+    a, b = operands[1::-1] if config.swap_ab else operands[:2]
     a_map, a_rows = operand_map(a, call.batch, kernel.facts["a_box"], config.tile_m)
     b_map, b_rows = operand_map(b, call.batch, kernel.facts["b_box"], config.tile_n)
     rows = ceil_div(m, config.tile_m * config.cluster_m)
@@ -124,16 +104,20 @@ def tiled_launch(
         **output,
         **streaming(config, rows, cols, min(work, resident) * cluster, a_rows, b_rows),
     }
+    if call.fused:
+        up, box = operands[-1], kernel.facts["a_box" if config.swap_ab else "b_box"]
+        values["up"] = operand_map(up, call.batch, box, 0)[0] if operands[2:] else UNUSED_MAP
+        values["up_batched"] = up.batch_bytes > 0
     if config.family == "split":
         return Launch(kernel.name, work * cluster, cluster, values)
 
     d = edge = UNUSED_MAP
-    if output["out_wide"] and not out.fp32:
-        sizes, pitch = (call.n, call.m, call.batch), out.row or 2 * call.n
-        strides = pitch, out.batch or pitch
-        d = tensor_map(out.address, sizes, strides, kernel.facts["d_box"], 128)
+    if output["out_wide"] and not (output["out_fp32"] or call.fused):
+        out, pitch = call.out, call.out.row or 2 * call.n
+        target = out.address, (call.n, call.m, call.batch), (pitch, out.batch or pitch)
+        d = tensor_map(*target, kernel.facts["d_box"], 128)
         if all(box := kernel.facts["d_edge_box"]):
-            edge = tensor_map(out.address, sizes, strides, box, 128 if box[0] == 64 else 0)
+            edge = tensor_map(*target, box, kernel.facts.get("d_edge_swizzle", 0))
     whole = split.tiles - split.cut_tiles
     values.update(d=d, d_edge=edge, ticket=split.ticket, whole_tiles=whole, work=work)
     return Launch(kernel.name, min(work, resident) * cluster, cluster, values)
@@ -182,9 +166,9 @@ def streaming(
 
 
 def gemv_launch(
-    gpu: Gpu, choice: Choice, call: Call, a: Operand, b: Operand, output: dict[str, Any]
+    gpu: Gpu, choice: Choice, call: Call, operands: list[Operand], output: dict[str, Any]
 ) -> Launch:
-    config = choice.config
+    config, (a, b) = choice.config, operands
     rows, cols = ceil_div(call.n, config.tile_m), ceil_div(call.m, config.tile_n)
     blocks = rows * cols * call.batch
     values = {

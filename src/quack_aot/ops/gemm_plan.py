@@ -1,7 +1,7 @@
 """Planning a GEMM: choose its kernel, and list the launches around it.
 
     clear    zero the counters, if a split or the dynamic scheduler has any
-    repack   copy operands that TMA cannot address
+    repack   copy operands that TMA cannot address, or that a fused kernel wants in another layout
     gemm     see `gemm_launch`
     reduce   sum the parts of a SEPARATE split; alone, it is the GEMM of K = 0
 
@@ -14,15 +14,15 @@ from typing import Any, NamedTuple
 from ..core.config import SplitKMode
 from ..core.cost import cluster_parts
 from ..core.dispatch import Choice, Dispatcher
-from ..core.problem import GemmProblem
-from ..runtime.plan import ONE, Launch
-from .gemm_call import ALPHA, BETA, SCRATCH, Call, Matrix, Request
-from .gemm_launch import Operand, Split, ceil_div, count_tiles, gemv_launch, inverse, tiled_launch
+from ..core.problem import EPILOGUES, GemmProblem, Group
+from ..runtime.plan import Launch, ceil_div
+from .gemm_call import SCRATCH, Call, Matrix, Request
+from .gemm_launch import Split, count_tiles, gemv_launch, inverse, tiled_launch
+from .gemm_operands import MAX_BLOCKS, Operand, Scratch, layout_of, orient, readings, repack
+from .gemm_outputs import has_plain_store, output_values, raw_values, with_activation
 
 MAX_SPLIT_SCRATCH_BYTES = 256 * 2**20
 """K is cut into fewer parts than were asked for, rather than take more than this."""
-MAX_TMA_STRIDE = 2**40
-MAX_BLOCKS = 2**31 - 2**12
 
 
 class GemmPlan(NamedTuple):
@@ -33,118 +33,57 @@ class GemmPlan(NamedTuple):
     parts: int = 1
 
 
-class Scratch:
-    """Hands out pieces of the one allocation that a call makes."""
-
-    def __init__(self) -> None:
-        self.size_bytes = 0
-
-    def take(self, size_bytes: int) -> int:
-        address = SCRATCH + self.size_bytes
-        self.size_bytes += ceil_div(size_bytes, 256) * 256
-        return address
-
-
 def plan_gemm(dispatcher: Dispatcher, call: Call, request: Request) -> GemmPlan:
     m, n, k, batch = call[:4]
-    a, b = orient(call.a, m, k), orient(call.b, n, k)
-    if request.config is not None and 1 in (m, n, k):
-        pairs = itertools.product(readings(call.a, a), readings(call.b, b))
-        baked = (x for x in pairs if dispatcher.find(call.dtype, layout_of(*x), request.config))
-        a, b = next(baked, (a, b))
-    output, layout = output_values(call), layout_of(a, b)
-    plain_store = output["out_wide"] and not (call.out.fp32 or call.c.address)
-    problem = GemmProblem(m, n, k, batch, call.dtype, layout, plain_store)
+    operands, output = orient_all(dispatcher, call, request), output_values(call)
+    kind = layout_of(*operands[:2]), has_plain_store(call, output)
+    problem = GemmProblem(m, n, k, batch, call.dtype, *kind, call.fused and call.fused.epilogue)
     if not (m and n and batch):
         return GemmPlan(problem, None, [])
     if not k:
         return GemmPlan(problem, None, [reduce_launch(dispatcher, call, output, 0, 0)])
 
-    choice = dispatcher.choose(problem, request.config, request.split_k)
-    scratch, launches = Scratch(), []
+    choice = dispatcher.choose(problem, request.config, request.split_k, request.invariant)
+    if request.invariant and not choice.config.sums_in_order:
+        raise ValueError(f"config {choice.config} splits K, which batch_invariant() forbids")
+    gpu, kernels, scratch, launches = dispatcher.gpu, dispatcher.pack.kernels, Scratch(), []
     split = plan_split(dispatcher, choice, call, request, scratch)
     if split.cleared_bytes:
         units = split.cleared_bytes // 16
-        blocks = ceil_div(units, dispatcher.pack.kernels["clear"].threads)
+        blocks = ceil_div(units, kernels["clear"].threads)
         launches.append(Launch("clear", blocks, 1, {"start": SCRATCH, "units": units}))
     padded = k % choice.kernel.facts.get("k_multiple", 1) != 0
-    if padded or not (a.addressable and b.addressable):
-        a, b, launch = repack(dispatcher, a, b, batch, padded, scratch)
-        launches.append(launch)
+    operands, copies = repack(kernels["repack"], operands, batch, padded, scratch)
+    launches += copies
 
     if choice.config.family == "gemv":
-        launches.append(gemv_launch(dispatcher.gpu, choice, call, a, b, output))
+        launches.append(gemv_launch(gpu, choice, call, operands, output))
     elif split.part_batches:
         parts = Matrix(split.partials, m * part_pitch_bytes(n), part_pitch_bytes(n), 4, fp32=True)
-        raw = output_values(Call(*call[:7], parts)) | {"alpha": ONE}
-        launches.append(tiled_launch(dispatcher.gpu, choice, call, a, b, parts, raw, split))
+        launches.append(tiled_launch(gpu, choice, call, operands, raw_values(call, parts), split))
         launches.append(reduce_launch(dispatcher, call, output, split.partials, split.groups))
     else:
-        launches.append(tiled_launch(dispatcher.gpu, choice, call, a, b, call.out, output, split))
+        output = with_activation(output, call, choice.kernel)
+        launches.append(tiled_launch(gpu, choice, call, operands, output, split))
     if max(split.tiles * split.parts, *[x.blocks for x in launches]) > MAX_BLOCKS:
         raise ValueError(f"{batch} GEMMs of {m} x {n} x {k} need over {MAX_BLOCKS} blocks")
     return GemmPlan(problem, choice, launches, scratch.size_bytes, split.parts)
 
 
-def orient(x: Matrix, rows: int, k: int) -> Operand:
-    """An operand with its contiguous dimension innermost, K first where both would do."""
-    aligned = x.aligned and x.batch % 16 == 0 and x.batch < MAX_TMA_STRIDE
-    orders = (True, k, rows, x.col, x.row), (False, rows, k, x.row, x.col)
-    for k_major, inner, outer, step, pitch in orders if aligned else ():
-        stride = pitch if outer > 1 else ceil_div(inner, 8) * 16
-        if (step == 2 or inner == 1) and stride % 16 == 0 and 2 * inner <= stride < MAX_TMA_STRIDE:
-            return Operand(x.address, k_major, inner, outer, 2, stride, x.batch, True)
-    # It will be repacked, reading along the smaller stride.
-    k_major, inner, outer, step, pitch = orders[0 < x.row < x.col]
-    return Operand(x.address, k_major, inner, outer, step, pitch, x.batch, False)
-
-
-def layout_of(a: Operand, b: Operand) -> str:
-    return ("n" if a.k_major else "t") + ("t" if b.k_major else "n")
-
-
-def readings(x: Matrix, first: Operand) -> list[Operand]:
-    """A single row or column has both orders, though one of them may need repacking."""
-    if 1 not in (first.inner, first.outer):
-        return [first]
-    step, pitch = (x.row, x.col) if first.k_major else (x.col, x.row)
-    sizes = first.outer, first.inner
-    return [first, Operand(x.address, not first.k_major, *sizes, step, pitch, x.batch, False)]
-
-
-def is_wide(x: Matrix, n: int) -> bool:
-    """Whether its rows are contiguous, and whole, aligned 16-byte units."""
-    size, strides = 4 if x.fp32 else 2, x.row | x.batch
-    whole_units = (size * n | strides) % 16 == 0
-    return x.aligned and x.col == size and whole_units and strides < MAX_TMA_STRIDE
-
-
-def output_values(call: Call) -> dict[str, Any]:
-    """The parameters in `signatures.OUTPUT`."""
-    out, c, bias = call.out, call.c, call.bias
-    return {
-        "m": call.m,
-        "n": call.n,
-        "out": out.address,
-        "out_row": out.row,
-        "out_col": out.col,
-        "out_batch": out.batch,
-        "out_fp32": out.fp32,
-        "out_wide": is_wide(out, call.n) and (not c.address or is_wide(c, call.n)),
-        "c": c.address,
-        "c_row": c.row,
-        "c_col": c.col,
-        "c_batch": c.batch,
-        "c_fp32": c.fp32,
-        "bias": bias.address,
-        "bias_col": bias.col,
-        "bias_batch": bias.batch,
-        "bias_fp32": bias.fp32,
-        "alpha": 0 if call.alpha_on_device else ALPHA,
-        "alpha_at": ALPHA if call.alpha_on_device else 0,
-        "beta": BETA if c.address and not call.beta_on_device else 0,
-        "beta_at": BETA if c.address and call.beta_on_device else 0,
-    }
+def orient_all(dispatcher: Dispatcher, call: Call, request: Request) -> list[Operand]:
+    """A and B, then the up weight if B is a gate's."""
+    m, n, k = call[:3]
+    if call.fused:
+        weights = [x for x in (call.b, call.fused.b_up) if x.address]
+        k_major = EPILOGUES[call.fused.epilogue] == "nt"
+        rows = n // len(weights)
+        return [orient(call.a, m, k, True), *(orient(x, rows, k, k_major) for x in weights)]
+    a, b = orient(call.a, m, k), orient(call.b, n, k)
+    if request.config is not None and 1 in (m, n, k):
+        for pair in itertools.product(readings(call.a, a), readings(call.b, b)):
+            if dispatcher.find(Group(call.dtype, layout_of(*pair)), request.config):
+                return list(pair)
+    return [a, b]
 
 
 def plan_split(
@@ -186,44 +125,6 @@ def plan_split(
     return Split(tiles, cut, cluster_k, groups, ticket, cleared_bytes, *summing)
 
 
-def repack(
-    dispatcher: Dispatcher, a: Operand, b: Operand, batch: int, both: bool, scratch: Scratch
-) -> tuple[Operand, Operand, Launch]:
-    """Copy the operands that need it, or both, to rows that are aligned and padded with zeros."""
-    kernel = dispatcher.pack.kernels["repack"]
-    each, values, results, blocks = kernel.facts["thread_elements"], {}, [], []
-    for name, x in (("a", a), ("b", b)):
-        copied = both or not x.addressable
-        unit = 64 if x.inner > 256 else 8  # long rows start on cache lines
-        pitch = ceil_div(x.inner, unit) * unit
-        rows = x.outer * (batch if x.batch_bytes else 1) if copied else 0
-        if rows > MAX_BLOCKS:
-            raise ValueError(f"an unaligned operand has {rows} rows; the limit is {MAX_BLOCKS}")
-        lanes_log2 = (min(ceil_div(pitch, each), 32) - 1).bit_length()
-        row_blocks = ceil_div(pitch, each << lanes_log2)
-        target = scratch.take(2 * pitch * rows)
-        fields = {
-            "from": x.address,
-            "to": target,
-            "row": x.pitch_bytes,
-            "col": x.step_bytes,
-            "batch": x.batch_bytes,
-            "rows": x.outer,
-            "cols": x.inner,
-            "all_rows": rows,
-            "pitch": pitch,
-            "lanes_log2": lanes_log2,
-            "row_blocks": row_blocks,
-        }
-        values.update({f"{name}_{field}": value for field, value in fields.items()})
-        blocks.append(ceil_div(rows, kernel.threads >> lanes_log2) * row_blocks)
-        batch_bytes = 2 * pitch * x.outer if x.batch_bytes else 0
-        copy = Operand(target, x.k_major, x.inner, x.outer, 2, 2 * pitch, batch_bytes, True)
-        results.append(copy if copied else x)
-    values["a_blocks"] = blocks[0]
-    return results[0], results[1], Launch("repack", sum(blocks), 1, values)
-
-
 def part_pitch_bytes(n: int) -> int:
     return 16 * ceil_div(n, 4)
 
@@ -231,10 +132,12 @@ def part_pitch_bytes(n: int) -> int:
 def reduce_launch(
     dispatcher: Dispatcher, call: Call, output: dict[str, Any], partials: int, parts: int
 ) -> Launch:
-    kernel, row_units = dispatcher.pack.kernels[f"reduce_{call.dtype}"], ceil_div(call.n, 4)
+    name = f"reduce_{call.fused.epilogue}_{call.dtype}" if call.fused else f"reduce_{call.dtype}"
+    kernel, row_units = dispatcher.pack.kernels[name], ceil_div(call.n, 4)
     units = call.batch * call.m * row_units
     if units > MAX_BLOCKS:
         raise ValueError(f"K is 0, and the result has over {4 * MAX_BLOCKS} elements")
     values = {"partials": partials, "parts": parts, "units": units, "row_units": row_units}
-    values.update(output, per_row_units=inverse(row_units), per_m=inverse(call.m))
+    values.update(with_activation(output, call, kernel))
+    values.update(per_row_units=inverse(row_units), per_m=inverse(call.m))
     return Launch(kernel.name, ceil_div(units, kernel.threads), 1, values)

@@ -1,12 +1,40 @@
 """Whether tensors share memory, from their addresses, shapes and strides alone."""
 
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
 from ..runtime.tensors import Layout
 
 MAX_WORK = 100_000
+
+Span = tuple[str, Layout, int]
+"""An argument's name, its layout, and its extent in bytes."""
+
+
+def spans_of(layouts: dict[str, Layout]) -> list[Span]:
+    return [(name, x, span_bytes(x)) for name, x in layouts.items()]
+
+
+def check_aliasing(
+    output: str, spans: list[Span], arguments: dict[str, Any], in_place: str | None = None
+) -> None:
+    """Raise if `output` overlaps another argument. It may be the very elements of `in_place`."""
+    _, out, size = next(span for span in spans if span[0] == output)
+    start = arguments[output].data_ptr()
+    for name, x, extent in spans:
+        first = arguments[name].data_ptr()
+        if name == output or not (start and start < first + extent and first < start + size):
+            continue
+        same = name == in_place and first == start and same_elements(x, out)
+        if not same and overlap(out, start, x, first):
+            raise ValueError(f"{output} overlaps {name} in memory")
+
+
+def same_elements(x: Layout, y: Layout) -> bool:
+    strides = zip(x.shape, x.strides, y.strides, strict=True)
+    return x.dtype == y.dtype and all(size == 1 or p == q for size, p, q in strides)
 
 
 def span_bytes(x: Layout) -> int:

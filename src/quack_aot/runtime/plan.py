@@ -1,19 +1,26 @@
 """A launch as the planner describes it, and as bytes in the layout of `csrc/launcher.c`."""
 
+import ctypes
 import operator
 import struct
 from typing import Any, NamedTuple
 
 from ..core.pack import Kernel
 
-ONE = 0x3F80_0000
-"""1.0 as the value of an `f32` parameter. Otherwise such a value is a `slot`."""
-
 _MAP = struct.Struct("<6Q6I")
 UNUSED_MAP = bytes(_MAP.size)
 _UINT16 = 1
 _SWIZZLE = {0: 0, 32: 1, 64: 2, 128: 3}
 _PROMOTE_128_BYTES = 2
+
+
+def ceil_div(x: int, y: int) -> int:
+    return -(-x // y)
+
+
+def float_bits(value: float) -> int:
+    """A constant as the value of an `f32` parameter. Otherwise such a value is a `slot`."""
+    return ctypes.c_uint32.from_buffer(ctypes.c_float(value)).value
 
 
 def slot(index: int) -> int:

@@ -31,12 +31,12 @@ def allocator(
     """A function that makes such a tensor, uninitialised, from torch's caching allocator."""
 
     def allocate() -> torch.Tensor:
-        if torch._C._cuda_getDevice() == index:
+        if on_gpu and torch._C._cuda_getDevice() == index:
             # Inductor's allocation: it skips the dispatcher, and takes the current device.
             return torch._C._dynamo.guards._empty_strided_cuda(shape, strides, dtype)  # type: ignore[attr-defined]
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
-    index = device.index
+    index, on_gpu = device.index, device.type == "cuda"
     return allocate
 
 

@@ -1,14 +1,19 @@
 """GPU kernels for PyTorch, tuned and compiled ahead of time.
 
-Names load on first use, so that the generator can import `quack_aot.core` without torch.
+Names load on first use, so that the generator can import `quack_aot.core` without torch. Where
+torch is already imported, the operators are registered at once: a saved program needs them.
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .core.config import GemmConfig, SplitKMode
     from .core.errors import DriverError, PackError, QuackError, UnsupportedDeviceError
+    from .nn.linear import Linear, linear_func
+    from .nn.mlp import MLP, mlp_func
+    from .nn.patch import patch
     from .ops.explain import explain
     from .ops.fused import gemm_act, gemm_dact, gemm_dgated, gemm_gated
     from .ops.gemm import gemm, gemm_add, gemm_add_inplace, gemm_tuned
@@ -16,8 +21,10 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "MLP",
     "DriverError",
     "GemmConfig",
+    "Linear",
     "PackError",
     "QuackError",
     "SplitKMode",
@@ -32,8 +39,21 @@ __all__ = [
     "gemm_dgated",
     "gemm_gated",
     "gemm_tuned",
+    "linear_func",
+    "mlp_func",
+    "patch",
 ]
-_HOMES = ("core.config", "core.errors", "ops.gemm", "ops.fused", "ops.invariance", "ops.explain")
+_HOMES = (
+    "core.config",
+    "core.errors",
+    "ops.gemm",
+    "ops.fused",
+    "ops.invariance",
+    "nn.linear",
+    "nn.mlp",
+    "ops.explain",
+    "nn.patch",
+)
 
 
 def __getattr__(name: str) -> Any:
@@ -46,3 +66,7 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+if "torch" in sys.modules:
+    importlib.import_module(".nn.mlp", __name__)

@@ -2,6 +2,7 @@
 
 import torch
 
+from quack_aot.nn import launch
 from quack_aot.ops import fused_run, gemm_run
 from quack_aot.runtime import device, driver, tensors
 
@@ -10,6 +11,8 @@ def forget_devices() -> None:
     """As in a process that has made no call yet."""
     gemm_run.prepare.cache_clear()
     fused_run.prepare.cache_clear()
+    launch.prepare_linear.cache_clear()
+    launch.prepare_act.cache_clear()
     device._devices.clear()
     driver.open_driver.cache_clear()
 
@@ -20,7 +23,7 @@ class StandIn:
         """The GPU on which every CPU tensor appears to be."""
         self.streams = {0: 0, 1: 0}
         """Each GPU's current stream."""
-        for module in (gemm_run, fused_run):
+        for module in (gemm_run, fused_run, launch):
             monkeypatch.setattr(module, "describe", self._describe)
         monkeypatch.setattr(tensors, "allocator", self._allocator)
         monkeypatch.setattr(tensors, "stream_getter", lambda x: lambda: self.streams[x.index])

@@ -1,18 +1,18 @@
 """A linear layer."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from ..ops.gemm import gemm
-
-
-def cast(x: Any) -> Any:
-    if x is None or not torch.is_autocast_enabled(x.device.type):
-        return x
-    return x.to(torch.get_autocast_dtype(x.device.type))
+from ..ops.library import composite
+from ..ops.routing import autocast_dtype, autocasting, cast, direct, needs_gradient, no_autocast
+from . import launch
+from .checks import check_input, check_types, check_weights
+from .launch import rows_of
+from .weight_grad import weight_gradient
 
 
 def linear_func(
@@ -22,12 +22,93 @@ def linear_func(
     fuse_grad_accum: bool = False,
     tuned: bool = True,
 ) -> Tensor:
-    """x @ weight.T + bias, as `F.linear`."""
-    rows = cast(x).reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    return gemm(rows, cast(weight).T, bias=cast(bias)).view(*x.shape[:-1], weight.shape[0])
+    """x @ weight.T + bias, as `F.linear`.
+
+    Args:
+        x: (..., in_features), bf16 or fp16, or fp32 under autocast.
+        weight: (out_features, in_features), in x's dtype.
+        bias: (out_features,), in x's dtype or fp32.
+        fuse_grad_accum: Add the weight's gradient into an existing `weight.grad` in its GEMM,
+            wherever that gives what autograd would.
+    """
+    if direct(x, weight, bias) and not autocasting():
+        return launch.linear(x, weight, bias)
+    if is_compiling():
+        return OPERATOR(x, weight, bias)
+    return linear(x, weight, bias, fuse_grad_accum)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, fuse: bool = False) -> Tensor:
+    try:
+        dtype = autocast_dtype(x) if autocasting() else None
+        x, recorded = cast(x, dtype) if dtype else x, needs_gradient(x, weight, bias)
+        if recorded:
+            return shaped_like(x, LinearFunction.apply(x, weight, bias, dtype, fuse))
+        return shaped_like(x, product(x, weight, bias, dtype))
+    except AttributeError:
+        check_types({"x": x, "weight": weight}, bias=bias)
+        raise
+
+
+OPERATOR = composite("linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor", linear)
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None, autocast: torch.dtype | None) -> Tensor:
+    """The result, or its rows: a view made inside a `Function` could not be changed in place."""
+    if autocast:
+        weight, bias = cast(weight, autocast), cast(bias, autocast, addend=True)
+    if direct(x, weight, bias):
+        return launch.linear(x, weight, bias)
+    check_types({"x": x, "weight": weight}, bias=bias)
+    check_input(x)
+    check_weights(x, x.shape[-1], weight, bias)
+    return gemm(rows_of(x), weight.T, bias=bias)
+
+
+def shaped_like(x: Tensor, out: Tensor) -> Tensor:
+    return out if out.dim() == x.dim() else out.view(*x.shape[:-1], out.shape[-1])
+
+
+class LinearFunction(torch.autograd.Function):
+    """Under autocast it takes the fp32 weight, so that the gradient is never rounded to 16 bits."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        autocast: torch.dtype | None,
+        fuse: bool,
+    ) -> Tensor:
+        out, needs = product(x, weight, bias, autocast), ctx.needs_input_grad
+        ctx.save_for_backward(x if needs[1] else None, weight if needs[0] else None)
+        ctx.inputs = x.shape, weight.dtype, None if bias is None else bias.dtype, fuse
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
+        shape, weight_dtype, bias_dtype, fuse = ctx.inputs
+        grad, d_x, d_weight = rows_of(grad), None, None
+        with no_autocast():
+            if needs[0]:
+                d_x = gemm(grad, cast(weight, grad.dtype))
+                d_x = d_x if len(shape) == 2 else d_x.view(shape)
+            if needs[1]:
+                node = ctx.next_functions[1][0] if fuse else None
+                d_weight = weight_gradient(grad, rows_of(x), weight_dtype, node)
+            d_bias = bias_gradient(grad, bias_dtype) if needs[2] else None
+        return d_x, d_weight, d_bias, None, None
+
+
+def bias_gradient(grad: Tensor, dtype: torch.dtype) -> Tensor:
+    return grad.sum(0, dtype=dtype if dtype == torch.float32 else None)
 
 
 class Linear(nn.Linear):
+    """An `nn.Linear` that runs `linear_func`. As in QuACK, it has no bias by default."""
+
     def __init__(
         self,
         in_features: int,

@@ -5,11 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ..core.config import GemmConfig, SplitKMode
-from . import fused_run
+from . import fused_run, library
+from .encoding import encode_request, encode_scale
+from .fused_call import Fusion, check_fusion
 from .gemm import refuse
+from .gemm_call import check_types
 from .gemm_run import Scale
+from .routing import autocasting, direct
 
 
 def gemm_act(
@@ -51,7 +56,7 @@ def gemm_act(
     concat = tuple(concat_layout or ())
     options = False, activation, limit, concat, store_preact, out_dtype, postact_dtype
     request = config, split_k, split_k_mode, dynamic_scheduler
-    return fused_run.run(A, B, B_up, C, bias, alpha, preact_out, postact_out, options, request)
+    return route(A, B, B_up, C, bias, alpha, preact_out, postact_out, options, request)
 
 
 def gemm_dact(
@@ -81,10 +86,41 @@ def gemm_dact(
         refuse(others)
     options = True, activation, limit, tuple(concat_layout or ()), True, out_dtype, postact_dtype
     request = config, split_k, split_k_mode, dynamic_scheduler
-    dx, post = fused_run.run(A, B, None, PreAct, None, 1.0, dx_out, postact_out, options, request)
+    dx, post = route(A, B, None, PreAct, None, 1.0, dx_out, postact_out, options, request)
     assert dx is not None
     return dx, post
 
 
 gemm_gated = gemm_act
 gemm_dgated = gemm_dact
+
+
+def route(
+    A: Tensor,
+    B: Tensor,
+    B_up: Tensor | None,
+    C: Tensor | None,
+    bias: Tensor | None,
+    alpha: Scale,
+    out: Tensor | None,
+    post: Tensor | None,
+    options: tuple[Any, ...],
+    request: tuple[Any, ...],
+) -> tuple[Tensor | None, Tensor]:
+    """`fused_run.run`, through the dispatcher if the call needs it."""
+    if direct(A, B, B_up, C, bias, alpha, out, post) and not autocasting():
+        return fused_run.run(A, B, B_up, C, bias, alpha, out, post, options, request)
+    backward, activation, limit, concat, store, out_dtype, post_dtype = options
+    alpha_tensor, alpha = encode_scale("alpha", alpha)
+    if not is_dynamo_compiling():
+        names = fused_run.argument_names(fusion := Fusion(*options))
+        check_types(**dict(zip(names, (A, B, B_up, C, bias, alpha, out, post), strict=True)))
+        check_fusion(fusion)
+    inputs = (A, B, C) if backward else (A, B, B_up, C, bias, alpha_tensor, alpha, bool(store))
+    rest = activation, limit, ",".join(concat), out_dtype, post_dtype, encode_request(request)
+    if out is None and post is None:
+        first, second = (library.gemm_dact if backward else library.gemm_act)(*inputs, *rest)
+    else:
+        op = library.gemm_dact_out if backward else library.gemm_act_out
+        first, second = op(out, post, *inputs, *rest)
+    return first if out is None and store else out, second if post is None else post

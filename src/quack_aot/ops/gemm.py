@@ -1,14 +1,19 @@
 """The GEMM ops."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ..core.config import GemmConfig, SplitKMode
-from . import gemm_run
-from .gemm_grad import GemmFunction
+from . import gemm_run, library
+from .encoding import encode_request, encode_scale
+from .gemm_call import check_types
 from .gemm_run import Scale
+from .halves import run_concatenated
+from .routing import autocasting, direct
 
 
 def gemm(
@@ -20,6 +25,7 @@ def gemm(
     out_dtype: torch.dtype | None = None,
     *,
     dynamic_scheduler: bool = False,
+    concat_layout: Sequence[str] | None = None,
     split_k: int | None = None,
     split_k_mode: SplitKMode = SplitKMode.SERIAL,
     config: GemmConfig | None = None,
@@ -36,6 +42,8 @@ def gemm(
         out_dtype: A's dtype, which is the default, or fp32.
         dynamic_scheduler: Let a persistent kernel's blocks draw tiles from a counter, which is
             faster while another stream holds some of the SMs.
+        concat_layout: Which of "B", "bias", "C" and "out" hold [gate; up] along their
+            non-contiguous dimension, where the product has them interleaved. Each costs a copy.
         split_k: Cut K into this many parts. None lets the table choose.
         split_k_mode: How parts are summed when they do not fit one cluster.
         config: Force a baked kernel.
@@ -43,7 +51,11 @@ def gemm(
     if others:
         refuse(others)
     request = config, split_k, split_k_mode, dynamic_scheduler
-    return run(A, B, out, None, bias, alpha, 0.0, out_dtype, request)
+    if concat_layout:
+        return run_concatenated(
+            route, concat_layout, A, B, out, None, bias, alpha, 0.0, out_dtype, request
+        )
+    return route(A, B, out, None, bias, alpha, 0.0, out_dtype, request)
 
 
 gemm_tuned = gemm
@@ -60,6 +72,7 @@ def gemm_add(
     out_dtype: torch.dtype | None = None,
     *,
     dynamic_scheduler: bool = False,
+    concat_layout: Sequence[str] | None = None,
     split_k: int | None = None,
     split_k_mode: SplitKMode = SplitKMode.SERIAL,
     config: GemmConfig | None = None,
@@ -73,7 +86,11 @@ def gemm_add(
     if others:
         refuse(others)
     request = config, split_k, split_k_mode, dynamic_scheduler
-    return run(A, B, out, C, bias, alpha, beta, out_dtype, request)
+    if concat_layout:
+        return run_concatenated(
+            route, concat_layout, A, B, out, C, bias, alpha, beta, out_dtype, request
+        )
+    return route(A, B, out, C, bias, alpha, beta, out_dtype, request)
 
 
 def gemm_add_inplace(
@@ -94,23 +111,12 @@ def gemm_add_inplace(
 def refuse(others: dict[str, Any]) -> None:
     """Accept QuACK's arguments that change nothing here, and refuse any other by name."""
     for name, value in others.items():
-        unused = value is None and name in (
-            "cu_seqlens_m",
-            "cu_seqlens_k",
-            "A_idx",
-            "concat_layout",
-        )
+        unused = value is None and name in ("cu_seqlens_m", "cu_seqlens_k", "A_idx")
         if name != "tuned" and not unused:
             raise TypeError(f"quack_aot's GEMMs do not support the argument {name!r}")
 
 
-def run(*arguments: Any) -> Tensor:
-    if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in arguments):
-        return differentiable(*arguments)
-    return gemm_run.run(*arguments)
-
-
-def differentiable(
+def route(
     A: Tensor,
     B: Tensor,
     out: Tensor | None,
@@ -121,13 +127,18 @@ def differentiable(
     out_dtype: torch.dtype | None,
     request: tuple[Any, ...],
 ) -> Tensor:
-    if out is not None:
-        raise ValueError("out= records no gradient, and a tensor requires one: use torch.no_grad()")
-    for name, x in (("alpha", alpha), ("beta", beta)):
-        if isinstance(x, Tensor) and x.requires_grad:
-            raise ValueError(f"{name} requires a gradient, which is not computed: detach it")
-
-    def forward(A: Tensor, B: Tensor, C: Tensor | None, bias: Tensor | None) -> Tensor:
-        return run(A, B, None, C, bias, alpha, beta, out_dtype, request)
-
-    return GemmFunction.apply(forward, gemm, (alpha, beta), A, B, C, bias)
+    """`gemm_run.run`, through the dispatcher if the call needs it."""
+    if direct(A, B, out, C, bias, alpha, beta) and not autocasting():
+        return gemm_run.run(A, B, out, C, bias, alpha, beta, out_dtype, request)
+    if not is_dynamo_compiling():
+        check_types(A=A, B=B, out=out, C=C, bias=bias)
+    alpha_tensor, alpha = encode_scale("alpha", alpha)
+    beta_tensor, beta = encode_scale("beta", beta)
+    terms = bias, alpha_tensor, beta_tensor, alpha, beta, out_dtype, encode_request(request)
+    if out is None:
+        return library.gemm(A, B, C, *terms)
+    if C is out:
+        library.gemm_add_inplace(out, A, B, *terms)
+    else:
+        library.gemm_out(out, A, B, C, *terms)
+    return out

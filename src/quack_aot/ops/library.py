@@ -1,0 +1,157 @@
+"""The `quack_aot::` operators.
+
+They are registered on a `Library`, as `custom_op` imports dynamo, and `register_fake` reads the
+source of its callers. Every schema has its tensors first.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from . import fake, flops, fused_run, gemm_run
+from .encoding import decode_names, decode_request
+from .fused_grad import DactFunction, record_act
+from .gemm_grad import GemmFunction
+from .routing import autocast_dtype, cast, direct, needs_gradient, no_autocast
+
+LIBRARY = torch.library.Library("quack_aot", "DEF")
+OPERANDS, ADDENDS = ("A", "B", "B_up"), ("C", "bias", "PreAct")
+Function = Callable[..., Any]
+
+
+def declare(schema: str) -> Any:
+    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    return getattr(torch.ops.quack_aot, name).default
+
+
+def composite(schema: str, function: Function) -> Any:
+    """An operator that dynamo does not look into, and that later stages take apart."""
+    op = declare(schema)
+    LIBRARY.impl(op, function, "CompositeImplicitAutograd")
+    return op
+
+
+def primitive(
+    schema: str, call: Function, runs: tuple[Function, Function], record: Function | None = None
+) -> Any:
+    """An operator that is `call(run, *arguments)`, where `runs` are the real and the fake `run`.
+
+    `record(forward, *arguments)` adds it to autograd's graph. One that writes to an argument has
+    none and, as in torch, is not autocast.
+    """
+    op = declare(schema)
+    names = [x.name for x in op._schema.arguments if "Tensor" in str(x.type)]
+    real, count = functools.partial(call, runs[0]), len(names)
+
+    def below_autograd(*arguments: Any) -> Any:
+        if direct(*arguments[:count]):
+            return real(*arguments)
+        with torch._C._AutoDispatchBelowAutograd():
+            return op(*arguments)
+
+    def autograd(*arguments: Any) -> Any:
+        tensors = arguments[:count]
+        if forward_ad._current_level >= 0:
+            refuse_tangents(tensors)
+        if not needs_gradient(*tensors):
+            return below_autograd(*arguments)
+        if record is None:
+            raise ValueError(
+                "out= records no gradient, and a tensor requires one: use torch.no_grad()"
+            )
+        for name, x in zip(names, tensors, strict=True):
+            if name.endswith("_tensor") and needs_gradient(x):
+                scale = name.removesuffix("_tensor")
+                raise ValueError(f"{scale} requires a gradient, which is not computed: detach it")
+        return record(below_autograd, *arguments)
+
+    def autocast(*arguments: Any) -> Any:
+        tensors = list(arguments[:count])
+        if dtype := autocast_dtype(tensors[0]):
+            for i, name in enumerate(names):
+                if name in OPERANDS + ADDENDS:
+                    tensors[i] = cast(tensors[i], dtype, name in ADDENDS)
+        with no_autocast():
+            return op(*tensors, *arguments[count:])
+
+    LIBRARY.impl(op, real, "CompositeExplicitAutograd")
+    LIBRARY.impl(op, functools.partial(call, runs[1]), "Meta")
+    LIBRARY.impl(op, autograd, "Autograd")
+    for key in ("AutocastCPU", "AutocastCUDA") if record else ():
+        LIBRARY.impl(op, autocast, key)
+    flops.count(op.overloadpacket, names)
+    return op
+
+
+def refuse_tangents(tensors: tuple[Tensor | None, ...]) -> None:
+    if any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+        raise NotImplementedError("quack_aot's GEMMs have no forward-mode derivative")
+
+
+def call_gemm(run: Function, *arguments: Any, out: Tensor | None = None) -> Tensor:
+    A, B, C, bias, alpha_tensor, beta_tensor, alpha, beta, out_dtype, request = arguments
+    alpha = alpha if alpha_tensor is None else alpha_tensor
+    beta = beta if beta_tensor is None else beta_tensor
+    return run(A, B, out, C, bias, alpha, beta, out_dtype, decode_request(*request))
+
+
+def call_gemm_out(run: Function, out: Tensor, *arguments: Any) -> None:
+    call_gemm(run, *arguments, out=out)
+
+
+def call_gemm_inplace(run: Function, out: Tensor, A: Tensor, B: Tensor, *others: Any) -> None:
+    call_gemm(run, A, B, out, *others, out=out)
+
+
+def call_fused(backward: bool, run: Function, *arguments: Any) -> tuple[Tensor, Tensor]:
+    """A result that is not wanted, or that went to the caller's tensor, is returned empty."""
+    out, post, A, B, *middle, activation, limit, concat, out_dtype, post_dtype, request = arguments
+    if backward:
+        middle = [None, *middle, None, None, 1.0, True]
+    B_up, C, bias, alpha_tensor, alpha, store = middle
+    alpha = alpha if alpha_tensor is None else alpha_tensor
+    options = backward, activation, limit, decode_names(concat), store, out_dtype, post_dtype
+    first, second = run(A, B, B_up, C, bias, alpha, out, post, options, decode_request(*request))
+    return A.new_empty(0) if first is out else first, A.new_empty(0) if second is post else second
+
+
+def fused_pair(name: str, inputs: str, first: str, record: Function) -> tuple[Any, Any]:
+    """The operator that allocates both results, and the one that takes either from its caller."""
+    call_out = functools.partial(call_fused, name == "gemm_dact")
+    runs = fused_run.run, fake.fused
+    rest = (
+        f"Tensor A, Tensor B, {inputs}, str? activation, float? limit, str concat_layout, "
+        "ScalarType? out_dtype, ScalarType? postact_dtype, int[] request) -> (Tensor, Tensor)"
+    )
+    outputs = f"Tensor(a!)? {first}, Tensor(b!)? postact_out"
+    return (
+        primitive(f"{name}({rest}", lambda run, *x: call_out(run, None, None, *x), runs, record),
+        primitive(f"{name}_out({outputs}, {rest}", call_out, runs),
+    )
+
+
+RUNS = gemm_run.run, fake.gemm
+TERMS = (
+    "Tensor? bias, Tensor? alpha_tensor, Tensor? beta_tensor, float alpha, float beta, "
+    "ScalarType? out_dtype, int[] request"
+)
+gemm = primitive(
+    f"gemm(Tensor A, Tensor B, Tensor? C, {TERMS}) -> Tensor", call_gemm, RUNS, GemmFunction.apply
+)
+gemm_out = primitive(
+    f"gemm_out(Tensor(a!) out, Tensor A, Tensor B, Tensor? C, {TERMS}) -> ()", call_gemm_out, RUNS
+)
+gemm_add_inplace = primitive(
+    f"gemm_add_inplace(Tensor(a!) out, Tensor A, Tensor B, {TERMS}) -> ()", call_gemm_inplace, RUNS
+)
+gemm_act, gemm_act_out = fused_pair(
+    "gemm_act",
+    "Tensor? B_up, Tensor? C, Tensor? bias, Tensor? alpha_tensor, float alpha, bool store_preact",
+    "preact_out",
+    record_act,
+)
+gemm_dact, gemm_dact_out = fused_pair("gemm_dact", "Tensor PreAct", "dx_out", DactFunction.apply)

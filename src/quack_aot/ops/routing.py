@@ -1,0 +1,70 @@
+"""Whether a call needs the dispatcher, which costs as much as the rest of the call."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch._C import (
+    DispatchKey,
+    DispatchKeySet,
+    _are_functorch_transforms_active,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
+AUTOCAST_KEYS = DispatchKeySet(DispatchKey.AutocastCPU) | DispatchKeySet(DispatchKey.AutocastCUDA)
+
+autocasting = torch._C._is_any_autocast_enabled
+
+
+def direct(*arguments: Any) -> bool:
+    """True if no gradient is needed, and no tracer, mode or tensor subclass must see the call."""
+    if (
+        is_dynamo_compiling()
+        or _len_torch_dispatch_stack()
+        or _is_torch_function_mode_enabled()
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+        or forward_ad._current_level >= 0
+    ):
+        return False
+    recording = is_grad_enabled()
+    for x in arguments:
+        if x is None:
+            continue
+        if type(x) in PLAIN_TYPES:
+            if recording and x.requires_grad:
+                return False
+        elif type(x) is not float and isinstance(x, Tensor):
+            return False
+    return True
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    if is_grad_enabled():
+        for x in tensors:
+            if x is not None and x.requires_grad:
+                return True
+    return False
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """The dtype to which autocast takes an operand on x's device, or None if it is off."""
+    kind = "cuda" if x.is_cuda else "cpu" if x.is_cpu else None
+    return torch.get_autocast_dtype(kind) if kind and torch.is_autocast_enabled(kind) else None
+
+
+def cast(x: Any, dtype: torch.dtype, addend: bool = False) -> Any:
+    """x as autocast passes it. An addend, such as a bias, may stay in fp32."""
+    if x is None or x.dtype == dtype or (addend and x.dtype == torch.float32):
+        return x
+    return x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x
+
+
+def no_autocast() -> Any:
+    """A context manager, and far cheaper than `torch.autocast(enabled=False)`."""
+    return torch._C._ExcludeDispatchKeyGuard(AUTOCAST_KEYS)

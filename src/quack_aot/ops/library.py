@@ -24,8 +24,8 @@ Function = Callable[..., Any]
 
 
 def declare(schema: str) -> Any:
-    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    return getattr(torch.ops.quack_aot, name).default
+    LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    return getattr(torch.ops.quack_aot, schema.partition("(")[0]).default
 
 
 def composite(schema: str, function: Function) -> Any:

@@ -1,0 +1,210 @@
+"""The operators in eager mode: opcheck, modes, autocast, and the calls that go around them."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from support import layers
+from support.layers import Seen, activate, assert_near, leaf
+from support.operands import Operands, assert_exact, exact
+from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
+from torch.utils.flop_counter import FlopCounterMode
+
+import quack_aot
+from quack_aot import GemmConfig, SplitKMode, gemm, gemm_act, gemm_add, gemm_add_inplace, gemm_dact
+from quack_aot.ops.encoding import decode_request, encode_request
+
+real = layers.real
+OPS = torch.ops.quack_aot
+M, N, K = 24, 32, 16
+
+
+def samples(make):
+    """Each operator's arguments."""
+    (a, b), c, bias = make.pair(M, N, K), make.ints(M, N), make.ints(N)
+    a, b, c, bias, half = (x.clone() for x in (a, b, c, bias, make.ints(M, N // 2)))
+    rows, pre = b.contiguous(), torch.cat((c, c), 1)
+    terms = None, None, 0.5, 2.0, None, []
+    act = None, 1.0, True, "swiglu", None, "B", None, None, []
+    dact = "swiglu_oai", 7.0, "out", None, None, []
+    mlp = None, leaf(bias), None, None, "swiglu", None, True, False
+    return {
+        "gemm": (leaf(a), leaf(b), leaf(c), leaf(bias), make.scalar(2), *terms[1:]),
+        "gemm_out": (c.clone(), a, b, c, bias, *terms),
+        "gemm_add_inplace": (c.float(), a, b, None, *terms),
+        "gemm_act": (leaf(a), leaf(b), None, leaf(c), leaf(bias), *act),
+        "gemm_act_out": (None, half, a, b, None, c, bias, *act),
+        "gemm_dact": (leaf(a), leaf(rows), leaf(pre), *dact),
+        "gemm_dact_out": (pre.clone(), c, a, rows, pre, *dact),
+        "linear": (leaf(a.view(2, -1, K)), leaf(b.T), leaf(bias)),
+        "mlp": (leaf(a), leaf(b.T), leaf(half), *mlp),
+    }
+
+
+def registered():
+    names = torch._C._dispatch_get_all_op_names()
+    return sorted(name.split("::")[1] for name in names if name.startswith("quack_aot::"))
+
+
+@pytest.mark.parametrize("name", registered())
+def test_opcheck(real, name):
+    torch.library.opcheck(getattr(OPS, name).default, samples(real)[name])
+
+
+def test_a_plain_call_goes_around_the_dispatcher_and_a_mode_sees_every_call(real):
+    (a, b), c = real.pair(M, N, K), real.ints(M, N)
+    calls = {
+        "gemm": lambda: gemm_add(a, b, c),
+        "gemm_out": lambda: gemm(a, b, real.out(M, N)),
+        "gemm_add_inplace": lambda: gemm_add_inplace(a, b, c.clone()),
+        "gemm_act": lambda: gemm_act(a, b, activation="relu", store_preact=False)[1],
+        "gemm_act_out": lambda: gemm_act(a, b, activation="relu", preact_out=real.out(M, N))[0],
+        "gemm_dact": lambda: gemm_dact(a, b.contiguous(), c, "relu")[0],
+        "gemm_dact_out": lambda: gemm_dact(a, b.contiguous(), c, "relu", real.out(M, N))[1],
+    }
+    for name, call in calls.items():
+        with Seen() as seen:
+            found = call()
+        assert seen.names == [name]
+        with torch.autograd.profiler.profile() as profile:
+            assert_exact(found, call())
+        assert not [x for x in profile.function_events if x.name.startswith("quack_aot::")]
+
+
+def test_a_function_mode_and_a_subclass_see_the_operator(make):
+    class Listing(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **kwargs or {})
+
+    class Tagged(torch.Tensor):
+        pass
+
+    (a, b), seen = make.pair(M, N, K), []
+    with Listing():
+        gemm(a, b)
+    assert OPS.gemm.default in seen
+    found = gemm(a, b.as_subclass(Tagged))
+    assert type(found) is Tagged
+    assert_exact(found.as_subclass(torch.Tensor), exact(a, b))
+
+
+@pytest.mark.parametrize(
+    "request_",
+    [
+        (None, None, SplitKMode.SERIAL, False),
+        (None, 3, SplitKMode.SEPARATE, True),
+        (GemmConfig(), None, SplitKMode.SERIAL, False),
+        (
+            GemmConfig.parse("split_64x16x64_c2x1_s4_swap+k4+ck2+sep+rn8"),
+            2,
+            SplitKMode.SERIAL,
+            True,
+        ),
+    ],
+)
+def test_options_survive_the_schema(request_):
+    assert decode_request(*encode_request(request_)) == request_
+
+
+def test_options_reach_the_planner_through_the_dispatcher(stand_in):
+    a, b = Operands("cpu").pair(M, N, K)
+    with pytest.raises(ValueError, match="8x8_c1x1 is not baked"):
+        gemm(leaf(a), b, config=GemmConfig(tile_m=8, tile_n=8))
+
+
+WRONG = {
+    "K": (lambda a, b: gemm(a, b[1:]), r"\(24, 16\).*\(15, 32\)"),
+    "dtype": (lambda a, b: gemm(a, b.half()), "B .*float16"),
+    "None": (lambda a, b: gemm(a, None), "B .*NoneType"),
+    "bias": (lambda a, b: gemm(a, b, bias=1.0), "bias .*float"),
+    "alpha": (lambda a, b: gemm(a, b, alpha="2"), "alpha .*str"),
+    "split_k": (lambda a, b: gemm(a, b, split_k=0), "split_k .*0"),
+    "activation": (lambda a, b: gemm_act(a, b, activation="elu"), "activation is 'elu'"),
+    "odd": (lambda a, b: gemm_act(a, b[:, 1:], activation="glu"), "B has 31 columns"),
+    "no PreAct": (lambda a, b: gemm_dact(a, b, None), "PreAct .*NoneType"),
+    "PreAct": (lambda a, b: gemm_dact(a, b, a), r"PreAct .*\(24, 16\)"),
+}
+
+
+@pytest.mark.parametrize("route", ["direct", "gradient", "fake"])
+@pytest.mark.parametrize(("call", "message"), WRONG.values(), ids=WRONG)
+def test_a_wrong_call_is_named_on_every_route(call, message, route):
+    a, b = Operands("cpu").pair(M, N, K)
+    if route == "fake":
+        a, b = map(torch._subclasses.FakeTensorMode().from_tensor, (a, b))
+    with pytest.raises((TypeError, ValueError), match=message):
+        call(a.requires_grad_(route == "gradient"), b)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_autocast_casts_operands_and_keeps_fp32_gradients(real, dtype):
+    a, b = map(leaf, real.pair(M, N, K, dtype=torch.float32))
+    bias, grad = leaf(real.ints(N, dtype=torch.float32)), real.ints(M, N, dtype=dtype)
+    with torch.autocast(real.device, dtype):
+        found = gemm(a, b, bias=bias)
+        with torch.no_grad():
+            pre, post = gemm_act(a, b, bias=bias.bfloat16(), activation="swiglu")
+            dx, _ = gemm_dact(a, b.contiguous(), found, "relu")
+    assert found.dtype == pre.dtype == post.dtype == dx.dtype == dtype
+    assert_exact(found, exact(a, b, bias=bias))
+    assert_near(post, activate("swiglu", found.double()))
+    assert_exact(dx, exact(a, b) * (found > 0))
+    found.backward(grad)
+    assert a.grad.dtype == b.grad.dtype == bias.grad.dtype == torch.float32
+    assert_exact(b.grad, exact(a.T, grad))
+
+
+def test_inference_mode(real):
+    a, b = real.pair(M, N, K)
+    with torch.inference_mode():
+        out = gemm(a, torch.nn.Parameter(b))
+        with Seen() as seen:
+            gemm_add_inplace(a, b, out)
+            dx, _ = gemm_dact(a, b.contiguous(), out, "relu")
+    assert seen.names == ["gemm_add_inplace", "gemm_dact"]
+    assert_exact(out, 2 * exact(a, b))
+    assert_exact(dx, exact(a, b).relu())
+
+
+def test_a_tangent_is_never_dropped_silently():
+    a, b = Operands("cpu").pair(M, N, K)
+    with forward_ad.dual_level():
+        assert_exact(gemm(a, b), exact(a, b))
+        for call in (gemm, lambda a, b: quack_aot.linear_func(a, b.T)):
+            with pytest.raises(NotImplementedError, match="forward-mode"):
+                call(forward_ad.make_dual(a.clone(), a.clone()), b)
+
+
+def test_flops_are_counted(real):
+    a, b = real.ints(3, M, K), real.pair(M, N, K)[1]
+    with FlopCounterMode(display=False) as counter:
+        gemm(leaf(a), b).sum().backward()
+        gemm_act(a, b, B_up=b, activation="swiglu")
+    assert counter.get_total_flops() == 4 * 2 * 3 * M * N * K
+
+
+NEW_PROCESS = """
+import sys, torch
+before = set(sys.modules)
+import quack_aot
+assert torch.ops.quack_aot.gemm and torch.ops.quack_aot.mlp
+x = torch.ones(8, 8, dtype=torch.bfloat16)
+quack_aot.gemm(x, x), quack_aot.mlp_func(x, x, x, "relu")
+quack_aot.gemm(quack_aot.Linear(8, 8, dtype=x.dtype)(x), x).sum().backward()
+slow = ("torch._dynamo", "torch._inductor", "torch.distributed.tensor", "sympy", "triton")
+assert not [name for name in set(sys.modules) - before if name.startswith(slow)]
+from torch.utils.flop_counter import flop_registry
+assert torch.ops.quack_aot.gemm_act in flop_registry
+"""
+
+
+def test_importing_registers_the_operators_and_imports_nothing_slow():
+    subprocess.run([sys.executable, "-c", NEW_PROCESS], check=True)
+
+
+def test_the_core_imports_without_torch():
+    script = "import sys, quack_aot.core.config; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -38,16 +38,16 @@ def host(kernel: Constexpr, recipe: Constexpr, args: Any, address: Int64, size: 
 
 
 def trace(recipe: Recipe) -> tuple[str, bytes]:
-    """The kernel's entry name and its cubin."""
+    """The kernel's PTX and its cubin."""
     kernel = importlib.import_module(f"{__package__}.{recipe.module}").kernel
     kernel.set_name_prefix(
-        f"quack_aot_{recipe.name}", remove_cutlass_symbol=True, keep_mangled_name=False
+        recipe.entry.removesuffix("_0"), remove_cutlass_symbol=True, keep_mangled_name=False
     )
     scalars = {name: SCALAR[kind](0) for name, kind in recipe.params if kind != "map"}
     args = collections.namedtuple("Args", scalars)(**scalars)
     with tempfile.TemporaryDirectory() as dump:
-        options = (
-            f"--gpu-arch {recipe.arch} --divmod-semantics=legacy --keep-cubin --dump-dir {dump}"
-        )
-        compiled = cute.compile(host, kernel, recipe, args, Int64(0), Int32(1), options=options)
-        return next(iter(compiled.kernel_info)), next(Path(dump).glob("*.cubin")).read_bytes()
+        options = f"--gpu-arch {recipe.arch} --divmod-semantics=legacy"
+        options += f" --keep-ptx --keep-cubin --dump-dir {dump}"
+        cute.compile(host, kernel, recipe, args, Int64(0), Int32(1), options=options)
+        ptx, cubin = (next(Path(dump).glob(x)).read_bytes() for x in ("*.ptx", "*.cubin"))
+    return ptx.rstrip(b"\0").decode(), cubin

@@ -3,15 +3,16 @@
 import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from quack_aot.core import cost
 from quack_aot.core.config import parse_config
 from quack_aot.core.cost import Array
 from quack_aot.core.gpu import Gpu
-from quack_aot.core.problem import DTYPES, LAYOUTS, GemmProblem, Group, parse_kernel_name
+from quack_aot.core.problem import DTYPES, EPILOGUES, LAYOUTS, GemmProblem, Group, parse_kernel_name
 
-from ..spaces import gemv, sm90
+from ..spaces import fused, gemv, sm90
 from ..spaces.recipe import Recipe
 from .gemm_prior import prior
 from .gemm_shapes import problems
@@ -23,12 +24,26 @@ __all__ = ["prior", "problems"]
 
 COEFFICIENTS: Sequence[str] = cost.COEFFICIENTS
 TUNED_DTYPE = "bf16"
-LAYOUT_SHARES = {"nt": 0.45, "nn": 0.24, "tn": 0.21, "tt": 0.10}
+WEIGHTS = {
+    "nt": 108,
+    "nn": 57,
+    "tn": 50,
+    "tt": 24,
+    "gated": 30,
+    "act": 20,
+    "dgated": 13,
+    "dact": 11,
+}
+"""Of each layout, and of each fused epilogue, in the choice of kernels."""
 GROUPS: Mapping[str, float] = {
-    f"gemm_{d}_{x}": share / len(DTYPES) for d in DTYPES for x, share in LAYOUT_SHARES.items()
+    str(Group(dtype, EPILOGUES.get(x, x), x if x in EPILOGUES else None)): (
+        weight / sum(WEIGHTS.values()) / len(DTYPES)
+    )
+    for dtype in DTYPES
+    for x, weight in WEIGHTS.items()
 }
 REQUIRED = (
-    "persistent_128x256x64_c2x1_s4",  # what `GemmConfig(cluster_m=2)` names
+    "persistent_128x256x64_c2x1_s4",  # what `GemmConfig(cluster_m=2)` names; not for fused
     "persistent_128x128x64_c2x1_s6_pingpong",
 )
 
@@ -39,8 +54,10 @@ def group(name: str) -> str:
 
 def kernels(arch: str) -> Iterator[str]:
     configs = itertools.chain(sm90.persistent_configs(), sm90.split_configs(), gemv.configs())
-    for config, layout in itertools.product(dict.fromkeys(configs), LAYOUTS):
-        yield Group(TUNED_DTYPE, layout).kernel(config)
+    for config in dict.fromkeys(configs):
+        yield from (Group(TUNED_DTYPE, layout).kernel(config) for layout in LAYOUTS)
+        if fused.takes(config):
+            yield from (Group(TUNED_DTYPE, y, x).kernel(config) for x, y in EPILOGUES.items())
 
 
 def twins(name: str) -> list[str]:
@@ -53,10 +70,15 @@ def recipe(kernel: str, arch: str) -> Recipe:
 
 @functools.cache
 def _recipe(kernel: str, arch: str) -> Recipe:
-    (dtype, layout, _), config = parse_kernel_name(kernel)
-    if config.family == "gemv":
-        return gemv.recipe(kernel, arch, dtype, layout, config)
-    return sm90.recipe(kernel, dtype, layout, config)
+    (dtype, layout, epilogue), config = parse_kernel_name(kernel)
+    if epilogue:
+        own = fused.recipe(kernel, dtype, layout, config, epilogue)
+    elif config.family == "gemv":
+        own = gemv.recipe(kernel, arch, dtype, layout, config)
+    else:
+        own = sm90.recipe(kernel, dtype, layout, config)
+    twin = _recipe(kernel.replace(dtype, "bf16"), arch) if dtype == "fp16" else None
+    return replace(own, bf16_twin=twin)
 
 
 def runs_anything(kernel: str) -> bool:
@@ -64,7 +86,8 @@ def runs_anything(kernel: str) -> bool:
 
 
 def required(group: str) -> list[str]:
-    return [f"{group}_{config}" for config in REQUIRED]
+    fused = any(x in group for x in EPILOGUES)
+    return [f"{group}_{config}" for config in REQUIRED[fused:]]
 
 
 def options(kernel: str) -> list[str]:
@@ -96,10 +119,10 @@ def model(options: bytes, coefficients: Array, network: list[list[float]]) -> co
 
 
 def trial(problem: str) -> "Trial":
-    from quack_aot.harness.gemm import GemmTrial  # noqa: PLC0415
+    from quack_aot.harness.fused import trial_of  # noqa: PLC0415
     from quack_aot.harness.timer import TUNING  # noqa: PLC0415
 
-    return GemmTrial(GemmProblem.parse(problem), TUNING)
+    return trial_of(GemmProblem.parse(problem), TUNING)
 
 
 def first_fault(kernel: str) -> str | None:

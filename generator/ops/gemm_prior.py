@@ -12,10 +12,11 @@ CYCLES_PER_US = 1700
 SM_BYTES_PER_US = 90_000  # what one SM can draw from the L2
 SHARED_BYTES_PER_US = 45_000  # the same, while all of them do
 LOAD_LATENCY_US = 0.8
+FUSED_WORK = {"act": 1.0, "gated": 0.8, "dact": 1.5, "dgated": 2.5}
 
 
 def prior(recipe: Recipe, gpu: Gpu) -> tuple[list[float], list[float]]:
-    (_, layout, _), config = parse_kernel_name(recipe.name)
+    (_, layout, epilogue), config = parse_kernel_name(recipe.name)
     rows, cols, depth, stages = config.tile_m, config.tile_n, config.tile_k or 1, config.stages or 1
     persistent, gemv = config.family == "persistent", config.family == "gemv"
     # One WGMMA of 64 x N x 16 takes N / 2 cycles, unless reading shared memory takes longer.
@@ -41,6 +42,9 @@ def prior(recipe: Recipe, gpu: Gpu) -> tuple[list[float], list[float]]:
         "separate": 1.5,
         "separate_dram": 0.3,
     }
+    if epilogue:  # it has one path, which ping-pong hides
+        estimate["tile"] *= 2 * FUSED_WORK[epilogue]
+        estimate["general_tile"] = estimate["tile"] / 2
     sizes = rows / 128, cols / 64, depth / 64, stages / 4, recipe.blocks_per_sm, mma_us / step_us
     traits = [
         1.0,
@@ -54,6 +58,9 @@ def prior(recipe: Recipe, gpu: Gpu) -> tuple[list[float], list[float]]:
         rows == 192,
         layout[0] == "t",
         layout[1] == "n",
+        *(epilogue == x for x in FUSED_WORK),
+        bool(epilogue) and config.pingpong,
+        bool(epilogue) * math.log(rows * cols / 8192),
     ]
     families = persistent, gemv, not (persistent or gemv)
     features = [float(family * trait) for family in families for trait in traits]

@@ -4,8 +4,8 @@ import math
 import random
 from collections.abc import Iterator
 
-from quack_aot.core.problem import GemmProblem
-from quack_aot.core.workloads import benchmark_suite, read_rows
+from quack_aot.core.problem import EPILOGUES, GemmProblem
+from quack_aot.core.workloads import benchmark_suite, fused_suite, mlp_sizes, read_rows
 
 SHARDS = (1, 1, 2, 4, 8)
 MAX_TOKENS = 32_768
@@ -20,10 +20,15 @@ LATENT_ATTENTION = {"DeepSeek-V3": ((2112, 7168), (24576, 1536), (32768, 512), (
 def problems(count: int, seed: int) -> list[str]:
     rng = random.Random(seed)
     layers = sorted({layer for row in read_rows("models.csv") for layer in model_layers(row)})
-    held_out = {problem[:3] for _, problem in benchmark_suite()}
+    mlps = sorted({(n // shards, k) for n, k in mlp_sizes() for shards in SHARDS})
+    held_out = {problem[:3] for _, problem in (*benchmark_suite(), *fused_suite())}
     chosen: dict[str, None] = {}
     while len(chosen) < count:
-        x = model_problem(rng, layers) if rng.random() < 0.65 else random_problem(rng)
+        kind = rng.random()
+        if kind < 0.25:
+            x = fused_problem(rng, mlps)
+        else:
+            x = model_problem(rng, layers) if kind < 0.74 else random_problem(rng)
         flops, elements = 2 * x.m * x.n * x.k, x.k * (x.m + x.n) + x.m * x.n
         small = x.batch * flops <= MAX_FLOPS and x.batch * elements <= MAX_ELEMENTS
         # Repacking costs every kernel the same, so it would only blur their differences.
@@ -56,6 +61,18 @@ def model_problem(rng: random.Random, layers: list[tuple[int, int]]) -> GemmProb
     if kind < 0.84:
         return GemmProblem.dense(size_between(rng, 16, MAX_TOKENS), inputs, outputs, layout="nn")
     return GemmProblem.dense(outputs, inputs, size_between(rng, 256, MAX_TOKENS), layout="tn")
+
+
+def fused_problem(rng: random.Random, mlps: list[tuple[int, int]]) -> GemmProblem:
+    epilogue = rng.choices(("gated", "act", "dgated", "dact"), (8, 5, 4, 3))[0]
+    backward = epilogue.startswith("d")
+    width, hidden = rng.choice(mlps)
+    if rng.random() < 0.3:
+        width, hidden = (8 * size_between(rng, 16, x) for x in (2048, 1024))
+    m = size_between(rng, 32 if backward else 1, MAX_TOKENS)
+    alone = not backward and (m < 128 or rng.random() < 0.5)
+    n = 2 * width if epilogue == "gated" else width
+    return GemmProblem(m, n, hidden, 1, "bf16", EPILOGUES[epilogue], alone, epilogue)
 
 
 def random_problem(rng: random.Random) -> GemmProblem:

@@ -29,6 +29,13 @@ class Recipe:
     """How many blocks the compiler must leave registers for."""
     facts: Mapping[str, Any] = field(default_factory=dict)
     """What the planner must know to launch it, such as TMA boxes. It goes in the manifest."""
+    bf16_twin: "Recipe | None" = None
+    """A kernel whose PTX is this one's, once `.bf16` reads `.f16`. That saves most of a compile."""
+
+    @property
+    def entry(self) -> str:
+        """The kernel's symbol, which profiles show. The DSL adds the number."""
+        return f"quack_aot_{self.name}_0"
 
 
 def params(**types: str) -> Params:

@@ -15,6 +15,16 @@ OUTPUT = params(
     i32="m n out_fp32 out_wide c_fp32 bias_fp32",
 )
 
+# The fused epilogues add `post`, the activation's result. In each tensor, `_col` leads from an even
+# column to the next, and `_pair` to the next even one, which also describes [gate; up]. `_wide` is
+# 1 for rows as in `out_wide`, and 2 if each half of a row is like that. `limit` is the clamp's.
+FUSED = OUTPUT + params(
+    ptr="post",
+    i64="post_row post_col post_batch bias_row out_pair c_pair bias_pair post_pair",
+    f32="limit",
+    i32="post_fp32 post_wide c_wide bias_wide activation",
+)
+
 # `_hint` is an L2 eviction policy, and `_batched` is 0 for an operand that the batch shares.
 # The `_readers` clusters that load the same tiles share the prefetch of the first
 # `prefetch_steps`, before the previous kernel has ended. A block lets the next kernel start when

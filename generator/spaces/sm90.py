@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from quack_aot.core.config import GemmConfig
 
@@ -20,6 +21,9 @@ STORE_COLUMNS = 64
 SPARE_REGISTERS = 32  # what a consumer thread needs beside its accumulators
 WGMMA_SPARE_REGISTERS = 26  # what ptxas demands beside one instruction's
 
+SUM_REGISTERS: dict[str | None, int] = {"dact": 96, "dgated": 128}
+"""What the split kernel's epilogue needs, where that is over 80."""
+
 # (consumer, producer) registers a thread after `setmaxnreg`, by the number of consumers.
 REGISTER_SPLIT = {1: (248, 0), 2: (240, 24), 3: (160, 32)}
 
@@ -36,6 +40,13 @@ class OperandTile:
     depth: int
     k_major: bool
     sharers: int
+    halves: bool = False
+    """The first half of its rows is a gate's weight, and the second is up's."""
+
+    @property
+    def slices(self) -> int:
+        """The boxes that fill a panel."""
+        return 2 if self.halves else self.sharers
 
     @property
     def width(self) -> int:
@@ -47,7 +58,7 @@ class OperandTile:
 
     @property
     def box(self) -> tuple[int, int]:
-        return self.width, (self.rows if self.k_major else self.depth) // self.sharers
+        return self.width, (self.rows if self.k_major else self.depth) // self.slices
 
     @property
     def size_bytes(self) -> int:
@@ -70,6 +81,7 @@ class Geometry:
     """Staging buffers of each consumer warp (`persistent`)."""
     registers: tuple[int, int] | None = None
     """(consumer, producer) registers, where an even share would not hold the accumulators."""
+    epilogue: str | None = None
 
     @property
     def accumulators(self) -> int:
@@ -114,16 +126,23 @@ def even_registers(warps: int) -> int:
     return min(248, 512 // -(-warps // 4) // 8 * 8)
 
 
-def derive(dtype: str, layout: str, config: GemmConfig) -> Geometry:
+def derive(dtype: str, layout: str, config: GemmConfig, epilogue: str | None) -> Geometry:
     """The geometry of a config, or `Pruned` with the limit that it breaks."""
     if not (config.tile_k and config.stages):
         raise Pruned("tile_k and stages must be given")
     k_major = layout[0] == "n", layout[1] == "t"
     a_k_major, b_k_major = k_major[::-1] if config.swap_ab else k_major
-    a = OperandTile(config.tile_m, config.tile_k, a_k_major, config.cluster_n)
-    b = OperandTile(config.tile_n, config.tile_k, b_k_major, config.cluster_m)
+    gated = epilogue == "gated"
+    a = OperandTile(
+        config.tile_m, config.tile_k, a_k_major, config.cluster_n, gated and config.swap_ab
+    )
+    b = OperandTile(
+        config.tile_n, config.tile_k, b_k_major, config.cluster_m, gated and not config.swap_ab
+    )
     team = 1 if config.pingpong else {64: 1, 192: 3}.get(config.tile_m, 2)
-    geometry = Geometry(dtype, config, a, b, config.stages, 2 if config.pingpong else team, team)
+    geometry = Geometry(
+        dtype, config, a, b, config.stages, 2 if config.pingpong else team, team, epilogue=epilogue
+    )
     check_tile(geometry)
 
     persistent = config.family == "persistent"
@@ -144,7 +163,7 @@ def derive(dtype: str, layout: str, config: GemmConfig) -> Geometry:
     if persistent:
         chunks = config.tile_m // (64 * team) * -(-config.tile_n // STORE_COLUMNS)
         room = (BLOCK_SMEM_BYTES - geometry.smem_bytes) // (4 * geometry.consumers)
-        buffers = max(1, min(chunks, room // STORE_BUFFER_BYTES))
+        buffers = 1 if epilogue else max(1, min(chunks, room // STORE_BUFFER_BYTES))
         geometry = replace(geometry, store_buffers=buffers)
     if geometry.smem_bytes > BLOCK_SMEM_BYTES:
         raise Pruned(
@@ -171,10 +190,12 @@ def check_tile(geometry: Geometry) -> None:
         raise Pruned("ping-pong needs more than one tile a block")
 
 
-def recipe(name: str, dtype: str, layout: str, config: GemmConfig) -> Recipe:
-    geometry = derive(dtype, layout, config)
+def recipe(
+    name: str, dtype: str, layout: str, config: GemmConfig, epilogue: str | None = None
+) -> Recipe:
+    geometry = derive(dtype, layout, config, epilogue)
     signature = params(map="a b") + OUTPUT + LOADS + RASTER + SPLIT
-    facts = {
+    facts: dict[str, Any] = {
         "a_box": geometry.a.box,
         "b_box": geometry.b.box,
         "consumer_warps": 4 * geometry.team,
@@ -187,13 +208,14 @@ def recipe(name: str, dtype: str, layout: str, config: GemmConfig) -> Recipe:
         signature += params(ptr="ticket", i32="steps whole_tiles work")
         for box, share in (("d_box", STORE_COLUMNS), ("d_edge_box", config.tile_n % STORE_COLUMNS)):
             facts[box] = (64, share) if config.swap_ab else (share, 16)
+        facts["d_edge_swizzle"] = 128 if config.swap_ab else 0
         threads, blocks = 128 * (geometry.consumers + 1), 1
     else:
         # `groups` clusters of `cluster_k` parts each cover K.
         signature += params(i32="cluster_k groups")
         threads = 128 * geometry.consumers + 32
         blocks = min(4, SM_SMEM_BYTES // (geometry.smem_bytes + RESERVED_SMEM_BYTES))
-        needed = max(80, geometry.accumulators + SPARE_REGISTERS)
+        needed = max(SUM_REGISTERS.get(epilogue, 80), geometry.accumulators + SPARE_REGISTERS)
         while blocks > 1 and even_registers(blocks * threads // 32) < needed:
             blocks -= 1
     module = f"sm90.{config.family}"

@@ -1,7 +1,10 @@
 """The small kernels that run before and after a GEMM. They are not tuned, and always baked."""
 
+from quack_aot.core.problem import DTYPES, EPILOGUES
+
+from . import fused
 from .recipe import Recipe, params
-from .signatures import OUTPUT
+from .signatures import FUSED, OUTPUT
 
 THREADS = 256
 REPACK_PAIRS = 8  # pairs of elements that a thread copies from each operand
@@ -19,7 +22,7 @@ def recipes(arch: str) -> dict[str, Recipe]:
     ]
     repack = copies[0] + copies[1] + params(i32="a_blocks")
     # Each of the parts has `units` of four floats: `row_units` for each row of the output.
-    reduce = OUTPUT + params(ptr="partials", i64="per_row_units per_m", i32="parts units row_units")
+    sums = params(ptr="partials", i64="per_row_units per_m", i32="parts units row_units")
     every = [
         Recipe("clear", arch, "support.clear", THREADS, params(ptr="start", i64="units"), THREADS),
         Recipe(
@@ -32,9 +35,15 @@ def recipes(arch: str) -> dict[str, Recipe]:
             blocks_per_sm=4,
             facts={"thread_elements": 2 * REPACK_PAIRS},
         ),
-        *(
-            Recipe(f"reduce_{dtype}", arch, "support.reduce", (dtype, THREADS), reduce, THREADS)
-            for dtype in ("bf16", "fp16")
-        ),
     ]
+    for dtype in DTYPES:
+        constants = dtype, THREADS
+        every.append(
+            Recipe(f"reduce_{dtype}", arch, "support.reduce", constants, OUTPUT + sums, THREADS)
+        )
+        for x in EPILOGUES:
+            source = "support.fused_reduce", (*constants, x), FUSED + sums
+            every.append(
+                Recipe(f"reduce_{x}_{dtype}", arch, *source, THREADS, facts=fused.facts(x))
+            )
     return {recipe.name: recipe for recipe in every}

@@ -1,5 +1,6 @@
 """Prune: for each problem, keep the options that the cost model ranks highest."""
 
+import fnmatch
 import math
 import zlib
 from collections import Counter, defaultdict
@@ -18,6 +19,8 @@ from .folders import Folders
 DOUBT = 0.05
 """Predictions are blurred by this much, so that near misses get their turn."""
 OPTIONS_PER_KERNEL = 3
+RIVALS = 3
+"""With a cap on kernels, each problem should still have this many good ones."""
 
 
 def prune(
@@ -28,8 +31,12 @@ def prune(
     seed: int = 0,
     max_kernels: int | None = None,
     baked: bool = False,
+    only: str = "*",
 ) -> None:
-    """`top_k` is a count, or below 1 a share. With `baked`, only kernels of some table compete."""
+    """`top_k` is a count, or below 1 a share. With `baked`, only kernels of some table compete.
+
+    Of the problems drawn, those whose names match the pattern `only` are kept.
+    """
     if not top_k > 0:
         raise ValueError(f"top_k must be a count, or a share below 1; got {top_k}")
     space = [name for name, reason in folders.load("space").items() if reason is None]
@@ -39,7 +46,7 @@ def prune(
     for op in OPS.values():
         kernels = [name for name in space if op.group(name) in op.GROUPS]
         fitted = fit_gpu(folders, op, gpu, kernels)
-        sample = op.problems(problems, seed)
+        sample = fnmatch.filter(op.problems(problems, seed), only)
         groups = by_group(op, sample)
         for group, members in track(groups.items(), "prune"):
             share = op.GROUPS[group] / sum(op.GROUPS[x] for x in groups)
@@ -47,6 +54,8 @@ def prune(
             cap = math.ceil(max_kernels * share) if max_kernels else len(rivals)
             candidates.update(leaders(fitted, rivals, members, top_k, cap, seed))
         candidates.update({problem: candidates.pop(problem) for problem in sample})
+    if not candidates:
+        raise ValueError(f"none of the {problems} problems drawn matches {only!r}")
     folders.save("prune", {"arch": gpu.arch, "candidates": candidates})
     total = sum(map(len, candidates.values()))
     console.print(f"kept {total} candidates for {len(candidates)} problems")
@@ -73,12 +82,8 @@ def leaders(
             0, DOUBT, len(row)
         )
 
-    votes: dict[str, float] = defaultdict(float)
-    for row in times:
-        for place, i in enumerate(best_of(row, owners, count)):
-            votes[owners[i]] += 1 / (place + 3)
     required = op.required(op.group(problems[0]))
-    kept = {*sorted(votes, key=votes.__getitem__, reverse=True)[:cap], *required}
+    kept = {*cover(times, owners, cap), *required}
     times[:, [owner not in kept for owner in owners]] = np.inf
     chosen = [best_of(row, owners, count) for row in times]
     for kernel in set(required) & set(owners):  # each is timed at least where it does best
@@ -86,6 +91,22 @@ def leaders(
         picks = chosen[np.argmin(times[:, i] / times.min(axis=1))]
         picks += [] if i in picks else [i]
     return {x: [options[i][1] for i in picks] for x, picks in zip(problems, chosen, strict=True)}
+
+
+def cover(times: Array, owners: list[str], cap: int) -> list[str]:
+    """Greedily, the kernels that give every problem a few good ones, whatever its kind."""
+    kernels, starts = np.unique(owners, return_index=True)
+    if cap >= len(kernels):
+        return owners
+    order = starts.argsort()
+    speeds = times.min(axis=1)[:, None] / np.minimum.reduceat(times, starts[order], axis=1)
+    leading, chosen = np.zeros((len(times), RIVALS)), []
+    for _ in range(cap):
+        best = np.maximum(speeds - leading[:, :1], 0).sum(axis=0).argmax()
+        leading = np.sort(np.column_stack([leading, speeds[:, best]]))[:, 1:]
+        speeds[:, best] = 0
+        chosen.append(str(kernels[order[best]]))
+    return chosen
 
 
 def best_of(times: Array, owners: list[str], count: int) -> list[int]:

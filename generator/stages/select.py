@@ -19,7 +19,7 @@ from .folders import Folders
 from .prune import by_group
 from .timings import Race, current, faults, read_races
 
-MAX_KERNELS = 480
+MAX_KERNELS = 626
 MIN_GAIN = 0.00005
 """A kernel is added while it saves this share of the time, averaged over its group's problems."""
 UNTIMED_PENALTY = 0.02
@@ -49,7 +49,7 @@ def select(folders: Folders, gpu: Gpu, max_kernels: int = MAX_KERNELS) -> Table:
             own = [race for race in races if op.group(race.problem) == group and race.times()]
             rivals = [x for x in fitted.rows if op.group(x) == group and x in passed]
             required = [x for x in op.required(group) if x not in broken]
-            cap = int(max_kernels * op.GROUPS[group])
+            cap = int(max_kernels * op.GROUPS[group] + 1e-9)
             chosen = choose_set(fitted, rivals, required, own, problems, cap)
             menu = useful_options(fitted, chosen, [race.problem for race in own] + problems)
             add_menu(table, fitted, menu)

@@ -1,10 +1,13 @@
-"""Reading a cubin's parameter layout, and wrapping a cubin in a compressed fatbin."""
+"""Assembling PTX, reading a cubin's parameter layout, and wrapping a cubin in a fatbin."""
 
 import ctypes
 import importlib.metadata
 import io
 import struct
+import subprocess
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 
 from elftools.elf.elffile import ELFFile
 
@@ -14,6 +17,19 @@ from ..spaces.recipe import Recipe
 
 SIZED_ATTRIBUTE = 4  # EIFMT_SVAL: its 16-bit value is the length of what follows
 PARAM_INFO = 0x17  # EIATTR_KPARAM_INFO
+
+
+def assemble(ptx: str, arch: str) -> bytes:
+    """With the release of ptxas that the DSL has built in, so the cubins are the same."""
+    package = importlib.metadata.distribution("nvidia-cuda-nvcc-cu12")
+    ptxas = str(package.locate_file("nvidia/cuda_nvcc/bin/ptxas"))
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(ptx, "utf-8")
+        command = [ptxas, "-arch", arch, "-O3", "kernel.ptx", "-o", "kernel.cubin"]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise RuntimeError(f"ptxas failed: {done.stderr}")
+        return Path(folder, "kernel.cubin").read_bytes()
 
 
 def param_sizes(cubin: bytes, entry: str) -> list[int]:

@@ -1,16 +1,33 @@
 """What a compile worker does. Importing this loads the DSL."""
 
-from quack_aot.core.files import digest
+from pathlib import Path
+
+from quack_aot.core.files import digest, replace_file
 from quack_aot.core.pack import Kernel
 
 from ..kernels.trace import trace
 from ..spaces.recipe import Recipe
-from .binaries import check_params, param_sizes, wrap
+from .binaries import assemble, check_params, param_sizes, wrap
 
 
-def build_one(recipe: Recipe) -> tuple[Kernel, bytes]:
+def compile_cubin(recipe: Recipe, traced: Path) -> bytes:
+    """`traced` is where the workers of one build leave PTX for its twin."""
+    original = recipe.bf16_twin or recipe
+    path = traced / f"{original.name}.ptx"
+    if not path.exists():
+        ptx, cubin = trace(original)
+        replace_file(path, ptx.encode())
+        if original is recipe:
+            return cubin
+    ptx = path.read_text("utf-8")
+    if original is not recipe:
+        ptx = ptx.replace(original.entry, recipe.entry).replace(".bf16", ".f16")
+    return assemble(ptx, recipe.arch)
+
+
+def build_one(recipe: Recipe, traced: Path) -> tuple[Kernel, bytes]:
     """A kernel's entry for the manifest, and its fatbin."""
-    entry, cubin = trace(recipe)
+    entry, cubin = recipe.entry, compile_cubin(recipe, traced)
     check_params(recipe, param_sizes(cubin, entry))
     fatbin = wrap(cubin, recipe.arch)
     params = " ".join(f"{name}:{kind}" for name, kind in recipe.params)

@@ -1,7 +1,9 @@
 """Compiling many recipes, in a pool and through a cache of one file a key."""
 
+import functools
 import json
 import os
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -20,19 +22,19 @@ COMPILE_LIMIT_S = 180
 ATTEMPTS = 2
 
 
-def compile_recipe(recipe: Recipe, report: Callable[[Any], None]) -> Built:
+def compile_recipe(traced: Path, recipe: Recipe, report: Callable[[Any], None]) -> Built:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the result must not depend on the GPUs present
     from .build_one import build_one  # noqa: PLC0415  (only workers load the DSL)
 
     report(recipe.name)
-    return build_one(recipe)
+    return build_one(recipe, traced)
 
 
 def build(
     recipes: Iterable[Recipe],
     cache: Path,
     cold: bool = False,
-    work: Work = compile_recipe,
+    work: Work | None = None,
     limit_s: float = COMPILE_LIMIT_S,
 ) -> tuple[dict[str, Built], dict[str, str]]:
     """The kernels that compiled, and why each of the others did not, by name."""
@@ -43,12 +45,16 @@ def build(
         else:
             missing.append(recipe)
     label = f"compile {len(missing)} kernels, {len(built)} cached"
-    for recipe, result in track(with_retries(work, missing[:], limit_s), label, len(missing)):
-        if isinstance(result, Failure):
-            failed[recipe.name] = result.reason
-        else:
-            kernel, fatbin = built[recipe.name] = result
-            replace_file(cache / cache_key(recipe), json.dumps(kernel).encode() + b"\n" + fatbin)
+    twins_last = sorted(missing, key=lambda recipe: recipe.bf16_twin is not None)
+    with tempfile.TemporaryDirectory() as traced:
+        work = work or functools.partial(compile_recipe, Path(traced))
+        for recipe, result in track(with_retries(work, twins_last, limit_s), label, len(missing)):
+            if isinstance(result, Failure):
+                failed[recipe.name] = result.reason
+            else:
+                kernel, fatbin = built[recipe.name] = result
+                entry = json.dumps(kernel).encode() + b"\n" + fatbin
+                replace_file(cache / cache_key(recipe), entry)
     return dict(sorted(built.items())), failed
 
 

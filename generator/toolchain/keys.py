@@ -6,13 +6,16 @@ import importlib.metadata
 import importlib.util
 from pathlib import Path
 
+from quack_aot.core import activations
 from quack_aot.core.errors import QuackError
 from quack_aot.core.files import digest
 
 from ..spaces.recipe import Recipe
 
 GENERATOR = "quack_aot.generator"
-TOOLS = ("nvidia-cutlass-dsl", "nvidia-nvfatbin-cu12")
+TOOLS = ("nvidia-cutlass-dsl", "nvidia-nvfatbin-cu12", "nvidia-cuda-nvcc-cu12")
+TRACED = {activations.__name__: Path(activations.__file__)}
+"""What kernels are made of outside the generator."""
 
 
 def cache_key(recipe: Recipe) -> str:
@@ -44,7 +47,7 @@ def source_hash(module: str) -> str:
 def locate(name: str) -> Path | None:
     """The file of a generator module. Finding it by import would load the compiler."""
     path = Path(__file__).parent.parent / f"{name.removeprefix(GENERATOR).replace('.', '/')[1:]}.py"
-    return path if name.startswith(f"{GENERATOR}.") and path.is_file() else None
+    return path if name.startswith(f"{GENERATOR}.") and path.is_file() else TRACED.get(name)
 
 
 def read_module(source: bytes, package: str) -> tuple[str, list[str]]:

@@ -8,7 +8,10 @@ from types import SimpleNamespace
 
 import torch
 
+from quack_aot.core.activations import activate
 from quack_aot.core.problem import parse_kernel_name
+from quack_aot.ops.fused_call import Fusion
+from quack_aot.ops.fused_run import derivative
 
 from .fake_driver import Record
 
@@ -39,11 +42,13 @@ def emulate(launch: Record) -> None:
             shape, strides = (p.parts, 4 * p.units), (16 * p.units, 4)
             total = memory(p.partials, shape, strides, torch.float32).sum(0)
         total = total.view(-1, p.m, 4 * p.row_units)[..., : p.n]
-        finish(p, total, DTYPES[name.removeprefix("reduce_")])
+        *epilogue, dtype = name.split("_")[1:]
+        finish(launch, p, total, DTYPES[dtype], *epilogue)
     else:
-        (dtype, layout, _), config = parse_kernel_name(name)
+        (dtype, layout, epilogue), config = parse_kernel_name(name)
         multiply = gemv if config.family == "gemv" else tiled
-        finish(p, multiply(launch, p, DTYPES[dtype], layout, config), DTYPES[dtype])
+        total = multiply(launch, p, DTYPES[dtype], layout, config)
+        finish(launch, p, total, DTYPES[dtype], epilogue)
 
 
 def repack(x):
@@ -72,6 +77,9 @@ def tiled(launch, p, dtype, layout, config):
     batch = p.tiles // (p.grouped * p.swept)
     maps = [(p.a, p.a_batched), (p.b, p.b_batched)][:: -1 if config.swap_ab else 1]
     a, b = (mapped(x, dtype)[: None if batched else 1].float() for x, batched in maps)
+    if vars(p).get("up"):
+        up = mapped(p.up, dtype)[: None if p.up_batched else 1].float()
+        b = torch.stack(torch.broadcast_tensors(b, up), 2).flatten(1, 2)
     a, b = (a if layout[0] == "n" else a.mT), (b if layout[1] == "n" else b.mT)
     depths = [config.tile_k * (p.part_steps + (i < p.longer_parts)) for i in range(p.parts)]
     overhang = sum(depths) - a.shape[2]
@@ -87,7 +95,7 @@ def tiled(launch, p, dtype, layout, config):
     return torch.cat([(x @ y).expand(p.part_batches, p.m, p.n) for x, y in parts])
 
 
-def finish(p, total, dtype):
+def finish(launch, p, total, dtype, epilogue=None):
     def tensor(address, strides, fp32):
         return memory(address, total.shape, strides, torch.float32 if fp32 else dtype)
 
@@ -96,6 +104,8 @@ def finish(p, total, dtype):
         for value, address in ((p.alpha, p.alpha_at), (p.beta, p.beta_at))
     )
     value = alpha * total
+    if epilogue:
+        return finish_fused(launch, p, value, dtype, epilogue)
     if p.bias:
         value += tensor(p.bias, (p.bias_batch, 0, p.bias_col), p.bias_fp32)
     if p.c and beta:
@@ -107,3 +117,43 @@ def finish(p, total, dtype):
         mapped(p.d, dtype).copy_(value)
     else:
         tensor(p.out, (p.out_batch, p.out_row, p.out_col), p.out_fp32).copy_(value)
+
+
+def halves(launch, name, shape, dtype):
+    """The even and the odd columns of one of a fused epilogue's tensors."""
+    fields = "", "_batch", "_row", "_pair", "_col", "_fp32", "_wide"
+    start, batch, row, pair, odd, fp32, wide = (launch.params[name + x] for x in fields)
+    dtype, (*rows, n) = torch.float32 if fp32 else dtype, shape
+    if wide:
+        assert not any(x % 16 for x in (start, batch, row, n * dtype.itemsize // wide))
+        assert pair == dtype.itemsize * 2 // wide and odd == (
+            pair // 2 if wide == 1 else n // 2 * pair
+        )
+    return [
+        memory(start + i * odd, (*rows, (n + 1 - i) // 2), (batch, row, pair), dtype)
+        for i in range(min(n, 2))
+    ]
+
+
+def finish_fused(launch, p, value, dtype, epilogue):
+    def read(name, shape):
+        whole = torch.zeros(shape)
+        for i, half in enumerate(halves(launch, name, shape, dtype) if vars(p)[name] else ()):
+            whole[..., i::2] = half
+        return whole
+
+    count, backward = 1 + epilogue.endswith("gated"), epilogue.startswith("d")
+    shape = (*value.shape[:2], count * p.n if backward else p.n)
+    out = pre = read("c", shape) if backward else value + read("bias", shape) + read("c", shape)
+    post = value
+    if p.activation >= 0:
+        name = launch.kernel.facts["activations"][p.activation]
+        inputs = [pre[..., i::count] for i in range(count)]
+        post = activate(name, inputs, p.limit)
+        if backward:
+            out = derivative(value, pre, Fusion(True, name, p.limit))[0]
+    for name, result in (("out", out), ("post", post)):
+        for i, half in enumerate(
+            halves(launch, name, result.shape, dtype) if vars(p)[name] else ()
+        ):
+            half.copy_(result[..., i::2])

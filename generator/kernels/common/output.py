@@ -45,18 +45,11 @@ def load_bias(args: Any, batch: Int32, col: Int32) -> Int32:
     """The bias's bits, or 0. Nothing waits for the load until `bias_value` uses them."""
     address = args.bias + Int64(batch) * args.bias_batch + Int64(col) * args.bias_col
     wanted = Int32((args.bias != 0) & (col < args.n))
-    text = (
-        "{ .reg .pred wide, narrow; mov.b32 $0, 0;"
-        " setp.ne.s32 wide, $2, 0; setp.ne.s32 narrow, $3, 0;"
-        " @wide ld.global.b32 $0, [$1]; @narrow ld.global.u16 $0, [$1]; }"
-    )
-    return ptx.asm(text, address, wanted & args.bias_fp32, wanted & ~args.bias_fp32, out=[Int32])[0]
+    return ptx.load_either(address, wanted & args.bias_fp32, wanted & ~args.bias_fp32)
 
 
 def bias_value(dtype: str, args: Any, bits: Int32) -> Float32:
-    return Float32(
-        cutlass.select_(args.bias_fp32 != 0, bits.bitcast(Float32), ptx.widen(dtype, bits))
-    )
+    return ptx.either_value(dtype, args.bias_fp32, bits)
 
 
 def address_of(base: Int64, batch: Int64, row: Int64, col: Int64, at: Place) -> Int64:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import cutlass
 import cutlass.cute as cute
 from cutlass import AddressSpace, Boolean, Float32, Int32, Int64
 from cutlass._mlir import ir
@@ -75,9 +76,28 @@ def widen(dtype: str, bits: Int32) -> Float32:
     return asm(text, bits, out=[Float32], pure=True)[0]
 
 
+def load_either(address: Int64, wide: Int32, narrow: Int32) -> Int32:
+    """The bits of an fp32 or of a 16-bit element, or with neither flag 0."""
+    text = (
+        "{ .reg .pred wide, narrow; mov.b32 $0, 0;"
+        " setp.ne.s32 wide, $2, 0; setp.ne.s32 narrow, $3, 0;"
+        " @wide ld.global.b32 $0, [$1]; @narrow ld.global.u16 $0, [$1]; }"
+    )
+    return asm(text, address, wide, narrow, out=[Int32])[0]
+
+
+def either_value(dtype: str, fp32: Int32, bits: Int32) -> Float32:
+    return Float32(cutlass.select_(fp32 != 0, bits.bitcast(Float32), widen(dtype, bits)))
+
+
 def shared(address: Int32, kind: Any = Int64) -> cute.Pointer:
     """A shared-memory address as a pointer, for the DSL's own operations."""
     return cute.make_ptr(kind, address, AddressSpace.smem, assumed_align=8)
+
+
+def choose_pointer(condition: Any, if_true: Any, if_false: Any) -> Any:
+    address = cutlass.select_(condition, Int64(if_true.toint()), Int64(if_false.toint()))
+    return cute.make_ptr(Int64, Int64(address), AddressSpace.generic, assumed_align=64).llvm_ptr
 
 
 def shared_base() -> Int32:

@@ -79,18 +79,23 @@ def load_finish(g: Geometry, args: Any, at: Place) -> Finish:
 
 
 def stage(g: Geometry, acc: cute.Tensor, warp: Int32) -> None:
-    """Write the accumulators to shared memory. Only this knows of `swap_ab`."""
+    """Write the accumulators to shared memory. Only this knows of `swap_ab`, and of halves."""
     lane = cute.arch.lane_idx()
     row, col = 16 * warp + lane // 4, 2 * (lane % 4)
     row_bytes, col_bytes = (4, 4 * g.sum_pitch) if g.config.swap_ab else (4 * g.sum_pitch, 4)
-    start = ptx.shared_base() + row * row_bytes + col * col_bytes
+    # Gate and up come as the two halves of a tile, and leave interleaved.
+    row_step, col_step = 1 + g.a.halves, 1 + g.b.halves
+    if g.a.halves:
+        row = 2 * row - Int32(row >= g.a.rows // 2) * (g.a.rows - 1)
+    start = ptx.shared_base() + row * row_bytes + col * (col_step * col_bytes)
     for i in range(0, g.accumulators, 2):
         band, inside = divmod(i, g.b.rows // 2)
-        down, right = 64 * g.team * band + 4 * (inside % 4), 8 * (inside // 4)
+        down = row_step * (64 * g.team * band + 4 * (inside % 4))
+        right = sum(divmod(col_step * 8 * (inside // 4), g.b.rows))
         address = start + (down * row_bytes + right * col_bytes)
-        if g.config.swap_ab:
+        if g.config.swap_ab or g.b.halves:
             ptx.store("st.shared.f32", address, [acc[i]])
-            ptx.store("st.shared.f32", address + col_bytes, [acc[i + 1]])
+            ptx.store("st.shared.f32", address + col_step * col_bytes, [acc[i + 1]])
         else:
             ptx.store("st.shared.f32", address, [acc[i], acc[i + 1]])
 
@@ -196,15 +201,28 @@ def load_copies(g: Geometry, first: Int64, rows: Int32, start: Int32, copies: In
     ]
 
 
+def deposits(g: Geometry, args: Any, share: Share, slot: Int32) -> tuple[Int64, Int32]:
+    """Where the first copy of this thread's share is in scratch, and how many there are."""
+    first = partials.copy_address(args, slot, Int32(0), args.groups, tile_bytes(g)) + share.deposit
+    return first, partials.copies(args, args.groups)
+
+
+@cute.jit
+def gather_deposits(
+    g: Constexpr, share: Share, first: Int64, copies: Int32, done: Int32
+) -> cute.Tensor:
+    """As `gather`, from scratch."""
+    sums = cute.make_rmem_tensor((4, rows_in_flight(g)), Float32)
+    sums.fill(0.0)
+    top = first + Int64(4 * g.out_tile[1] * done)
+    for start in cutlass.range(0, copies, parts_in_flight(g) + 1, unroll=1):
+        accumulate(sums, load_copies(g, top, share.rows - done, start, copies))
+    return sums
+
+
 @cute.jit
 def sum_deposits(g: Constexpr, args: Any, finish: Finish, share: Share, slot: Int32) -> None:
     """Run by the last of the warps that deposit these rows."""
-    first = partials.copy_address(args, slot, Int32(0), args.groups, tile_bytes(g)) + share.deposit
-    copies = partials.copies(args, args.groups)
+    first, copies = deposits(g, args, share, slot)
     for done in cutlass.range(0, share.rows, rows_in_flight(g) * spacing(g), unroll=1):
-        sums = cute.make_rmem_tensor((4, rows_in_flight(g)), Float32)
-        sums.fill(0.0)
-        top = first + Int64(4 * g.out_tile[1] * done)
-        for start in cutlass.range(0, copies, parts_in_flight(g) + 1, unroll=1):
-            accumulate(sums, load_copies(g, top, share.rows - done, start, copies))
-        emit(g, args, finish, share, done, sums)
+        emit(g, args, finish, share, done, gather_deposits(g, share, first, copies, done))

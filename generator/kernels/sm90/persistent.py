@@ -12,7 +12,6 @@ cut along K; `partials` sums those. Every role that touches global memory first 
 previous kernel (PDL).
 """
 
-from types import ModuleType
 from typing import Any
 
 import cutlass
@@ -20,7 +19,6 @@ import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, GridConstant, Int32, Int64
 from cutlass.experimental.cuda import TensorMap
 
-from ...spaces.sm90 import Geometry
 from ..common import output, partials, ptx
 from . import ring, scheduler, swapped_store, tile_store
 from .scheduler import Job
@@ -36,11 +34,17 @@ def kernel(
     g: Constexpr,
 ) -> None:
     ptx.keep(d, d_edge, *args)
+    run(g, (a, b), (d, d_edge), args, (swapped_store if g.config.swap_ab else tile_store).EPILOGUE)
+
+
+@cute.jit
+def run(g: Constexpr, operands: Any, targets: Any, args: Any, epilogue: Constexpr) -> None:
+    """`targets` are the tensor maps that the `Epilogue` stores through."""
     warp = ptx.warp_index()
     loader = 4 * g.consumers
     first = scheduler.no_job()
     if warp == loader:
-        ring.initialise(g, a, b)
+        ring.initialise(g, operands)
         scheduler.initialise(g)
         cute.arch.mbarrier_init_fence()
     elif warp == loader + 1:
@@ -51,34 +55,31 @@ def kernel(
         if cutlass.const_expr(g.registers is not None):
             cute.arch.setmaxregister_decrease(g.registers[1])
         if warp == loader:
-            load(g, a, b, args)
+            load(g, operands, args)
         elif (warp == loader + 1) & (cute.arch.block_idx_in_cluster() == 0):
             scheduler.run(g, args, first)
     else:
         if cutlass.const_expr(g.registers is not None):
             cute.arch.setmaxregister_increase(g.registers[0])
         if warp == 0:
-            ring.prefetch(g, a, b, args, scheduler.peek(g, Int32(0)).slab)
-        consume(g, d, d_edge, args, warp)
+            ring.prefetch(g, operands, args, scheduler.peek(g, Int32(0)).slab)
+        consume(g, targets, args, epilogue, warp)
 
 
 @cute.jit
-def load(g: Constexpr, a: Any, b: Any, args: Any) -> None:
+def load(g: Constexpr, operands: Any, args: Any) -> None:
     count = Int32(0)
     slab = scheduler.receive(g, count).slab
     while slab.steps > 0:
-        ring.load(g, a, b, args, slab, Int32(0))
+        ring.load(g, operands, args, slab, Int32(0))
         count += 1
         slab = scheduler.receive(g, count).slab
     ring.drain(g, slab.position)
 
 
-def epilogue(g: Geometry) -> ModuleType:
-    return swapped_store if g.config.swap_ab else tile_store
-
-
 @cute.jit
-def consume(g: Constexpr, d: Any, d_edge: Any, args: Any, warp: Int32) -> None:
+def consume(g: Constexpr, targets: Any, args: Any, epilogue: Constexpr, warp: Int32) -> None:
+    first_place, load_bias, prefetch_c, arrive, store = epilogue
     team, in_team = warp // (4 * g.team), warp % (4 * g.team)
     count = team
     job = scheduler.receive(g, count)
@@ -86,11 +87,10 @@ def consume(g: Constexpr, d: Any, d_edge: Any, args: Any, warp: Int32) -> None:
     scales = output.load_scales(args)
     while job.slab.steps > 0:
         slab = job.slab
-        bias = epilogue(g).load_bias(g, args, slab)
+        bias = load_bias(g, args, slab)
         batch = slab.batch + job.part * args.part_batches
-        at = epilogue(g).first_place(batch, slab.a_row + 16 * in_team, slab.b_row)
-        if cutlass.const_expr(not g.config.swap_ab):
-            tile_store.prefetch_c(g, args, scales.beta, at)
+        at = first_place(batch, slab.a_row + 16 * in_team, slab.b_row)
+        prefetch_c(g, args, scales.beta, at)
         if cutlass.const_expr(g.config.pingpong):
             # Job `count` follows job `count - 1` through the ring; job 0 passes at once.
             cute.arch.mbarrier_wait(scheduler.turn(g, team), (count - 1) >> 1 & 1)
@@ -100,16 +100,18 @@ def consume(g: Constexpr, d: Any, d_edge: Any, args: Any, warp: Int32) -> None:
 
         finished = Boolean(True)
         if (job.slot != scheduler.WHOLE) & (args.counters != 0):
-            finished = sum_parts(g, args, job, acc, in_team)
+            finished = sum_parts(g, args, arrive, job, acc, in_team)
         if finished:
-            epilogue(g).store(g, d, d_edge, args, scales, acc, bias, at)
+            store(g, targets, args, scales, acc, bias, at)
         count += scheduler.teams(g)
         job = scheduler.receive(g, count)
     cute.arch.cp_async_bulk_wait_group(0, read=True)
 
 
 @cute.jit
-def sum_parts(g: Constexpr, args: Any, job: Job, acc: cute.Tensor, in_team: Int32) -> Boolean:
+def sum_parts(
+    g: Constexpr, args: Any, arrive: Constexpr, job: Job, acc: cute.Tensor, in_team: Int32
+) -> Boolean:
     """Deposit this warp's part of a split tile. If it was the last, `acc` becomes the sum."""
     tile_bytes = 4 * g.a.rows * g.b.rows
     offset = Int64(128 * g.accumulators * in_team + 16 * cute.arch.lane_idx())
@@ -120,7 +122,7 @@ def sum_parts(g: Constexpr, args: Any, job: Job, acc: cute.Tensor, in_team: Int3
     else:
         for i in cutlass.range_constexpr(0, g.accumulators, 4):
             partials.write(mine + 128 * i, [acc[i + j] for j in range(4)])
-    last = epilogue(g).arrive(args, job.slot * 4 * g.team + in_team, args.parts)
+    last = arrive(args, job.slot * 4 * g.team + in_team, args.parts)
     if last:
         acc.fill(0.0)
         for part in cutlass.range(partials.copies(args, args.parts), unroll=1):

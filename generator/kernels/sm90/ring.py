@@ -5,6 +5,9 @@
     empty[s]   the loader     each consumer warp on that tile, in every block of the multicast
 
 A position in the ring counts from 0 to 2 * stages: the stage, and the parity of the lap.
+
+`operands` are the tensor maps of the MMA's two operands. A gated kernel has a third: the first half
+of its weight's tile comes from the gate's map, and the second from this one.
 """
 
 from typing import Any, NamedTuple
@@ -55,11 +58,11 @@ def advance(g: Geometry, stage: Int32, lap: Int32) -> tuple[Int32, Int32]:
 
 
 @cute.jit
-def initialise(g: Constexpr, a: Any, b: Any) -> None:
+def initialise(g: Constexpr, operands: Any) -> None:
     """Run by one warp, before the barrier that starts the block."""
     with cute.arch.elect_one():
-        prims.prefetch_tensormap(a.get_ptr())
-        prims.prefetch_tensormap(b.get_ptr())
+        for i in cutlass.range_constexpr(2 + g.a.halves + g.b.halves):
+            prims.prefetch_tensormap(pointers(operands[i : i + 1])[0])
         for stage in cutlass.range_constexpr(g.stages):
             cute.arch.mbarrier_init(full(g, stage), 1)
             cute.arch.mbarrier_init(empty(g, stage), 4 * g.team * g.multicast)
@@ -75,21 +78,33 @@ def synchronise(g: Geometry) -> None:
         cute.arch.sync_threads()
 
 
-def boxes(tile: OperandTile, row: Int32, k: Int32, share: Any, batch: Int32) -> list:
-    """(offset in the stage, TMA coordinates) of each box that this block loads."""
+def boxes(tile: OperandTile, sources: list, row: Int32, k: Int32, share: Any) -> list:
+    """(map, offset in the stage, TMA coordinates) of each box that this block loads.
+
+    `sources` are the operand's map and batch entry, then those of the up weight.
+    """
     width, height = tile.box
     inner, outer = (k, row) if tile.k_major else (row, k)
+    slices = [(share, *sources[0])]
+    if tile.halves and tile.sharers == 1:
+        slices = [(half, *source) for half, source in enumerate(sources)]
+    elif tile.halves:
+        (gate, gate_batch), (up, up_batch) = sources
+        source = ptx.choose_pointer(share == 0, gate, up)
+        slices = [(share, source, choose(share == 0, gate_batch, up_batch))]
     return [
         (
-            2 * width * height * (panel * tile.sharers + share),
-            [inner + panel * width, outer + share * height, batch],
+            source,
+            2 * width * height * (panel * tile.slices + i),
+            [inner + panel * width, outer >> 1 if tile.halves else outer + i * height, batch],
         )
         for panel in range(tile.panels)
+        for i, source, batch in slices
     ]
 
 
-def copies(g: Geometry, maps: tuple, args: Any, slab: Slab, stage: Any, step: Int32) -> list:
-    """(map, destination, coordinates, multicast mask, L2 hint) of each box of one K tile."""
+def copies(g: Geometry, maps: tuple, args: Any, slab: Slab, stage: Any, step: Int32) -> tuple:
+    """For each operand: (map, destination, coordinates, multicast mask, L2 hint) of its boxes."""
     rows, cols = g.config.cluster_m, g.config.cluster_n
     rank = cute.arch.block_idx_in_cluster() if g.multicast > 1 else 0
     row, col = rank % rows, rank // rows % cols
@@ -98,13 +113,22 @@ def copies(g: Geometry, maps: tuple, args: Any, slab: Slab, stage: Any, step: In
     k = (slab.first_step + step) * g.a.depth
     a_start = ptx.shared_base() + stage * g.a.size_bytes
     b_start = ptx.shared_base() + g.stages * g.a.size_bytes + stage * g.b.size_bytes
+    up = [(x, slab.batch * args.up_batched) for x in maps[2:]]
     return [
-        (maps[0], a_start + offset, at, same_row if cols > 1 else None, args.a_hint)
-        for offset, at in boxes(g.a, slab.a_row, k, col, slab.batch * args.a_batched)
-    ] + [
-        (maps[1], b_start + offset, at, same_col if rows > 1 else None, args.b_hint)
-        for offset, at in boxes(g.b, slab.b_row, k, row, slab.batch * args.b_batched)
+        (x, a_start + offset, at, same_row if cols > 1 else None, args.a_hint)
+        for x, offset, at in boxes(
+            g.a, [(maps[0], slab.batch * args.a_batched), *up], slab.a_row, k, col
+        )
+    ], [
+        (x, b_start + offset, at, same_col if rows > 1 else None, args.b_hint)
+        for x, offset, at in boxes(
+            g.b, [(maps[1], slab.batch * args.b_batched), *up], slab.b_row, k, row
+        )
     ]
+
+
+def pointers(maps: tuple) -> tuple:
+    return tuple(x.get_ptr() for x in maps)
 
 
 def issue_prefetches(planned: list) -> None:
@@ -121,33 +145,33 @@ def issue_loads(planned: list, barrier: cute.Pointer) -> None:
 
 
 @cute.jit
-def prefetch(g: Constexpr, a: Any, b: Any, args: Any, slab: Slab) -> None:
+def prefetch(g: Constexpr, operands: Any, args: Any, slab: Slab) -> None:
     """Draw a slab's first tiles into the L2. Unlike a load, this is safe before the PDL wait."""
-    maps, end = (a.get_ptr(), b.get_ptr()), cutlass.min(args.prefetch_steps, slab.steps)
+    maps, end = pointers(operands), cutlass.min(args.prefetch_steps, slab.steps)
     # TMA takes as long over a prefetch as over a load, so the readers of a tile take turns.
     row = slab.a_row // (g.a.rows * g.config.cluster_m)
     col = slab.b_row // (g.b.rows * g.config.cluster_n)
     for step in cutlass.range(col, end, args.a_readers, unroll=1):
         with cute.arch.elect_one():
-            issue_prefetches(copies(g, maps, args, slab, 0, step)[: g.a.panels])
+            issue_prefetches(copies(g, maps, args, slab, 0, step)[0])
     for step in cutlass.range(row, end, args.b_readers, unroll=1):
         with cute.arch.elect_one():
-            issue_prefetches(copies(g, maps, args, slab, 0, step)[g.a.panels :])
+            issue_prefetches(copies(g, maps, args, slab, 0, step)[1])
 
 
 @cute.jit
-def load(g: Constexpr, a: Any, b: Any, args: Any, slab: Slab, signal_step: Int32) -> None:
+def load(g: Constexpr, operands: Any, args: Any, slab: Slab, signal_step: Int32) -> None:
     """Fill the ring with a slab's tiles. At `signal_step`, let the next kernel start."""
-    maps = a.get_ptr(), b.get_ptr()
+    maps = pointers(operands)
     stage, lap = stage_and_lap(g, slab.position)
     for step in cutlass.range(slab.steps, unroll=1):
         cute.arch.mbarrier_wait(empty(g, stage), lap ^ 1)
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(full(g, stage), args.stage_bytes)
-            planned = copies(g, maps, args, slab, stage, step)
+            a_boxes, b_boxes = copies(g, maps, args, slab, stage, step)
             if step == 0:  # here, so that all else is ready when the previous kernel ends
                 cute.arch.griddepcontrol_wait()
-            issue_loads(planned, full(g, stage))
+            issue_loads(a_boxes + b_boxes, full(g, stage))
         if step == signal_step:
             cute.arch.griddepcontrol_launch_dependents()
         stage, lap = advance(g, stage, lap)

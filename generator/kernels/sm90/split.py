@@ -16,22 +16,29 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, GridConstant, Int32
+from cutlass import Boolean, Constexpr, GridConstant, Int32
 from cutlass.experimental.cuda import TensorMap
 
+from ...spaces.sm90 import Geometry
 from ..common import partials, ptx
 from ..common.output import Place, is_plain
 from ..common.raster import k_range, locate
 from . import cluster_sum, ring
+from .cluster_sum import Share
 
 
 @cute.kernel
 def kernel(a: GridConstant[TensorMap], b: GridConstant[TensorMap], args: Any, g: Constexpr) -> None:
     ptx.keep(*args)
+    run(g, (a, b), args, consume)
+
+
+@cute.jit
+def run(g: Constexpr, operands: Any, args: Any, consume: Constexpr) -> None:
     warp, rank = ptx.warp_index(), cute.arch.block_idx_in_cluster()
     loader = 4 * g.consumers
     if warp == 1:
-        ring.initialise(g, a, b)
+        ring.initialise(g, operands)
         cute.arch.mbarrier_init_fence()
     group, tile = ptx.divide(cute.arch.cluster_idx()[0], args.tiles, args.per_tiles)
     batch, a_row, b_row = locate(g.config, args, tile, rank)
@@ -40,13 +47,13 @@ def kernel(a: GridConstant[TensorMap], b: GridConstant[TensorMap], args: Any, g:
     ring.synchronise(g)
 
     if warp == loader:
-        ring.load(g, a, b, args, slab, cutlass.max(steps - 1 - args.lead_steps, 0))
+        ring.load(g, operands, args, slab, cutlass.max(steps - 1 - args.lead_steps, 0))
         publish(args)
         finish_reading(args)
         ring.drain(g, steps % (2 * g.stages))
     else:
         if warp == 0:
-            ring.prefetch(g, a, b, args, slab)
+            ring.prefetch(g, operands, args, slab)
         consume(g, args, slab, tile, group)
     if args.cluster_k > 1:
         cute.arch.cluster_wait()
@@ -55,18 +62,11 @@ def kernel(a: GridConstant[TensorMap], b: GridConstant[TensorMap], args: Any, g:
 @cute.jit
 def consume(g: Constexpr, args: Any, slab: ring.Slab, tile: Int32, group: Int32) -> None:
     warp, rank = ptx.warp_index(), cute.arch.block_idx_in_cluster()
-    origin = (slab.b_row, slab.a_row) if cutlass.const_expr(g.config.swap_ab) else slab[1:3]
-    corner = Place(slab.batch + group * args.part_batches, *origin)
-    share = cluster_sum.divide_tile(g, args, corner, rank // g.multicast)
+    share = share_of(g, args, slab, group, rank)
     cute.arch.griddepcontrol_wait()
     finish = cluster_sum.load_finish(g, args, share.first)
     plain = ptx.pin(Int32(is_plain(args, finish.scales) & (args.counters == 0)))
-
-    acc = ring.multiply(g, warp // 4, slab)
-    # The sum takes the ring's place, so every warp must have finished with that.
-    cute.arch.barrier(barrier_id=1, number_of_threads=128 * g.consumers)
-    cluster_sum.stage(g, acc, warp)
-    publish(args)
+    multiply_and_publish(g, args, slab, warp)
 
     if plain != 0:
         cluster_sum.store_plain(g, args, finish, share)
@@ -76,11 +76,32 @@ def consume(g: Constexpr, args: Any, slab: ring.Slab, tile: Int32, group: Int32)
         finish_reading(args)
     else:
         slot = tile * g.multicast + rank % g.multicast
-        cluster_sum.deposit(g, args, share, slot, group)
-        finish_reading(args)
-        counter = (tile * g.multicast * args.cluster_k + rank) * 4 * g.consumers + warp
-        if partials.arrive(args, counter, args.groups):
+        if meet_in_scratch(g, args, share, tile, group, slot, rank, warp):
             cluster_sum.sum_deposits(g, args, finish, share, slot)
+
+
+def share_of(g: Geometry, args: Any, slab: ring.Slab, group: Int32, rank: Int32) -> Share:
+    origin = (slab.b_row, slab.a_row) if g.config.swap_ab else slab[1:3]
+    corner = Place(slab.batch + group * args.part_batches, *origin)
+    return cluster_sum.divide_tile(g, args, corner, rank // g.multicast)
+
+
+def multiply_and_publish(g: Geometry, args: Any, slab: ring.Slab, warp: Int32) -> None:
+    acc = ring.multiply(g, warp // 4, slab)
+    # The sum takes the ring's place, so every warp must have finished with that.
+    cute.arch.barrier(barrier_id=1, number_of_threads=128 * g.consumers)
+    cluster_sum.stage(g, acc, warp)
+    publish(args)
+
+
+def meet_in_scratch(
+    g: Geometry, args: Any, share: Share, tile: Any, group: Any, slot: Any, rank: Any, warp: Any
+) -> Boolean:
+    """Deposit the cluster's sum. True in the warp that is the last to do so for its rows."""
+    cluster_sum.deposit(g, args, share, slot, group)
+    finish_reading(args)
+    counter = (tile * g.multicast * args.cluster_k + rank) * 4 * g.consumers + warp
+    return partials.arrive(args, counter, args.groups)
 
 
 @cute.jit

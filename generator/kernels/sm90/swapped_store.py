@@ -16,7 +16,7 @@ from ...spaces.sm90 import STORE_BUFFER_BYTES, STORE_COLUMNS, Geometry
 from ..common import output, partials, ptx
 from ..common.output import Place, Scales
 from .ring import Slab
-from .tile_store import bands, buffer
+from .tile_store import Epilogue, bands, buffer
 
 
 def first_place(batch: Int32, a_row: Int32, b_row: Int32) -> Place:
@@ -31,6 +31,10 @@ def load_bias(g: Constexpr, args: Any, slab: Slab) -> cute.Tensor:
     for i in cutlass.range_constexpr(2 * bands(g)):
         bits[i] = output.load_bias(args, slab.batch, first + 64 * g.team * (i // 2) + 8 * (i % 2))
     return bits
+
+
+def prefetch_c(g: Geometry, args: Any, beta: Float32, at: Place) -> None:
+    """Nothing: a warp's share of a row of C is a single sector."""
 
 
 def scale_and_shift(g: Geometry, args: Any, acc: cute.Tensor, alpha: Float32, bits: Any) -> None:
@@ -127,12 +131,15 @@ def store_by_lane(g: Constexpr, args: Any, beta: Float32, acc: cute.Tensor, at: 
 
 @cute.jit
 def store(
-    g: Constexpr, d: Any, d_edge: Any, args: Any, scales: Scales, acc: Any, bias: Any, at: Place
+    g: Constexpr, targets: Any, args: Any, scales: Scales, acc: Any, bias: Any, at: Place
 ) -> None:
     """Finish and store a warp's columns of a tile, the first of which starts at `at`."""
     if (args.bias != 0) | (scales.alpha != 1.0):
         scale_and_shift(g, args, acc, scales.alpha, bias)
     if output.is_plain(args, scales):
-        store_by_tma(g, d, d_edge, acc, at)
+        store_by_tma(g, *targets, acc, at)
     else:
         store_by_lane(g, args, scales.beta, acc, at)
+
+
+EPILOGUE = Epilogue(first_place, load_bias, prefetch_c, arrive, store)

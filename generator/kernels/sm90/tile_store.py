@@ -5,7 +5,8 @@ A warp holds bands of 16 rows (see `ring.multiply`). An aligned 16-bit result go
 reads C and writes the output 32 neighbouring columns at a time, under a predicate.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
@@ -17,8 +18,17 @@ from ..common import output, partials, ptx
 from ..common.output import Place, Scales
 from .ring import Slab
 
-first_place = Place
-arrive = partials.arrive
+
+class Epilogue(NamedTuple):
+    """What a consumer warp calls for each job, in this order. It multiplies before `arrive`."""
+
+    first_place: Callable
+    """The output's element, from the batch entry and the rows of the MMA's two operands."""
+    load_bias: Callable
+    prefetch_c: Callable
+    arrive: Callable
+    """Only for a split tile; see `partials.arrive`."""
+    store: Callable
 
 
 def bands(g: Geometry) -> int:
@@ -161,12 +171,15 @@ def prefetch_c(g: Constexpr, args: Any, beta: Float32, at: Place) -> None:
 
 @cute.jit
 def store(
-    g: Constexpr, d: Any, d_edge: Any, args: Any, scales: Scales, acc: Any, bias: Any, at: Place
+    g: Constexpr, targets: Any, args: Any, scales: Scales, acc: Any, bias: Any, at: Place
 ) -> None:
     """Finish and store a warp's rows of a tile, the first of which starts at `at`."""
     if (args.bias != 0) | (scales.alpha != 1.0):
         scale_and_shift(g, args, acc, scales.alpha, bias)
     if output.is_plain(args, scales):
-        store_by_tma(g, d, d_edge, acc, at)
+        store_by_tma(g, *targets, acc, at)
     else:
         store_by_lane(g, args, scales.beta, acc, at)
+
+
+EPILOGUE = Epilogue(Place, load_bias, prefetch_c, partials.arrive, store)

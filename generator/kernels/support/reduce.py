@@ -18,21 +18,33 @@ PARTS_IN_FLIGHT = 8
 def kernel(args: Any, constants: Constexpr) -> None:
     ptx.keep(*args)
     dtype, threads = constants
+    unit, at = start(args, threads)
+    if unit < args.units:
+        scales = output.load_scales(args)
+        bias = tuple(output.load_bias(args, at.batch, at.col + i) for i in range(4))
+        sums = total(args, unit)
+        for i in cutlass.range_constexpr(4):
+            sums[i] = scales.alpha * sums[i] + output.bias_value(dtype, args, bias[i])
+        output.store_rows(dtype, args, scales.beta, sums, at, 1, Int32(1))
+
+
+def start(args: Any, threads: int) -> tuple[Int32, output.Place]:
+    """This thread's unit and its place, once the previous kernel has ended."""
     unit = cute.arch.block_idx()[0] * threads + cute.arch.thread_idx()[0]
     line, in_row = ptx.divide(unit, args.row_units, args.per_row_units)
     at = output.Place(*ptx.divide(line, args.m, args.per_m), 4 * in_row)
     cute.arch.griddepcontrol_wait()
     cute.arch.griddepcontrol_launch_dependents()
-    if unit < args.units:
-        scales = output.load_scales(args)
-        bias = tuple(output.load_bias(args, at.batch, at.col + i) for i in range(4))
-        sums = cute.make_rmem_tensor((4, 1), Float32)
-        sums.fill(0.0)
-        for start in cutlass.range(0, args.parts, PARTS_IN_FLIGHT, unroll=1):
-            add_parts(args, unit, start, sums)
-        for i in cutlass.range_constexpr(4):
-            sums[i] = scales.alpha * sums[i] + output.bias_value(dtype, args, bias[i])
-        output.store_rows(dtype, args, scales.beta, sums, at, 1, Int32(1))
+    return unit, at
+
+
+@cute.jit
+def total(args: Any, unit: Int32) -> cute.Tensor:
+    sums = cute.make_rmem_tensor((4, 1), Float32)
+    sums.fill(0.0)
+    for part in cutlass.range(0, args.parts, PARTS_IN_FLIGHT, unroll=1):
+        add_parts(args, unit, part, sums)
+    return sums
 
 
 def add_parts(args: Any, unit: Int32, start: Int32, sums: cute.Tensor) -> None:

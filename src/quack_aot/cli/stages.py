@@ -51,6 +51,7 @@ def prune(
     seed: Annotated[int, typer.Option(min=0, help="Use a new one for each round.")] = 0,
     kernels: Annotated[int | None, typer.Option(min=1, help="About how many to compile.")] = None,
     baked: Annotated[bool, typer.Option("--baked", help="Only kernels of the tables.")] = False,
+    only: Annotated[str, typer.Option(help="Only problems whose names match, as *gated*.")] = "*",
     build: Build = BUILD,
     tables: Tables = TABLES,
 ) -> None:
@@ -58,7 +59,7 @@ def prune(
     from ..generator.stages.prune import prune
 
     folders = Folders(build, tables)
-    prune(folders, target_gpu(folders, gpu, "prune"), problems, top_k, seed, kernels, baked)
+    prune(folders, target_gpu(folders, gpu, "prune"), problems, top_k, seed, kernels, baked, only)
 
 
 def compile_(cold: Cold = False, build: Build = BUILD) -> None:
@@ -83,7 +84,7 @@ def measure(
 
 def select(
     gpu: options.GpuName = None,
-    kernels: Annotated[int, typer.Option(min=1, help="The most kernels in the table.")] = 480,
+    kernels: Annotated[int, typer.Option(min=1, help="The most kernels in the table.")] = 626,
     build: Build = BUILD,
     tables: Tables = TABLES,
 ) -> None:

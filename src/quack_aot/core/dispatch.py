@@ -3,7 +3,7 @@
 import functools
 import warnings
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,6 +38,7 @@ class Dispatcher:
         # hold. The table's record makes them all choose alike, and so give the same bits.
         self.gpu = self.table.gpu if self.table and own else gpu
         self.menu = functools.lru_cache(maxsize=64)(self._menu)
+        self.pins = functools.lru_cache(maxsize=1024)(self._pins)
         self.baked = functools.cache(self._baked)
 
     def choose(
@@ -120,10 +121,13 @@ class Dispatcher:
         network = pack_network(self.table.networks.get("gemm", ()))
         return Model(b"".join(options), np.array(coefficients), network)
 
-    def _pinned(self, problem: GemmProblem) -> Choice | None:
+    def _pins(self, all_but_m: tuple[Any, ...]) -> list[tuple[int, int, str]]:
         if self.table is None or not self.own_table:
-            return None
-        for low, high, text in self.table.pins.get(str(GemmProblem(0, *problem[1:])), ()):
+            return []
+        return self.table.pins.get(str(GemmProblem(0, *all_but_m)), [])
+
+    def _pinned(self, problem: GemmProblem) -> Choice | None:
+        for low, high, text in self.pins(problem[1:]):
             if low <= problem.m <= high:
                 kernel = self.pack.kernels[problem.group.kernel(text)]
                 return Choice(kernel, parse_config(text), f"pinned for M of {low} to {high}")

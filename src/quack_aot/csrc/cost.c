@@ -9,7 +9,15 @@
 #include <string.h>
 
 enum { TRAITS = 18, FEATURES = 37 + TRAITS, WIDTH = 64, MAX_SHORTLIST = 64 };
+_Static_assert(FEATURES <= WIDTH, "`layer` lists up to WIDTH inputs");
 static const float MAX_CORRECTION = 0.5f;
+
+/* Wider vectors change no result: each sum has a lane of its own, and nothing is fused. */
+#ifdef __x86_64__
+#define WITH_AVX2 __attribute__((flatten, target_clones("avx2", "default")))
+#else
+#define WITH_AVX2
+#endif
 
 typedef struct {
   double m, n, k, batch, plain_store, a_pitch, b_pitch;
@@ -37,23 +45,18 @@ typedef struct {
   double us, chain, crowd, total, dram, rows, cols, clusters, part_steps;
 } Estimate;
 
-static double up(double x) { /* ceil, without a call */
-  double whole = (double)(long long)x;
-  return x >= 0x1p52 ? x : whole + (whole < x);
-}
-
 static double fourth(double x) { return x * x * x * x; }
 
 static inline Estimate estimate(const Problem *p, const Option *o, const Coefficients *c) {
-  Estimate e = {.rows = up(p->m / o->span_m), .cols = up(p->n / o->span_n)};
-  double tiles = e.rows * e.cols * p->batch, steps = up(p->k / o->tile_k);
-  double whole_waves = o->tail ? up((tiles + 1) / o->lanes) - 1 : 0, whole_steps = whole_waves * steps;
-  e.part_steps = up(steps / o->parts);
+  Estimate e = {.rows = ceil(p->m / o->span_m), .cols = ceil(p->n / o->span_n)};
+  double tiles = e.rows * e.cols * p->batch, steps = ceil(p->k / o->tile_k);
+  double whole_waves = o->tail ? ceil((tiles + 1) / o->lanes) - 1 : 0, whole_steps = whole_waves * steps;
+  e.part_steps = ceil(steps / o->parts);
   e.clusters = (tiles - whole_waves * o->lanes) * o->groups;
-  double waves = up(e.clusters / o->lanes), together = o->parts / o->groups;
+  double waves = ceil(e.clusters / o->lanes), together = o->parts / o->groups;
 
   e.chain = c->chain * (whole_steps + waves * e.part_steps);
-  e.crowd = c->crowd * (whole_steps + up(e.clusters / o->lone) * e.part_steps);
+  e.crowd = c->crowd * (whole_steps + ceil(e.clusters / o->lone) * e.part_steps);
   e.total = c->total * tiles * steps * o->sm_share / together;
   e.dram = c->dram * 2e-6 * p->batch * (p->k * (p->m + p->n) + p->m * p->n);
   e.us = sqrt(sqrt(fourth(e.chain) + fourth(e.crowd) + fourth(e.total) + fourth(e.dram)));
@@ -83,12 +86,12 @@ static void describe(const Problem *p, const Option *o, const Estimate *e, float
   const float own[FEATURES - TRAITS] = {
       capped_log(e->us, 1000), capped_log(e->part_steps, 256), capped_log(p->batch, 64),
       capped_log(e->rows, 32), capped_log(e->cols, 32),
-      capped_log(waves, 8), capped_log(up(waves), 8), least(waves, 1), waves <= 0.5,
-      capped_log(crowd, 16), capped_log(up(crowd), 16), crowd / up(crowd),
+      capped_log(waves, 8), capped_log(ceil(waves), 8), least(waves, 1), waves <= 0.5,
+      capped_log(crowd, 16), capped_log(ceil(crowd), 16), crowd / ceil(crowd),
       e->chain / e->us, e->crowd / e->us, e->total / e->us, e->dram / e->us,
       p->m / (e->rows * o->span_m), p->n / (e->cols * o->span_n),
       capped_log(p->m, o->tile_m), capped_log(p->n, o->tile_n), least(e->part_steps / o->stages, 2),
-      up(p->k / o->tile_k) / (e->part_steps * o->parts),
+      ceil(p->k / o->tile_k) / (e->part_steps * o->parts),
       divides(2, e->rows), divides(2, e->cols), e->rows == 1, e->cols == 1,
       capped_log(p->batch * p->k * (p->m + p->n), 1e8), capped_log(p->batch * p->m * p->n, 1e8),
       /* Whether rows start on a sector, on a cache line, and a multiple of 2 KiB apart. */
@@ -101,13 +104,17 @@ static void describe(const Problem *p, const Option *o, const Estimate *e, float
 }
 
 static inline void layer(const float (*weights)[WIDTH], int count, const float *in, float *out) {
-  float sums[WIDTH];
-  memcpy(sums, weights[count], sizeof sums);
-  for (int i = 0; i < count; i++) {
-    if (in[i] == 0) continue;
-    for (int j = 0; j < WIDTH; j++) sums[j] += in[i] * weights[i][j];
+  typedef float Eight __attribute__((vector_size(32), aligned(4), may_alias));
+  int used[WIDTH], total = 0; /* listed first, as a branch on each input would be mispredicted */
+  for (int i = 0; i < count; i++) used[total] = i, total += in[i] != 0;
+  Eight sums[WIDTH / 8];
+  for (int j = 0; j < WIDTH / 8; j++) sums[j] = ((const Eight *)weights[count])[j];
+  for (int i = 0; i < total; i++) {
+    const Eight *row = (const Eight *)weights[used[i]];
+    for (int j = 0; j < WIDTH / 8; j++) sums[j] += in[used[i]] * row[j];
   }
-  for (int j = 0; j < WIDTH; j++) out[j] = sums[j] > 0 ? sums[j] : 0;
+  memcpy(out, sums, sizeof sums);
+  for (int j = 0; j < WIDTH; j++) out[j] = out[j] > 0 ? out[j] : 0;
 }
 
 static double corrected(const Problem *p, const Option *o, const Coefficients *c,
@@ -157,7 +164,7 @@ static double price_one(const Inputs *in, Py_ssize_t i, const Network *network) 
 }
 
 /* Only the options that the estimate ranks first go through the network. The rest cost infinity. */
-static void price_shortlist(const Inputs *in, double *times) {
+WITH_AVX2 static void price_shortlist(const Inputs *in, double *times) {
   struct { double us; Py_ssize_t index; } best[MAX_SHORTLIST + 1];
   Py_ssize_t kept = 0;
   for (Py_ssize_t i = 0; i < in->count; i++) {
@@ -171,6 +178,10 @@ static void price_shortlist(const Inputs *in, double *times) {
   for (Py_ssize_t i = 0; i < kept; i++) times[best[i].index] = price_one(in, best[i].index, in->network);
 }
 
+WITH_AVX2 static void price_all(const Inputs *in, double *times) {
+  for (Py_ssize_t i = 0; i < in->count; i++) times[i] = price_one(in, i, in->network);
+}
+
 static PyObject *price(PyObject *module, PyObject *args) {
   (void)module;
   Inputs in;
@@ -179,11 +190,7 @@ static PyObject *price(PyObject *module, PyObject *args) {
     return NULL;
   }
   double *times = (double *)PyBytes_AsString(result);
-  if (in.shortlist) {
-    price_shortlist(&in, times);
-  } else {
-    for (Py_ssize_t i = 0; i < in.count; i++) times[i] = price_one(&in, i, in.network);
-  }
+  (in.shortlist ? price_shortlist : price_all)(&in, times);
   return result;
 }
 

@@ -2,20 +2,25 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..core.activations import GATED, PLAIN, activate, takes_limit
 from ..core.config import GemmConfig, SplitKMode
 from ..core.problem import parse_kernel_name
+from ..ops.fused import gemm_act, gemm_dact
 from ..ops.gemm import gemm_add
-from .gemm import TORCH_DTYPES, small_integers
+from .gemm import TORCH_DTYPES
 
+DEVICE = "cuda"
 GUARD = 8
 UNTOUCHED = 77.0
+FUNCTION_ERROR = 4e-6
+"""Of an activation in fp32, for each unit of its inputs' sizes."""
 
 
 class Case(NamedTuple):
@@ -31,12 +36,13 @@ class Case(NamedTuple):
     mode: SplitKMode = SplitKMode.SERIAL
 
 
-def cases(config: GemmConfig) -> Iterator[Case]:
+def cases(config: GemmConfig, unit: int) -> Iterator[Case]:
+    """N is a multiple of `unit`."""
     (rows, cols), depth = config.span, config.tile_k or 1
     for dm, dn, dk in itertools.product((-1, 0, 1), repeat=3):
-        yield Case(rows + dm, cols + dn, depth + dk, config)
+        yield Case(rows + dm, cols + unit * dn, depth + dk, config)
     # Enough of K to go twice round the ring, and enough tiles for several a block.
-    m, n, k = 2 * rows + 8, 2 * cols + 8, (2 * (config.stages or 1) + 1) * depth - 8
+    m, n, k = 2 * rows + 8, 2 * cols + 8 * unit, (2 * (config.stages or 1) + 1) * depth - 8
     yield Case(1, n, k, config, bias=True)
     yield Case(m, n, k, config, batch=2, bias=True, add=True)
     yield Case(m + 1, n, depth, config, add=True, c_fp32=True)
@@ -45,8 +51,10 @@ def cases(config: GemmConfig) -> Iterator[Case]:
         return
     for mode, parts in zip(SplitKMode, (16, 11, 3), strict=True):
         yield Case(m, n, 17 * depth, replace(config, split_k=parts), bias=True, mode=mode)
-    yield Case(m, n - 1, k, replace(config, split_k=4), add=True)
-    yield Case(m, n - 3, k, replace(config, split_k=6, cluster_k=2, separate_sum=True), batch=2)
+    yield Case(m, n - unit, k, replace(config, split_k=4), add=True)
+    yield Case(
+        m, n - 3 * unit, k, replace(config, split_k=6, cluster_k=2, separate_sum=True), batch=2
+    )
     if config.family == "persistent":
         tail = replace(config, split_k=3, split_tail=True)
         yield Case(m, n, 4 * depth, tail, batch=16)
@@ -56,38 +64,100 @@ def cases(config: GemmConfig) -> Iterator[Case]:
 def operand(batch: int, rows: int, cols: int, order: str, dtype: torch.dtype) -> Tensor:
     """A view that TMA can address at any size. What lies beside it is NaN."""
     outer, inner = (rows, cols) if order == "n" else (cols, rows)
-    padded = torch.full((batch, outer, inner // 8 * 8 + 8), math.nan, dtype=dtype, device="cuda")
+    padded = torch.full((batch, outer, inner // 8 * 8 + 8), math.nan, dtype=dtype, device=DEVICE)
     view = padded[..., :inner].random_(-2, 3)
     return view if order == "n" else view.mT
 
 
-def is_right(case: Case, dtype: torch.dtype, layout: str) -> bool:
-    """Exact, and nothing around the output is touched."""
-    m, n, k, config, batch = case[:5]
-    a, b = operand(batch, m, k, layout[0], dtype), operand(batch, k, n, layout[1], dtype)
-    out_dtype = torch.float32 if case.add and not case.c_fp32 else dtype
-    shape = batch, m + 2, n // 8 * 8 + 3 * GUARD
-    buffer = torch.full(shape, UNTOUCHED, dtype=out_dtype, device="cuda")
-    expected, inside = buffer.clone(), (..., slice(1, m + 1), slice(GUARD, GUARD + n))
-    value = a.double() @ b.double()
-    extras: dict[str, Any] = {"C": None}
+class Guarded:
+    """An output of NaN inside a larger buffer."""
+
+    def __init__(self, shape: Sequence[int], dtype: torch.dtype) -> None:
+        batch, m, n = shape
+        outer = batch, m + 2, n // 8 * 8 + 3 * GUARD
+        self.buffer = torch.full(outer, UNTOUCHED, dtype=dtype, device=DEVICE)
+        self.out = self.buffer[:, 1 : m + 1, GUARD : GUARD + n].fill_(math.nan)
+
+    def holds(self, expected: Tensor, slack: Tensor | None = None) -> bool:
+        """Rounded exactly, or to within a last bit and `slack`; and nothing around is touched."""
+        if slack is None:
+            right = torch.equal(self.out, expected.to(self.out.dtype))
+        else:
+            limit = torch.finfo(self.out.dtype).eps * expected.abs() + slack
+            right = bool(((self.out - expected).abs() <= limit).all())
+        self.out.fill_(UNTOUCHED)
+        return right and bool((self.buffer == UNTOUCHED).all())
+
+
+def with_extras(
+    case: Case, value: Tensor, dtype: torch.dtype, alpha: float, beta: float
+) -> tuple[Tensor, dict[str, Any]]:
+    """The result with the case's bias and C, and those as arguments."""
+    extras: dict[str, Any] = {"C": None, "config": case.config, "split_k_mode": case.mode}
     if case.bias:
-        extras.update(bias=small_integers((n,), dtype), alpha=2.0)
-        value = 2 * value + extras["bias"]
+        extras.update(bias=integers(value.shape[-1:], dtype), alpha=alpha)
+        value = alpha * value + extras["bias"]
     if case.add:
-        c_dtype = torch.float32 if case.c_fp32 else dtype
-        extras.update(C=small_integers((batch, m, n), c_dtype), beta=-3.0)
-        value -= 3 * extras["C"]
-    expected[inside] = value
-    out = buffer[inside].fill_(math.nan)
-    gemm_add(a, b, out=out, config=config, split_k_mode=case.mode, **extras)
-    return torch.equal(buffer, expected)
+        extras.update(C=integers(value.shape, torch.float32 if case.c_fp32 else dtype))
+        value = value + beta * extras["C"]
+    return value, extras
+
+
+def integers(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=DEVICE).random_(-2, 3)
+
+
+def plain_is_right(case: Case, a: Tensor, b: Tensor, out_dtype: torch.dtype) -> bool:
+    value, extras = with_extras(case, a.double() @ b.double(), a.dtype, 2.0, -3.0)
+    result = Guarded(value.shape, out_dtype)
+    gemm_add(a, b, out=result.out, beta=-3.0, **extras)
+    return result.holds(value)
+
+
+def fused_is_right(
+    case: Case, a: Tensor, b: Tensor, out_dtype: torch.dtype, epilogue: str, turn: int
+) -> bool:
+    """Successive turns take each activation, and each way to hold gate and up."""
+    names = list(GATED if epilogue.endswith("gated") else PLAIN)
+    activation, count = names[turn % len(names)], 1 + epilogue.endswith("gated")
+    limit = 3.0 if takes_limit(activation) else None
+    grad, backward = a.double() @ b.double(), epilogue.startswith("d")
+    if backward:
+        shape, dtype = (*grad.shape[:2], count * case.n), torch.float32 if case.c_fp32 else a.dtype
+        given = 2 * torch.randn(shape, dtype=dtype, device=DEVICE)
+        pre, extras = given.double(), {"config": case.config, "split_k_mode": case.mode}
+    else:
+        pre, extras = with_extras(case, grad, a.dtype, 0.125, 1.0)
+    inputs = [pre[..., i::count].clone().requires_grad_() for i in range(count)]
+    post = activate(activation, inputs, limit or math.inf)
+    slack = FUNCTION_ERROR * math.prod(1 + x.detach().abs() for x in inputs)
+    first, second = Guarded(pre.shape, out_dtype), Guarded(post.shape, out_dtype)
+    extras.update(activation=activation, limit=limit, postact_out=second.out)
+    if not backward:
+        if count == 2 and turn % 3 == 0:
+            b, extras["B_up"] = b[..., ::2], b[..., 1::2]
+        gemm_act(a, b, preact_out=first.out, **extras)
+        return first.holds(pre) and second.holds(post.detach(), slack)
+
+    halves = count == 2 and turn % 2 == 0
+    join = torch.cat if halves else lambda parts, dim: torch.stack(parts, dim).flatten(-2)
+    extras["concat_layout"] = ("out",) if halves else None
+    gemm_dact(a, b, given, dx_out=first.out, **extras)
+    dx = join(torch.autograd.grad(post, inputs, grad), -1)
+    wider = join((slack * (1 + grad.abs()),) * count, -1)
+    return first.holds(dx, wider) and second.holds(post.detach(), slack)
 
 
 def first_fault(kernel: str) -> str | None:
     """The first case that a GEMM kernel gets wrong, if any."""
-    (dtype, layout, _), config = parse_kernel_name(kernel)
-    for case in cases(config):
-        if not is_right(case, TORCH_DTYPES[dtype], layout):
-            return f"wrong on {case.batch} of {case.m} x {case.n} x {case.k}, as {case.config}"
+    (name, layout, epilogue), config = parse_kernel_name(kernel)
+    dtype = TORCH_DTYPES[name]
+    for turn, case in enumerate(cases(config, 2 if epilogue == "gated" else 1)):
+        m, n, k, _, batch = case[:5]
+        a, b = operand(batch, m, k, layout[0], dtype), operand(batch, k, n, layout[1], dtype)
+        arguments = case, a, b, torch.float32 if case.add and not case.c_fp32 else dtype
+        if not (
+            fused_is_right(*arguments, epilogue, turn) if epilogue else plain_is_right(*arguments)
+        ):
+            return f"wrong on {batch} of {m} x {n} x {k}, as {case.config} (case {turn})"
     return None

@@ -40,33 +40,33 @@ class GemmTrial:
         m, n, k, batch, dtype, _, plain_store, _ = self.problem = problem
         self.dtype = TORCH_DTYPES[dtype]
         self.out_dtype = self.dtype if plain_store or n % 8 else torch.float32
-        self.size_bytes = 2 * batch * (m * k + k * n + m * n)
+        self.size_bytes = 2 * batch * sum(rows * cols for rows, cols, _, _ in self.matrices())
         self.estimate_us = 3 + max(2 * batch * m * n * k / 650e6, self.size_bytes / 2.8e6)
         self.calls = effort.calls(self.estimate_us)
 
-    def _operands(self, sets: int, fill: Any) -> list[tuple[Tensor, Tensor, Tensor]]:
-        m, n, k, batch, _, layout = self.problem[:6]
-        stacks = []
-        for rows, cols, order, dtype in (
-            (m, k, layout[0], self.dtype),
-            (k, n, layout[1], self.dtype),
-            (m, n, "n", self.out_dtype),
-        ):
+    def matrices(self) -> list[tuple[int, int, str, torch.dtype]]:
+        """The rows, columns, order and type of A, B and the output."""
+        m, n, k, _, _, (a, b) = self.problem[:6]
+        return [(m, k, a, self.dtype), (k, n, b, self.dtype), (m, n, "n", self.out_dtype)]
+
+    def _operands(self, sets: int, fill: Any) -> list[tuple[Any, ...]]:
+        batch, stacks = self.problem.batch, []
+        for rows, cols, order, dtype in self.matrices():
             pitch = math.ceil(batch * rows * cols / SET_ALIGNMENT) * SET_ALIGNMENT
             strides = (pitch, rows * cols, *((cols, 1) if order == "n" else (1, rows)))
             stack = fill((sets * pitch,), dtype).as_strided((sets, batch, rows, cols), strides)
             stacks.append(stack.squeeze(1).unbind())
-        return list(zip(stacks[0], stacks[1], stacks[2], strict=True))
+        return list(zip(*stacks, strict=True))
 
     @functools.cached_property
-    def sets(self) -> list[tuple[Tensor, Tensor, Tensor]]:
-        """(a, b, out), of normal data: a card draws less power on zeros or small integers."""
+    def sets(self) -> list[tuple[Any, ...]]:
+        """Each call's matrices. Normal data: a card draws less power on zeros or small integers."""
         memory = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
         count = min(self.calls, math.ceil(MEMORY_SHARE * memory / self.size_bytes))
         return self._operands(count, lambda x, dtype: torch.randn(x, dtype=dtype, device="cuda"))
 
     @functools.cached_property
-    def exact(self) -> tuple[Tensor, ...]:
+    def exact(self) -> tuple[Any, ...]:
         a, b, out = self._operands(1, small_integers)[0]
         return a, b, out, exact_product(a, b, self.out_dtype)
 

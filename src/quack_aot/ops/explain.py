@@ -9,11 +9,13 @@ from ..core.config import GemmConfig, SplitKMode
 from ..core.dispatch import Dispatcher
 from ..core.errors import UnsupportedDeviceError
 from ..core.pack import Pack, shipped_packs
-from ..core.problem import LAYOUTS, GemmProblem
+from ..core.problem import EPILOGUES, LAYOUTS, GemmProblem
 from ..runtime.device import get_device
 from ..runtime.tensors import Layout
+from . import fused_call
 from .gemm_call import Request, check_request, check_tensors, normalise
 from .gemm_plan import plan_gemm
+from .invariance import scopes
 
 RUNNERS_UP = 4
 
@@ -57,6 +59,7 @@ def explain(
     batch: int = 1,
     dtype: torch.dtype = torch.bfloat16,
     layout: str = "nt",
+    epilogue: str | None = None,
     out_dtype: torch.dtype | None = None,
     dynamic_scheduler: bool = False,
     split_k: int | None = None,
@@ -68,24 +71,37 @@ def explain(
 
     `layout` is A's order, then B's: `n` is row-major and `t` a transposed view. `gpu` names a
     shipped table, such as "h100", and then no GPU is needed; the default is the current device.
+
+    `epilogue` is "act" or "gated" for `gemm_act` without its pre-activation, and "dact" or "dgated"
+    for `gemm_dact`. `n` is always that of A @ B.
     """
     for name, size in (("m", m), ("n", n), ("k", k), ("batch", batch)):
         if not isinstance(size, int) or size < 0:
             raise ValueError(f"{name} must be an int of 0 or more, got {size!r}")
     if layout not in LAYOUTS:
         raise ValueError(f"layout must be one of {LAYOUTS}, got {layout!r}")
+    if epilogue not in (None, *EPILOGUES):
+        raise ValueError(f"epilogue must be one of {tuple(EPILOGUES)} or None, got {epilogue!r}")
     layouts = {}
-    for name, rows, cols, order in (("A", m, k, layout[0]), ("B", k, n, layout[1])):
+    matrices = [("A", m, k, layout[0]), ("B", k, n, layout[1])]
+    if backward := epilogue in ("dact", "dgated"):
+        matrices.append(("PreAct", m, 2 * n if epilogue == "dgated" else n, "n"))
+    for name, rows, cols, order in matrices:
         strides = (rows * cols, cols, 1) if order == "n" else (rows * cols, 1, rows)
         shape, place = (batch, rows, cols), torch.device("meta")
         layouts[name] = Layout(torch.Tensor, shape, strides, dtype, place, 0, False)
-    request = Request(config, split_k, split_k_mode, dynamic_scheduler)
+    request = Request(config, split_k, split_k_mode, dynamic_scheduler, bool(scopes))
     check_request(request)
     dispatcher = dispatcher_for(gpu)
-    call = normalise(layouts, check_tensors(layouts, out_dtype), config)
+    if epilogue:
+        activation = "glu" if epilogue.endswith("gated") else None
+        fusion = fused_call.Fusion(backward, activation, None, (), backward, out_dtype)
+        call = fused_call.normalise(layouts, fusion, *fused_call.check_tensors(layouts, fusion))
+    else:
+        call = normalise(layouts, check_tensors(layouts, out_dtype), config)
     plan = plan_gemm(dispatcher, call, request)
     choice = plan.choice
-    ranking = dispatcher.ranking(plan.problem, split_k) if choice else []
+    ranking = dispatcher.ranking(plan.problem, split_k, request.invariant) if choice else []
     others = [(x.config, time_us) for x, time_us in ranking if choice and x.config != choice.config]
     return Explanation(
         plan.problem,

@@ -117,7 +117,7 @@ def tiled_launch(
         target = out.address, (call.n, call.m, call.batch), (pitch, out.batch or pitch)
         d = tensor_map(*target, kernel.facts["d_box"], 128)
         if all(box := kernel.facts["d_edge_box"]):
-            edge = tensor_map(*target, box, kernel.facts.get("d_edge_swizzle", 0))
+            edge = tensor_map(*target, box, kernel.facts["d_edge_swizzle"])
     whole = split.tiles - split.cut_tiles
     values.update(d=d, d_edge=edge, ticket=split.ticket, whole_tiles=whole, work=work)
     return Launch(kernel.name, min(work, resident) * cluster, cluster, values)

@@ -25,10 +25,10 @@ RECIPE = "_quack_aot_recipe"
 
 def supported(x: Any, *parameters: Any) -> bool:
     """Whether these are dense, plain tensors that PyTorch would multiply in 16 bits."""
-    if type(x) not in PLAIN or x.is_nested or x.layout is not torch.strided:
+    if type(x) not in PLAIN or x.is_nested or x.layout != torch.strided:
         return False
-    device = "cuda" if x.is_cuda else "cpu" if x.is_cpu else None
-    if device is None:
+    device = "cuda" if x.is_cuda else x.device.type
+    if device not in ("cuda", "cpu"):
         return False
     if torch.is_autocast_enabled(device):
         dtype, accepted = torch.get_autocast_dtype(device), FLOATS
@@ -36,29 +36,33 @@ def supported(x: Any, *parameters: Any) -> bool:
         dtype, accepted = x.dtype, (x.dtype,)
     for p in parameters:
         if p is not None and (
-            type(p) not in PLAIN or p.dtype not in accepted or p.layout is not torch.strided
+            type(p) not in PLAIN or p.dtype not in accepted or p.layout != torch.strided
         ):
             return False
     return dtype in HALVES and x.dtype in accepted
 
 
-def has_hooks(module: nn.Module) -> bool:
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-    )
+def weight_and_bias(layer: Any) -> tuple[Any, Any]:
+    """`nn.Module.__getattr__` would cost more than all the checks of a call."""
+    own = layer._parameters
+    if "weight" in own and "bias" in own:
+        return own["weight"], own["bias"]
+    return layer.weight, layer.bias
+
+
+def has_hooks(module: Any) -> bool:
+    forward = len(module._forward_hooks) + len(module._forward_pre_hooks)
+    return forward + len(module._backward_hooks) + len(module._backward_pre_hooks) > 0
 
 
 class PatchedLinear(Linear):
     """An `nn.Linear` that was swapped. Unlike `Linear`, it still takes all that it took before."""
 
-    __init__ = nn.Linear.__init__  # type: ignore[assignment]
+    __init__ = nn.Linear.__init__
     fuse_grad_accum = False
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias = self.weight, self.bias
+        weight, bias = weight_and_bias(self)
         if supported(input, weight, bias):
             return linear_func(input, weight, bias, self.fuse_grad_accum)
         return nn.functional.linear(input, weight, bias)
@@ -97,7 +101,7 @@ def unchanged(module: Any, watches: tuple[Watch, ...]) -> bool:
 
 
 def run_transposed(module: Any, x: Any) -> Tensor | None:
-    weight, bias = module.weight, module.bias
+    weight, bias = weight_and_bias(module)
     return linear_func(x, weight.T, bias) if supported(x, weight, bias) else None
 
 
@@ -110,9 +114,10 @@ def run_mlp(module: Any, recipe: Recipe, x: Any) -> Tensor | None:
     ):
         return None
     children, names = module._modules, recipe.layers
-    down, gate, concat = children[names[0]], children[names[1]], len(names) == 2
-    w1, b1, w2, b2 = gate.weight, gate.bias, down.weight, down.bias
-    w_up, b_up = (None, None) if concat else (children[names[2]].weight, children[names[2]].bias)
+    concat = len(names) == 2
+    w2, b2 = weight_and_bias(children[names[0]])
+    w1, b1 = weight_and_bias(children[names[1]])
+    w_up, b_up = (None, None) if concat else weight_and_bias(children[names[2]])
     if not supported(x, w1, b1, w2, b2, w_up, b_up):
         return None
     return mlp_func(
@@ -153,7 +158,7 @@ def blank(original: type) -> Any:
 
 
 def swap(module: Any, recipe: Recipe) -> None:
-    module.__class__ = patched_class(type(module))
+    module.__class__ = patched_class(module.__class__)
     vars(module)[RECIPE] = recipe
 
 

@@ -42,7 +42,7 @@ class Unestablished(Exception):
 
 def unordered(operation: str, *terms: Term) -> Term:
     """A sum or a product, the same however it was bracketed and ordered."""
-    flat = []
+    flat: list[Term] = []
     for term in terms:
         flat += term[1:] if isinstance(term, tuple) and term[0] == operation else [term]
     return (operation, *sorted(flat, key=repr))

@@ -1,0 +1,75 @@
+"""Models for the tests of `patch`, and what those tests measure."""
+
+import collections
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from quack_aot.nn import patch_layers
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+class Gated(nn.Module):
+    def __init__(self, act=None, bias=False):
+        super().__init__()
+        self.gate_proj, self.up_proj = nn.Linear(32, 48, bias), nn.Linear(32, 48, bias)
+        self.down_proj = nn.Linear(48, 32, bias)
+        self.act_fn = act or nn.SiLU()
+
+    def forward(self, x):
+        return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Adapter(nn.Module):
+    """LoRA, shaped as PEFT's is."""
+
+    def __init__(self, base):
+        super().__init__()
+        self.base_layer, self.in_features = base, base.in_features
+        self.a = nn.Parameter(base.weight.new_empty(4, base.in_features).normal_())
+        self.b = nn.Parameter(base.weight.new_empty(base.out_features, 4).normal_())
+
+    @property
+    def weight(self):
+        return self.base_layer.weight
+
+    def forward(self, x):
+        return self.base_layer(x) + x @ self.a.T @ self.b.T
+
+
+def count_calls(monkeypatch):
+    """How often patched modules call "linear_func" and "mlp_func" from now on."""
+    counts = collections.Counter()
+
+    def counted(name, function):
+        def call(*args, **kwargs):
+            counts[name] += 1
+            return function(*args, **kwargs)
+
+        return call
+
+    for name in "linear_func", "mlp_func":
+        monkeypatch.setattr(patch_layers, name, counted(name, getattr(patch_layers, name)))
+    return counts
+
+
+def error(value, exact):
+    return float((value.detach().double() - exact.detach().double()).norm())
+
+
+def assert_as_accurate(ours, theirs, exact):
+    """Our error is at most twice that of PyTorch in the same precision, which is itself small."""
+    assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+    assert error(ours, exact) <= 2 * error(theirs, exact) < 0.5 * error(0 * exact, exact)
+
+
+def assert_same_function(patched, original, x):
+    exact = copy.deepcopy(original).double()(x.double())
+    assert_as_accurate(patched(x.clone()), original(x.clone()), exact)
+
+
+def inputs(device="cpu", dtype=torch.bfloat16):
+    return 2 * torch.randn(3, 5, 32, device=device, dtype=dtype)

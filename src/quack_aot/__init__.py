@@ -46,11 +46,11 @@ __all__ = [
 _HOMES = (
     "core.config",
     "core.errors",
+    "nn.mlp",  # first of those that need torch, as importing it registers every operator
     "ops.gemm",
     "ops.fused",
     "ops.invariance",
     "nn.linear",
-    "nn.mlp",
     "ops.explain",
     "nn.patch",
 )

@@ -187,9 +187,11 @@ def test_flops_are_counted(real):
 
 
 NEW_PROCESS = """
-import sys, torch
+import sys, quack_aot.core.config
+assert "torch" not in sys.modules
+import torch
 before = set(sys.modules)
-import quack_aot
+from quack_aot import gemm
 assert torch.ops.quack_aot.gemm and torch.ops.quack_aot.mlp
 x = torch.ones(8, 8, dtype=torch.bfloat16)
 quack_aot.gemm(x, x), quack_aot.mlp_func(x, x, x, "relu")
@@ -201,10 +203,5 @@ assert torch.ops.quack_aot.gemm_act in flop_registry
 """
 
 
-def test_importing_registers_the_operators_and_imports_nothing_slow():
+def test_imports_are_lazy_and_one_op_registers_every_operator():
     subprocess.run([sys.executable, "-c", NEW_PROCESS], check=True)
-
-
-def test_the_core_imports_without_torch():
-    script = "import sys, quack_aot.core.config; assert 'torch' not in sys.modules"
-    subprocess.run([sys.executable, "-c", script], check=True)

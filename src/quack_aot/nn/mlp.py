@@ -187,6 +187,7 @@ class MLPFunction(torch.autograd.Function):
             if needs[6]:
                 grads[6] = bias_gradient(grad, ctx.b2_dtype)
             del post, grad
+            d_up: Any
             d_first, d_up = (d_pre, None) if w_up is None else d_pre.tensor_split(2, 1)
             if needs[0]:
                 grads[0] = shaped_like(x, input_gradient(d_first, w1, d_up, w_up))

@@ -35,7 +35,7 @@ def accumulator(node: Any, x: Tensor) -> Tensor | None:
     if total.layout != torch.strided or total.dtype not in (x.dtype, torch.float32):
         return None
     try:
-        wanted = weight.requires_grad and torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+        wanted = weight.requires_grad and torch._C._will_engine_execute_node(node)
     except RuntimeError:  # `autograd.grad` is to return this gradient
         return None
     return total if wanted and direct(total) else None

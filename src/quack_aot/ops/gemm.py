@@ -55,6 +55,8 @@ def gemm(
         return run_concatenated(
             route, concat_layout, A, B, out, None, bias, alpha, 0.0, out_dtype, request
         )
+    if out is None and bias is None and type(alpha) is float and direct(A, B) and not autocasting():
+        return gemm_run.run(A, B, None, None, None, alpha, 0.0, out_dtype, request)
     return route(A, B, out, None, bias, alpha, 0.0, out_dtype, request)
 
 

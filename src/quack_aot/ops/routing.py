@@ -1,5 +1,6 @@
 """Whether a call needs the dispatcher, which costs as much as the rest of the call."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from torch.compiler import is_dynamo_compiling
 
 PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 AUTOCAST_KEYS = DispatchKeySet(DispatchKey.AutocastCPU) | DispatchKeySet(DispatchKey.AutocastCUDA)
+NO_GUARD = contextlib.nullcontext()
 
 autocasting = torch._C._is_any_autocast_enabled
 
@@ -67,4 +69,4 @@ def cast(x: Any, dtype: torch.dtype, addend: bool = False) -> Any:
 
 def no_autocast() -> Any:
     """A context manager, and far cheaper than `torch.autocast(enabled=False)`."""
-    return torch._C._ExcludeDispatchKeyGuard(AUTOCAST_KEYS)
+    return torch._C._ExcludeDispatchKeyGuard(AUTOCAST_KEYS) if autocasting() else NO_GUARD

@@ -79,6 +79,22 @@ def test_a_plans_launches_share_scratch_and_stream(driver, stand_in):
     assert product["out"] == reduce["partials"] and product["alpha"] == 1.0
 
 
+def test_in_a_graph_a_kernel_starts_early_only_after_one_of_ours(driver, stand_in):
+    stand_in.streams[0], driver.captures[64] = 64, 1
+    call()
+    call()
+    driver.last_node.value += 1  # another library's kernel
+    call(dynamic_scheduler=True)
+    driver.captures[64] = 2
+    call()
+    del driver.captures[64]
+    call()
+
+    assert [x.overlaps_previous for x in driver.launches] == [0, 1, 0, 1, 0, 1]
+    products = [x for x in driver.launches if x.kernel.name != "clear"]
+    assert all(bool(x.params["prefetch_steps"]) == x.overlaps_previous for x in products)
+
+
 def test_a_kernel_is_loaded_by_the_first_call_that_runs_it(driver):
     get_device(0)
     assert not [kernel for kernel in driver.loaded if kernel.name.startswith("gemm")]

@@ -36,6 +36,7 @@ SIGNATURES = {
     "cuCtxGetDevice": "p",
     "cuCtxPushCurrent": "p",
     "cuCtxPopCurrent": "p",
+    "cuStreamGetCaptureInfo": "pppppp",
     "cuLibraryLoadData": "ppppippi",
     "cuLibraryGetKernel": "ppp",
     "cuKernelSetAttribute": "iipi",
@@ -100,6 +101,9 @@ class FakeDriver:
         self.retained: list[int] = []
         self.on_launch: Callable[[Record], None] = self.launches.append
         self.refusals: list[str] = []
+        self.captures: dict[int, int] = {}
+        """The number of each stream's capture, if it has one."""
+        self.last_node = c_uint64(0)
         self._images: dict[str, Kernel] = {}
         self._handles: dict[int, Kernel] = {}
         self._smem_limits: dict[tuple[int, int], int] = {}
@@ -169,6 +173,12 @@ class FakeDriver:
     def cuCtxPopCurrent(self, result):
         self._ordinal()
         write(result, "P", self.contexts.pop())
+
+    def cuStreamGetCaptureInfo(self, stream, status, number, graph, nodes, count):
+        write(status, "i", stream in self.captures)
+        write(number, "Q", self.captures.get(stream, 0))
+        write(nodes, "P", ctypes.addressof(self.last_node))
+        write(count, "N", 1)
 
     def cuLibraryLoadData(self, result, image, *options):
         magic, _, header_bytes, body_bytes = read(image, "IHHQ")
@@ -243,6 +253,7 @@ class FakeDriver:
             else:
                 (params[name],) = read(at, _SCALARS[kind])
         early = attributes.get(PROGRAMMATIC_SERIALIZATION, (0,))[0] == 1
+        self.last_node.value += 1
         self.on_launch(Record(kernel, blocks, cluster, stream, self.contexts[-1], early, params))
 
 

@@ -2,8 +2,9 @@
  *
  * A plan is a bytes object that runtime/plan.py packs: a Context, then steps. A step is a Step,
  * one flag a cell (padded to 8 bytes), its MapSpecs, then its cells. A cell is one kernel
- * parameter in 8 bytes. A flagged cell, and a map's address, hold a slot in their top byte and an
- * offset below it. The caller's arguments fill slots 1, 2, ...; slot 0 is zero.
+ * parameter in 8 bytes. A SLOTTED cell, and a map's address, hold a slot in their top byte and an
+ * offset below it. The caller's arguments fill slots 1, 2, ...; slot 0 is zero. An IF_EARLY cell is
+ * zero unless the kernel may start before the previous one ends.
  *
  * The driver's entry points come in the plan, so this file links to neither libcuda nor libtorch.
  */
@@ -13,6 +14,7 @@
 #include <string.h>
 
 enum { MAX_SLOTS = 32, MAX_MAPS = 12, MAX_CELLS = 128, SLOT_SHIFT = 56 };
+enum { CONSTANT, SLOTTED, IF_EARLY };
 
 typedef struct {
   __typeof__(cuLaunchKernelEx) *launch;
@@ -21,6 +23,7 @@ typedef struct {
   __typeof__(cuCtxGetDevice) *get_device;
   __typeof__(cuCtxPushCurrent) *push;
   __typeof__(cuCtxPopCurrent) *pop;
+  __typeof__(cuStreamGetCaptureInfo) *get_capture;
   CUcontext primary;
   int64_t device;
 } Context;
@@ -46,8 +49,28 @@ static size_t step_bytes(const Step *step) {
   return sizeof(Step) + padded(step->cells) + step->maps * sizeof(MapSpec) + step->cells * 8;
 }
 
+/* Where a stream's capture stands. An `id` of 0 means that there is none. */
+typedef struct {
+  cuuint64_t id;
+  CUgraphNode last;
+} Capture;
+
+static _Thread_local Capture after_our_launch;
+
+static Capture capture_of(const Context *context, CUstream stream) {
+  CUstreamCaptureStatus status;
+  cuuint64_t id;
+  const CUgraphNode *nodes;
+  size_t count;
+  if (!stream || context->get_capture(stream, &status, &id, NULL, &nodes, &count) ||
+      status != CU_STREAM_CAPTURE_STATUS_ACTIVE) {
+    return (Capture){0, NULL};
+  }
+  return (Capture){id + 1, count == 1 ? nodes[0] : NULL};
+}
+
 static CUresult launch_step(const Context *context, const Step *step, const uint64_t *slots,
-                            CUstream stream) {
+                            CUstream stream, int early) {
   static const cuuint32_t dense[3] = {1, 1, 1};
   const char *flags = (const char *)(step + 1);
   const MapSpec *specs = (const MapSpec *)(flags + padded(step->cells));
@@ -70,13 +93,14 @@ static CUresult launch_step(const Context *context, const Step *step, const uint
     if (status != CUDA_SUCCESS) return status;
   }
   for (uint32_t i = 0; i < step->cells; i++) {
-    cells[i] = flags[i] ? resolve(planned[i], slots) : planned[i];
+    cells[i] = flags[i] == SLOTTED ? resolve(planned[i], slots) : planned[i];
+    if (flags[i] == IF_EARLY && !early) cells[i] = 0;
     params[step->maps + i] = &cells[i];
   }
 
   CUlaunchAttribute attributes[2] = {
       {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-       .value.programmaticStreamSerializationAllowed = 1},
+       .value.programmaticStreamSerializationAllowed = early},
       {.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, .value.clusterDim = {step->cluster, 1, 1}},
   };
   CUlaunchConfig config = {
@@ -100,15 +124,21 @@ static CUresult launch_plan(const char *plan, const char *end, const uint64_t *s
                (!current || context->get_device(&device) || device != context->device);
   if (borrow && (status = context->push(context->primary)) != CUDA_SUCCESS) return status;
 
+  /* In a graph, an early start costs time after a kernel that never signals for it, as PyTorch's do
+   * not. So there it is asked for only after one of ours. */
+  Capture capture = capture_of(context, stream);
+  int early = !capture.id || (capture.id == after_our_launch.id && capture.last == after_our_launch.last);
   for (const char *at = plan + sizeof(Context); at < end && status == CUDA_SUCCESS;) {
     const Step *step = (const Step *)at;
     if (at + sizeof(Step) > end || step->maps > MAX_MAPS || step->cells > MAX_CELLS ||
         (at += step_bytes(step)) > end) {
       status = CUDA_ERROR_INVALID_VALUE;
     } else {
-      status = launch_step(context, step, slots, stream);
+      status = launch_step(context, step, slots, stream, early);
+      early = 1;
     }
   }
+  if (capture.id && end > plan + sizeof(Context)) after_our_launch = capture_of(context, stream);
   if (borrow) context->pop(&current);
   return status;
 }

@@ -38,7 +38,7 @@ class Device:
             )
         self.pack = pack
         self.context = self.driver.primary_context(ordinal)
-        self.header = struct.pack("<8Q", *self.driver.entry_points(), self.context, ordinal)
+        self.header = struct.pack("<9Q", *self.driver.entry_points(), self.context, ordinal)
         self.load = functools.cache(self._load)
         self.gpu = self._describe()
         self.dispatcher = Dispatcher(pack, self.gpu)

@@ -18,6 +18,7 @@ HOT_PATH = (
     "cuCtxGetDevice",
     "cuCtxPushCurrent",
     "cuCtxPopCurrent",
+    "cuStreamGetCaptureInfo",
 )
 """The entry points that the launcher calls, in the order of its `Context`."""
 

@@ -7,6 +7,10 @@ from typing import Any, NamedTuple
 
 from ..core.pack import Kernel
 
+EARLY_ONLY = ("prefetch_steps",)
+"""Parameters that the launcher zeroes when a kernel will not start before the previous one ends."""
+
+_IF_EARLY = 2
 _MAP = struct.Struct("<6Q6I")
 UNUSED_MAP = bytes(_MAP.size)
 _UINT16 = 1
@@ -53,11 +57,13 @@ class Loaded:
 
     def __init__(self, kernel: Kernel, handle: int) -> None:
         self.kernel, self.handle = kernel, handle
-        names, kinds = zip(*(param.split(":") for param in kernel.params.split()), strict=True)
+        declared = [param.split(":") for param in kernel.params.split()]
+        names, kinds = zip(*declared, strict=True)
         maps = kinds.count("map")
         cells = len(kinds) - maps
         self._head = struct.pack("<Q4I", handle, kernel.threads, kernel.smem_bytes, maps, cells)
-        self._flags = bytes(kind in ("ptr", "f32") for kind in kinds[maps:])
+        flags = (_IF_EARLY if x in EARLY_ONLY else y in ("ptr", "f32") for x, y in declared[maps:])
+        self._flags = bytes(flags)
         self._values = operator.itemgetter(*names)
         self._layout = struct.Struct(f"<24s2I{-(-cells // 8) * 8}s{f'{_MAP.size}s' * maps}{cells}q")
 

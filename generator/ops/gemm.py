@@ -14,6 +14,7 @@ from quack_aot.core.problem import DTYPES, EPILOGUES, LAYOUTS, GemmProblem, Grou
 
 from ..spaces import fused, gemv, sm90
 from ..spaces.recipe import Recipe
+from ..spaces.sm90_configs import persistent_configs, split_configs
 from .gemm_prior import prior
 from .gemm_shapes import problems
 
@@ -53,7 +54,7 @@ def group(name: str) -> str:
 
 
 def kernels(arch: str) -> Iterator[str]:
-    configs = itertools.chain(sm90.persistent_configs(), sm90.split_configs(), gemv.configs())
+    configs = itertools.chain(persistent_configs(), split_configs(), gemv.configs())
     for config in dict.fromkeys(configs):
         yield from (Group(TUNED_DTYPE, layout).kernel(config) for layout in LAYOUTS)
         if fused.takes(config):

@@ -18,11 +18,13 @@ OUTPUT = params(
 # The fused epilogues add `post`, the activation's result. In each tensor, `_col` leads from an even
 # column to the next, and `_pair` to the next even one, which also describes [gate; up]. `_wide` is
 # 1 for rows as in `out_wide`, and 2 if each half of a row is like that. `limit` is the clamp's.
+# `packed`: all the tensors are 16-bit and wide, with rows under 2^31 bytes apart; only `out` may be
+# in halves; and there is a `c` if, and only if, the epilogue is a backward one.
 FUSED = OUTPUT + params(
     ptr="post",
     i64="post_row post_col post_batch bias_row out_pair c_pair bias_pair post_pair",
     f32="limit",
-    i32="post_fp32 post_wide c_wide bias_wide activation",
+    i32="post_fp32 post_wide c_wide bias_wide activation packed",
 )
 
 # `_hint` is an L2 eviction policy, and `_batched` is 0 for an operand that the batch shares.

@@ -59,6 +59,12 @@ def test_explain_shows_a_splits_scratch(command):
     assert "parts of K 32" in printed and "scratch    0 " not in printed
 
 
+def test_explain_takes_a_fused_epilogue_in_its_own_layout(command):
+    printed = command("explain --M 4096 --N 4096 --K 1024 --epilogue dgated --gpu h100")
+    assert printed.startswith("gemm_dgated_bf16_nn_4096x4096x1024") and "repack" not in printed
+    assert "repack" in command("explain -m 64 -n 64 -k 64 --epilogue act --layout nn --gpu h100")
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -91,3 +97,9 @@ def test_bench_writes_its_rows(command, tmp_path):
     (row,) = csv.DictReader((tmp_path / "x.csv").read_text().splitlines())
     assert (row["m"], row["batch"], row["layout"], row["right"]) == ("72", "3", "tn", "True")
     assert row["best_config"] and min(float(row[x]) for x in ("cublas_us", "our_us")) > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("epilogue", ["act", "gated", "dact", "dgated"])
+def test_bench_checks_a_fused_gemm(command, epilogue):
+    assert " exact " in command(f"bench --M 72 --N 272 --K 520 --invariant --epilogue {epilogue}")

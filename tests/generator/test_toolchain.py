@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 from support import packs, workers
 
+from quack_aot.core.problem import Group
 from quack_aot.generator.ops import gemm
 from quack_aot.generator.spaces import support
 from quack_aot.generator.toolchain import keys
@@ -28,6 +29,34 @@ def test_compiling_again_gives_the_shipped_cubins(tmp_path):
         assert kernel.cubin_sha256 == packs.shipped().kernels[name].cubin_sha256
         assert name in kernel.entry
         assert fatbin[:4] == bytes.fromhex("50ed55ba")
+
+
+def test_an_fp16_kernel_made_from_its_twins_ptx_is_the_one_that_tracing_gives(tmp_path):
+    for epilogue, layout in ((None, "nt"), ("dgated", "nn")):
+        name = Group("fp16", layout, epilogue).kernel(
+            packs.baked("split", "fp16", layout, epilogue)[0]
+        )
+        recipe = gemm.recipe(name, "sm_90a")
+        built, _ = build([replace(recipe, bf16_twin=None)], tmp_path)
+        assert (
+            recipe.bf16_twin
+            and built[name][0].cubin_sha256 == packs.shipped().kernels[name].cubin_sha256
+        )
+
+
+def test_a_new_activation_recompiles_only_the_fused_kernels(monkeypatch, tmp_path):
+    recipes = [
+        gemm.recipe(f"{x}_{packs.PINGPONG}", "sm_90a") for x in ("gemm_bf16_nt", "gemm_act_bf16_nt")
+    ]
+    before = [keys.cache_key(x) for x in recipes]
+    ((name, path),) = keys.TRACED.items()
+    (tmp_path / "copy.py").write_text(path.read_text() + "def square(x): return x * x")
+    monkeypatch.setitem(keys.TRACED, name, tmp_path / "copy.py")
+    monkeypatch.setattr(keys, "source_hash", keys.source_hash.__wrapped__)
+    assert [keys.cache_key(x) == key for x, key in zip(recipes, before, strict=True)] == [
+        True,
+        False,
+    ]
 
 
 def test_a_recipe_that_disagrees_with_its_cubin_is_refused(tmp_path):

@@ -121,6 +121,11 @@ def test_forward(make, activation, dtype):
         assert_exact(pre, expected)
         assert_near(post, activated(activation, expected), activation, expected)
 
+        bias, expected = bias.to(dtype), exact(a, b, None, bias, 0.125)
+        pre, post = gemm_act(a, b, None, bias, activation, 0.125, store_preact=out_dtype == dtype)
+        assert pre is None or torch.equal(pre, expected.to(dtype))
+        assert_near(post, activated(activation, expected), activation, expected)
+
 
 @each_dtype
 @each_activation
@@ -172,6 +177,8 @@ def test_each_family_and_split(make, epilogue, n):
     extras = {"C": make.ints(2, 70, n), "bias": make.ints(2, n), "alpha": make.scalar(0.5)}
     for way in ways(epilogue):
         check(make, epilogue, a, b, **way, **({} if epilogue.startswith("d") else extras))
+        if not epilogue.startswith("d"):
+            check(make, epilogue, a, b, View(pitch_multiple=64), **way, bias=extras["bias"])
 
 
 @each_epilogue

@@ -1,12 +1,14 @@
 """Launches in order: graphs, streams, and kernels that start before the last one has ended."""
 
+import itertools
+
 import pytest
 import torch
 from support import packs
 from support.operands import Operands, assert_exact, exact
 from support.packs import each_way
 
-from quack_aot import gemm, gemm_add
+from quack_aot import gemm, gemm_act, gemm_add, gemm_dact
 
 pytestmark = pytest.mark.gpu
 
@@ -106,3 +108,50 @@ def test_blocks_that_share_tiles_outlive_each_others_signals(make):
         if config.cluster_m * config.cluster_n > 1:
             outs = [gemm(a, b, config=config, split_k=1 + i % 2) for i in range(100)]
             assert_exact(torch.cat(outs), expected.expand(100, -1))
+
+
+def each_family(epilogue, layout):
+    return [packs.PINGPONG, packs.baked("split", layout=layout, epilogue=epilogue)[0]]
+
+
+@pytest.mark.parametrize("name", ["A", "B", "B_up", "C", "bias", "PreAct"])
+def test_a_fused_gemm_reads_what_the_previous_kernel_writes_last(make, name):
+    a, b = make.pair(256, 256, 256)
+    target = make.out(256, 256)
+    produce, values = slow_copy(make, target)
+
+    def call(x, config):
+        if name == "PreAct":
+            return gemm_dact(a, a, x, "relu", config=config)
+        given = {"A": a, "B": b, name: {"B": x.T, "B_up": x.T, "bias": x[-1]}.get(name, x)}
+        return gemm_act(**given, activation="reglu", config=config)
+
+    for config in each_family(*(("dact", "nn") if name == "PreAct" else ("gated", "nt"))):
+        expected = call(values, config)
+        for _ in range(2):
+            target.fill_(torch.nan)
+            produce()
+            assert all(map(torch.equal, call(target, config), expected))
+
+
+def test_fused_splits_on_two_streams_share_no_scratch(make):
+    (a, b), streams = make.pair(16, 128, 16384), [torch.cuda.Stream() for _ in range(2)]
+    sums, outs = exact(a, b), []
+    torch.cuda.synchronize()
+    for i, config in itertools.product(range(500), each_family("gated", "nt")):
+        with torch.cuda.stream(streams[i % 2]):
+            outs.append(gemm_act(a, b, activation="reglu", config=config, split_k=16)[1])
+    torch.cuda.synchronize()
+    assert_exact(torch.stack(outs), (sums[:, ::2].relu() * sums[:, 1::2]).expand(1000, -1, -1))
+
+
+def test_fused_outputs_of_over_2_to_the_31_elements(make):
+    (a, b), grad_weight = make.pair(2**15 + 8, 2**16, 16), make.ints(16, 2**15)
+    rows = [0, 2**14, -9, -1]
+    for config in each_family("gated", "nt"):
+        pre, post = gemm_act(a, b, activation="reglu", config=config)
+        small = gemm_act(a[rows], b, activation="reglu")
+        assert torch.equal(pre[rows], small[0]) and torch.equal(post[rows], small[1])
+    for config in each_family("dgated", "nn"):
+        dx, _ = gemm_dact(a, grad_weight, pre, "reglu", config=config)
+        assert torch.equal(dx[rows], gemm_dact(a[rows], grad_weight, small[0], "reglu")[0])

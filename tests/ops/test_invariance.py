@@ -26,6 +26,7 @@ def test_a_row_is_the_same_alone_and_among_any_others(make):
         lambda at: gemm(x[at], weight.T, **WIDE),
         lambda at: gemm_add(x[at], weight.T, c[at], bias=bias, alpha=0.7, beta=0.3, **WIDE),
         lambda at: gemm_act(x[at], weight.T, c[at], bias, "swiglu", postact_dtype=torch.float32)[1],
+        lambda at: gemm_act(x[at], weight.T, None, bias, "gelu")[1],
         lambda at: gemm_dact(x[at], weight.T, c[at], "gelu", **WIDE)[0],
     ]
     for op in ops:
@@ -64,6 +65,11 @@ def test_every_kernel_that_it_may_choose_gives_the_same_bits(dtype):
             for config in packs.baked(None, dtype, layout, epilogue):
                 found = op(a, b, config=config, **options)
                 assert all(map(torch.equal, found, expected)), (activation, config)
+            narrow = {x: y for x, y in options.items() if x != "C" and not x.endswith("dtype")}
+            first, *others = (
+                op(a, b, config=x, **narrow) for x in packs.baked(None, dtype, layout, epilogue)
+            )
+            assert all(all(map(torch.equal, x, first)) for x in others), activation
 
 
 def test_dispatch_splits_k_only_outside():

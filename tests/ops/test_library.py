@@ -10,7 +10,6 @@ from support.layers import Seen, activate, assert_near, leaf
 from support.operands import Operands, assert_exact, exact
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
-from torch.utils.flop_counter import FlopCounterMode
 
 import quack_aot
 from quack_aot import GemmConfig, SplitKMode, gemm, gemm_act, gemm_add, gemm_add_inplace, gemm_dact
@@ -178,14 +177,6 @@ def test_a_tangent_is_never_dropped_silently():
                 call(forward_ad.make_dual(a.clone(), a.clone()), b)
 
 
-def test_flops_are_counted(real):
-    a, b = real.ints(3, M, K), real.pair(M, N, K)[1]
-    with FlopCounterMode(display=False) as counter:
-        gemm(leaf(a), b).sum().backward()
-        gemm_act(a, b, B_up=b, activation="swiglu")
-    assert counter.get_total_flops() == 4 * 2 * 3 * M * N * K
-
-
 NEW_PROCESS = """
 import sys, quack_aot.core.config
 assert "torch" not in sys.modules
@@ -198,8 +189,6 @@ quack_aot.gemm(x, x), quack_aot.mlp_func(x, x, x, "relu")
 quack_aot.gemm(quack_aot.Linear(8, 8, dtype=x.dtype)(x), x).sum().backward()
 slow = ("torch._dynamo", "torch._inductor", "torch.distributed.tensor", "sympy", "triton")
 assert not [name for name in set(sys.modules) - before if name.startswith(slow)]
-from torch.utils.flop_counter import flop_registry
-assert torch.ops.quack_aot.gemm_act in flop_registry
 """
 
 

@@ -146,6 +146,10 @@ def finish_fused(launch, p, value, dtype, epilogue):
     shape = (*value.shape[:2], count * p.n if backward else p.n)
     out = pre = read("c", shape) if backward else value + read("bias", shape) + read("c", shape)
     post = value
+    for name in ("out", "post", "c", "bias") if p.packed else ():
+        x = {field: launch.params[name + field] for field in ("", "_wide", "_fp32", "_row")}
+        assert not x[""] or (x["_wide"] in (1, 1 + (name == "out")) and not x["_fp32"])
+        assert x["_row"] < 2**31 and p.post and bool(p.c) == backward
     if p.activation >= 0:
         name = launch.kernel.facts["activations"][p.activation]
         inputs = [pre[..., i::count] for i in range(count)]

@@ -62,8 +62,8 @@ def load_packed(dtype: str, x: Block, values: cute.Tensor) -> None:
     rows = rows_of(x, values)
     loaded = [ptx.load("ld.global.b32", at, Int32, width // 2, when) for _, at, when in rows]
     for i, words in enumerate(loaded):
-        for j in range(width):
-            values[j, i] = ptx.widen(dtype, words[j // 2] >> 16 * (j % 2))
+        for j, word in enumerate(words):
+            values[2 * j, i], values[2 * j + 1, i] = ptx.unpack(dtype, word)
 
 
 def load_floats(x: Block, values: cute.Tensor) -> None:

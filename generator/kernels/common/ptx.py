@@ -76,6 +76,20 @@ def widen(dtype: str, bits: Int32) -> Float32:
     return asm(text, bits, out=[Float32], pure=True)[0]
 
 
+def unpack(dtype: str, word: Int32) -> list[Float32]:
+    """Both halves of `word`, the low one first."""
+    kind = {"bf16": "bf16", "fp16": "f16"}[dtype]
+    convert = f"cvt.f32.{kind} $0, low; cvt.f32.{kind} $1, high;"
+    text = f"{{ .reg .b16 low, high; mov.b32 {{low, high}}, $2; {convert} }}"
+    return asm(text, word, out=[Float32] * 2, pure=True)
+
+
+def offset(base: Int64, index: Int32, step_bytes: Any) -> Int64:
+    """base + index * step_bytes, in one instruction."""
+    text = "mad.wide.s32 $0, $1, $2, $3;"
+    return asm(text, index, Int32(step_bytes), base, out=[Int64], pure=True)[0]
+
+
 def load_either(address: Int64, wide: Int32, narrow: Int32) -> Int32:
     """The bits of an fp32 or of a 16-bit element, or with neither flag 0."""
     text = (

@@ -1,6 +1,6 @@
 """`demo`, `info` and `explain`: commands that work with or without a GPU."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -77,8 +77,9 @@ def explain(
     n: options.N = None,
     k: options.K = None,
     batch: options.Batch = 1,
-    layout: options.LayoutOption = options.Layout["nt"],
+    layout: options.LayoutOption = None,
     dtype: options.Dtype = options.Dtype["bf16"],
+    epilogue: options.EpilogueOption = None,
     split_k: Annotated[int | None, typer.Option(min=1, help="Force this many parts of K.")] = None,
     gpu: options.GpuName = None,
 ) -> None:
@@ -89,5 +90,6 @@ def explain(
     shape = options.sizes(m, n, k)
     if gpu is None:
         options.require_gpu("explain without --gpu")
-    kind = TORCH_DTYPES[dtype.value]
-    print(explain(*shape, batch=batch, dtype=kind, layout=layout.value, split_k=split_k, gpu=gpu))
+    kind: Any = {"dtype": TORCH_DTYPES[dtype.value], "epilogue": epilogue and epilogue.value}
+    order = options.layout_for(layout, epilogue)
+    print(explain(*shape, batch=batch, layout=order, split_k=split_k, gpu=gpu, **kind))

@@ -6,17 +6,24 @@ from typing import Annotated
 import typer
 
 from ..core.errors import UnsupportedDeviceError
-from ..core.problem import DTYPES, LAYOUTS
+from ..core.problem import DTYPES, EPILOGUES, LAYOUTS
 
 Dtype = enum.Enum("Dtype", {x: x for x in DTYPES})  # type: ignore[misc]
 Layout = enum.Enum("Layout", {x: x for x in LAYOUTS})  # type: ignore[misc]
+Epilogue = enum.Enum("Epilogue", {x: x for x in EPILOGUES})  # type: ignore[misc]
 
 M = Annotated[int | None, typer.Option("--M", "-m", min=1, help="Rows of A and of the result.")]
 N = Annotated[int | None, typer.Option("--N", "-n", min=1, help="Columns of B and of the result.")]
 K = Annotated[int | None, typer.Option("--K", "-k", min=1, help="The length of each sum.")]
 Batch = Annotated[int, typer.Option(min=1, help="Matrices in each operand.")]
 LayoutOption = Annotated[
-    Layout, typer.Option(help="A's order, then B's: n is row-major, t a transposed view.")
+    Layout | None,
+    typer.Option(
+        help="A's order, then B's: n is row-major, t transposed. Default: nt; backward, nn."
+    ),
+]
+EpilogueOption = Annotated[
+    Epilogue | None, typer.Option(help="A fused activation, or its derivative.")
 ]
 GpuName = Annotated[
     str | None, typer.Option("--gpu", help="A card with a table, such as h100. Default: GPU 0.")
@@ -27,6 +34,10 @@ def sizes(m: int | None, n: int | None, k: int | None) -> tuple[int, int, int]:
     if m is None or n is None or k is None:
         raise ValueError("a shape needs all of --M, --N and --K")
     return m, n, k
+
+
+def layout_for(layout: Layout | None, epilogue: Epilogue | None) -> str:
+    return str(layout.value) if layout else EPILOGUES[epilogue.value] if epilogue else "nt"
 
 
 def require_gpu(what: str) -> None:

@@ -71,7 +71,7 @@ def splits(config: GemmConfig) -> Iterator[GemmConfig]:
         yield from (replace(config, split_k=room * groups) for groups in CLUSTER_GROUPS)
     for blocks, counts in SEPARATE_GROUPS.items():
         together = blocks // multicast
-        for groups in counts if area >= 64 * 16 * blocks else ():
+        for groups in counts if together and area >= 64 * 16 * blocks else ():
             yield replace(config, split_k=together * groups, cluster_k=together, separate_sum=True)
 
 

@@ -1,8 +1,10 @@
 """Our GEMM beside cuBLAS's, on the device."""
 
+import contextlib
 import functools
+import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,9 +12,12 @@ from ..core.config import GemmConfig
 from ..core.problem import GemmProblem
 from ..ops.explain import dispatcher_for, explain
 from ..ops.gemm import gemm
+from ..ops.invariance import batch_invariant, scopes
+from .fused import trial_of
 from .gemm import GemmTrial
 from .timer import BASELINE, TUNING, Call, race
 
+COMPILED = "compiled"
 RIVAL_MARGIN = 1.5
 """For regret, every baked kernel runs that the model puts within this factor of its choice."""
 RIVAL_OPTIONS = 2
@@ -27,6 +32,9 @@ class Conditions(NamedTuple):
     dynamic_scheduler: bool = False
     regret: bool = False
     """Also find the fastest baked kernel."""
+    invariant: bool = False
+    compiled: bool = False
+    """Also time `torch.compile`."""
 
 
 class Result(NamedTuple):
@@ -37,6 +45,8 @@ class Result(NamedTuple):
     our_us: float
     best_config: str | None = None
     best_us: float | None = None
+    compiled_us: float | None = None
+    compiled_first_s: float | None = None
 
     @property
     def speedup(self) -> float:
@@ -44,28 +54,51 @@ class Result(NamedTuple):
 
 
 def bench(problem: GemmProblem, conditions: Conditions) -> Result:
-    trial, dynamic = GemmTrial(problem), conditions.dynamic_scheduler
-    right = trial.is_right(None, dynamic_scheduler=dynamic)
+    with batch_invariant() if conditions.invariant else contextlib.nullcontext():
+        return run(trial_of(problem), conditions)
+
+
+def run(trial: GemmTrial, conditions: Conditions) -> Result:
+    m, n, k, batch, _, layout, _, epilogue = problem = trial.problem
+    options: Any = {"dynamic_scheduler": conditions.dynamic_scheduler}
+    right = trial.is_right(None, **options)
     del trial.exact
-    m, n, k, batch, _, layout = problem[:6]
-    chosen = explain(m, n, k, batch=batch, dtype=trial.dtype, layout=layout)
-    config = str(chosen.config)
-    calls = {BASELINE: trial.baseline(), config: trial.ours(None, dynamic_scheduler=dynamic)}
+    chosen = explain(m, n, k, batch=batch, dtype=trial.dtype, layout=layout, epilogue=epilogue)
+    config, baselines = str(chosen.config), {BASELINE: trial.baseline(), **trial.other_baselines()}
+    calls = {**baselines, config: trial.ours(None, **options)}
     best = fastest_baked(trial, chosen.problem) if conditions.regret else None
     if best:
         calls.setdefault(best, trial.ours(best))
+    first_s = None
+    if conditions.compiled:
+        function, first_s = compile_now(trial.definition(), *trial.sets[0])
+        calls[COMPILED] = lambda i: function(*trial.sets[i % len(trial.sets)])
     if conditions.between:
         calls = {name: followed(call) for name, call in calls.items()}
     before = occupier() if conditions.contended else lambda: None
     times = race(calls, trial.estimate_us, before=before)
-    return Result(
-        problem, config, right, times[BASELINE], times[config], best, times.get(best or "")
-    )
+    pair = min(times[name] for name in baselines), times[config]
+    rivals = best, times.get(best or ""), times.get(COMPILED), first_s
+    return Result(problem, config, right, *pair, *rivals)
+
+
+def compile_now(function: Callable[..., Any], *inputs: Any) -> tuple[Callable[..., Any], float]:
+    """The function under max-autotune, and the seconds to its first result.
+
+    The compiler's own graphs are off, as the timer captures every contestant in one.
+    """
+    torch.compiler.reset()
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    compiled = torch.compile(function, mode="max-autotune-no-cudagraphs", dynamic=False)
+    compiled(*inputs)
+    torch.cuda.synchronize()
+    return compiled, time.perf_counter() - start
 
 
 def fastest_baked(trial: GemmTrial, problem: GemmProblem) -> str:
     """Found in races of its own: the winner of a noisy race owes some of its time to luck."""
-    ranking = dispatcher_for(None).ranking(problem, shortlist=0)
+    ranking = dispatcher_for(None).ranking(problem, None, bool(scopes), shortlist=0)
     rivals: dict[str, list[str]] = {}
     for choice, time_us in ranking:
         if time_us <= RIVAL_MARGIN * ranking[0][1]:

@@ -41,6 +41,8 @@ def cases(config: GemmConfig, unit: int) -> Iterator[Case]:
     (rows, cols), depth = config.span, config.tile_k or 1
     for dm, dn, dk in itertools.product((-1, 0, 1), repeat=3):
         yield Case(rows + dm, cols + unit * dn, depth + dk, config)
+    for dm, dn in ((-1, -8), (1, 8)):  # aligned, so the quick stores run
+        yield Case(rows + dm, cols + unit * dn or 8 * unit, depth, config, bias=True)
     # Enough of K to go twice round the ring, and enough tiles for several a block.
     m, n, k = 2 * rows + 8, 2 * cols + 8 * unit, (2 * (config.stages or 1) + 1) * depth - 8
     yield Case(1, n, k, config, bias=True)

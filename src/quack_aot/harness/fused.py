@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,6 +27,8 @@ class FusedTrial(GemmTrial):
 
     def __init__(self, problem: GemmProblem, effort: Effort = BENCHMARK) -> None:
         super().__init__(problem, effort)
+        if problem.epilogue == "gated" and problem.n % 2:
+            raise ValueError(f"N is {problem.n}; a gated epilogue needs an even number")
         self.gated = problem.epilogue in ("gated", "dgated")
         self.backward = problem.epilogue in ("dact", "dgated")
 
@@ -76,12 +79,18 @@ class FusedTrial(GemmTrial):
         activation = "swiglu" if self.gated else "gelu_tanh_approx"
         return lambda i: self.run(activation, *sets[i % len(sets)], config=config, **options)
 
+    def definition(self) -> Callable[..., Any]:
+        return self.eager_backward if self.backward else swiglu if self.gated else gelu
+
     def baseline(self) -> Call:
-        sets, function = self.sets, self.eager_backward if self.backward else self.eager_forward
+        sets, function = self.sets, self.definition()
         return lambda i: function(*sets[i % len(sets)])
 
-    def eager_forward(self, a: Tensor, b: Tensor, *_: Tensor) -> Tensor:
-        return swiglu(a, b) if self.gated else F.gelu(a @ b, approximate="tanh")
+    def other_baselines(self) -> dict[str, Call]:
+        if self.problem.epilogue != "gated":
+            return {}
+        sets = [(a, *b.chunk(2, -1)) for a, b, *_ in self.sets]
+        return {"two GEMMs": lambda i: swiglu_apart(*sets[i % len(sets)])}
 
     def eager_backward(self, a: Tensor, b: Tensor, post: Tensor, pre: Tensor, _: Tensor) -> object:
         """Autograd has kept the activation's result, for which `post` stands."""
@@ -92,7 +101,16 @@ class FusedTrial(GemmTrial):
         return aten.silu_backward(grad * up, gate), grad * post
 
 
-def swiglu(a: Tensor, b: Tensor) -> Tensor:
+def gelu(a: Tensor, b: Tensor, *_: Tensor) -> Tensor:
+    return F.gelu(a @ b, approximate="tanh")
+
+
+def swiglu_apart(a: Tensor, gate: Tensor, up: Tensor) -> Tensor:
+    """Its activation runs on contiguous tensors, which PyTorch does faster."""
+    return F.silu(a @ gate) * (a @ up)
+
+
+def swiglu(a: Tensor, b: Tensor, *_: Tensor) -> Tensor:
     gate, up = (a @ b).chunk(2, -1)
     return F.silu(gate) * up
 

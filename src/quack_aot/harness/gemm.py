@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -78,6 +79,15 @@ class GemmTrial:
     def ours(self, option: str | None, **options: Any) -> Call:
         sets, config = self.sets, parse_config(option) if option else None
         return lambda i: gemm(*sets[i % len(sets)], config=config, **options)
+
+    def other_baselines(self) -> dict[str, Call]:
+        """Other ways in which eager PyTorch is written. The benchmark counts the fastest."""
+        return {}
+
+    def definition(self) -> Callable[..., Any]:
+        """A function of one call's matrices, for `torch.compile`."""
+        wider = self.out_dtype
+        return lambda a, b, _: (a @ b).to(wider)
 
     def baseline(self) -> Call:
         sets, product = self.sets, torch.mm if self.problem.batch == 1 else torch.bmm

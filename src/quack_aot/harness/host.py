@@ -4,12 +4,15 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
+import torch.nn.functional as F
 
+from ..nn.linear import linear_func
 from ..ops.gemm import gemm
 from ..ops.gemm_run import prepare
+from .bench import compile_now
 
 FIRST_RESULT = """
 import time, torch
@@ -32,19 +35,34 @@ def first_result_s() -> float:
     return statistics.median(float(subprocess.check_output(command)) for _ in range(3))
 
 
-def repeated_call_us() -> tuple[float, float]:
-    """Ours, and `torch.mm`'s."""
-    a, b = torch.randn(2, 256, 256, dtype=torch.bfloat16, device="cuda")
+def take_turns(functions: Sequence[Callable[..., object]], *inputs: object) -> list[float]:
+    """Each function's microseconds a call."""
 
-    def mean_us(product: Callable[..., object]) -> float:
+    def mean_us(function: Callable[..., object]) -> float:
         torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(CALLS):
-            product(a, b)
+            function(*inputs)
         return (time.perf_counter() - start) / CALLS * 1e6
 
-    ours, theirs = zip(*((mean_us(gemm), mean_us(torch.mm)) for _ in range(ROUNDS)), strict=True)
-    return statistics.median(ours), statistics.median(theirs)
+    rounds = [[mean_us(function) for function in functions] for _ in range(ROUNDS)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def repeated_call_us() -> list[float]:
+    """Ours, and `torch.mm`'s."""
+    return take_turns((gemm, torch.mm), *torch.randn(2, 256, 256, dtype=torch.bfloat16).cuda())
+
+
+@torch.no_grad()
+def linear_us(shape: tuple[int, ...], bias: bool, compiled: bool) -> list[float]:
+    """`linear_func`'s and `F.linear`'s; then the compiled one's, and its first result."""
+    layer = torch.nn.Linear(shape[-1], 256, bias, "cuda", torch.bfloat16)
+    inputs = layer.weight.new_ones(shape), layer.weight, layer.bias
+    if not compiled:
+        return take_turns((linear_func, F.linear), *inputs)
+    function, first_s = compile_now(lambda *x: F.linear(*x), *inputs)  # noqa: PLW0108
+    return [*take_turns((linear_func, F.linear, function), *inputs), first_s]
 
 
 def new_shape_us() -> float:

@@ -17,8 +17,9 @@ EVICT_FIRST = 0x12F0_0000_0000_0000
 PREFETCH_BYTES = 6 * 2**20
 """What memory delivers between the end of one kernel and the first load of the next."""
 MAX_PREFETCH_STEPS = 16
-LEAD_BYTES = 4 * 2**20
-"""The next kernel starts when this much is left to load. Sooner, its prefetch would compete."""
+LEAD_BYTES = 7 * 2**20
+"""The next kernel starts when this much is left to load. Sooner, its prefetch would compete. Later,
+its blocks would be placed as the first of these leave, and so unevenly, launch after launch."""
 
 
 class Split(NamedTuple):

@@ -55,6 +55,7 @@ def fused_values(call: Call) -> dict[str, Any]:
     pre_cols = 2 * call.n if epilogue == "dgated" else call.n
     post_cols = call.n // 2 if epilogue == "gated" else call.n
     values = {"limit": float_bits(limit), "activation": RAW}
+    packed = post.address and bool(call.c.address) == epilogue.startswith("d")
     for name, x in (("out", call.out), ("c", call.c), ("bias", call.bias), ("post", post)):
         cols = post_cols if name == "post" else pre_cols
         if name in halves:
@@ -62,10 +63,12 @@ def fused_values(call: Call) -> dict[str, Any]:
         else:
             # A thread's columns must all be in range, or none.
             col, pair, reach = x.col, 2 * x.col, BY_ROW * (is_wide(x, cols) and call.n % 4 == 0)
+        wide = reach == BY_ROW or (reach == BY_HALF and name == "out")
+        packed = packed and (not x.address or (wide and not x.fp32 and x.row < 2**31))
         fields = {"row": x.row, "col": col, "pair": pair, "batch": x.batch, "fp32": x.fp32}
         values |= {name: x.address, f"{name}_wide": reach}
         values |= {f"{name}_{field}": value for field, value in fields.items()}
-    return values
+    return values | {"packed": bool(packed)}
 
 
 def with_activation(values: dict[str, Any], call: Call, kernel: Kernel) -> dict[str, Any]:

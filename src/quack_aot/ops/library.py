@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from . import fake, flops, fused_run, gemm_run
+from . import fake, fused_run, gemm_run
 from .encoding import decode_names, decode_request
 from .fused_grad import DactFunction, record_act
 from .gemm_grad import GemmFunction
@@ -83,7 +83,6 @@ def primitive(
     LIBRARY.impl(op, autograd, "Autograd")
     for key in ("AutocastCPU", "AutocastCUDA") if record else ():
         LIBRARY.impl(op, autocast, key)
-    flops.count(op.overloadpacket, names)
     return op
 
 

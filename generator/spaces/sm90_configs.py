@@ -15,6 +15,8 @@ from .sm90 import (
     STORE_BUFFER_BYTES,
 )
 
+CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2))
+
 
 def deepest(config: GemmConfig, budget_bytes: int) -> int:
     """The most stages that fit a budget; at least two, so that the limits can speak."""
@@ -23,9 +25,8 @@ def deepest(config: GemmConfig, budget_bytes: int) -> int:
 
 
 def persistent_configs() -> Iterator[GemmConfig]:
-    clusters = ((1, 1), (2, 1), (1, 2), (2, 2))
     for tile_m, tile_n, pingpong, swap_ab, (cluster_m, cluster_n) in itertools.product(
-        (64, 128, 192, 256), range(64, 257, 16), (False, True), (False, True), clusters
+        (64, 128, 192, 256), range(64, 257, 16), (False, True), (False, True), CLUSTERS
     ):
         config = GemmConfig(
             family="persistent",
@@ -49,7 +50,7 @@ def split_configs() -> Iterator[GemmConfig]:
     narrow = (8, 16, 32, 48, 64)
     wide = (80, 96, 112, 128, 144, 160, 192, 208, 256)
     for swap_ab, tile_m, tile_n, tile_k, (cluster_m, cluster_n) in itertools.product(
-        (True, False), (64, 128, 192), narrow + wide, (64, 128, 256), ((1, 1), (2, 1), (1, 2))
+        (True, False), (64, 128, 192), narrow + wide, (64, 128, 256), CLUSTERS
     ):
         if (tile_k == 256 and tile_n > 16) or (tile_k == 128 and tile_m + tile_n > 192):
             continue
@@ -65,7 +66,7 @@ def split_configs() -> Iterator[GemmConfig]:
             swap_ab=swap_ab,
         )
         # With several blocks an SM, the next kernel's prologue overlaps this one's end.
-        for blocks in (1, 2, 3, 4):
+        for blocks in (1, 2, 3, 4) if cluster_m * cluster_n < 4 else (1,):
             stages = deepest(config, SM_SMEM_BYTES // blocks - RESERVED_SMEM_BYTES)
             if stages >= 3:
                 yield replace(config, stages=stages)

@@ -33,12 +33,20 @@ Menu = list[tuple[str, str]]
 Pins = dict[str, list[tuple[int, int, str]]]
 
 
-def select(folders: Folders, gpu: Gpu, max_kernels: int = MAX_KERNELS) -> Table:
+def select(
+    folders: Folders, gpu: Gpu, max_kernels: int = MAX_KERNELS, shared: bool = False
+) -> Table:
+    """With `shared`, only kernels of other cards' tables are chosen, so the wheel gains none."""
     races = current(read_races(folders.timings(gpu)))
     if not races:
         raise QuackError(f"{folders.timings(gpu)} has no timings: run `quack-aot measure`")
     broken = faults(races)
     passed = {x.kernel: x.cubin for race in races for x in race.entries() if x.kernel not in broken}
+    if shared:
+        others = [folders.table(x) for x in folders.gpus() if x.slug != gpu.slug]
+        passed = {x: y for x, y in passed.items() if any(t and x in t.kernels for t in others)}
+        if not passed:
+            raise QuackError(f"no other table in {folders.tables} has a kernel that was timed")
     space = [name for name, reason in folders.load("space").items() if reason is None]
     table = Table(gpu, {})
     for op_name, op in OPS.items():

@@ -9,7 +9,7 @@ from support.packs import COOPERATIVE, PINGPONG
 from quack_aot.core.config import GemmConfig
 from quack_aot.core.dispatch import Dispatcher
 from quack_aot.core.errors import PackError
-from quack_aot.core.problem import DTYPES, LAYOUTS, GemmProblem, Group
+from quack_aot.core.problem import DTYPES, EPILOGUES, LAYOUTS, GemmProblem, Group
 
 PROBLEM = GemmProblem(100, 4096, 1024)
 PINNED = replace(PINGPONG, split_k=5)
@@ -49,6 +49,13 @@ def test_the_choice_is_the_fastest_kernel_that_can_run(dispatcher, m, n, k, dtyp
     assert choice.config.split_k == split_k and k % choice.kernel.facts.get("k_multiple", 1) == 0
     fastest = min(time_us for _, time_us in ranking)
     assert dispatcher.predict_us(problem, choice) == pytest.approx(fastest) and fastest > 0
+
+
+@given(sizes, sizes, sizes, st.sampled_from(DTYPES), st.sampled_from(list(EPILOGUES)))
+def test_a_fused_problem_gets_a_kernel_with_its_epilogue(dispatcher, m, n, k, dtype, epilogue):
+    problem = GemmProblem(m, n, k, 1, dtype, EPILOGUES[epilogue], False, epilogue)
+    for config in (None, PINGPONG):
+        assert dispatcher.choose(problem, config).kernel.name.startswith(f"gemm_{epilogue}_{dtype}")
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

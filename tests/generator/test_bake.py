@@ -28,7 +28,7 @@ def test_a_baked_pack_runs_and_a_second_bake_compiles_nothing(folders, driver, s
     for _ in range(2):
         bake(folders.tables, folders.cubins, folders.build / "packs")
     printed = capsys.readouterr().err
-    assert "compile 12 kernels, 0 cached" in printed and "compile 0 kernels, 12 cached" in printed
+    assert "compile 28 kernels, 0 cached" in printed and "compile 0 kernels, 28 cached" in printed
     assert "0 were verified" in printed
 
     driver.know(Pack(folders.build / "packs" / "sm_90a").kernels.values())
@@ -39,7 +39,7 @@ def test_a_baked_pack_runs_and_a_second_bake_compiles_nothing(folders, driver, s
 
 def test_a_hole_in_a_table_fails_the_bake(folders):
     pins = {"gemm_bf16_nt_0x8x8": [(1, 8, "split_64x8x64_c1x1_s4_swap+k2")]}
-    folders.save_table(small_table(list(op.GROUPS)[:-1], pins=pins))
+    folders.save_table(small_table([x for x in op.GROUPS if x != "gemm_fp16_tt"], pins=pins))
     holes = "gemm_fp16_tt, gemm_bf16_nt_split_64x8x64_c1x1_s4_swap"
     with pytest.raises(PackError, match=f"has no kernel for {holes}"):
         bake(folders.tables, folders.cubins, folders.build / "packs")

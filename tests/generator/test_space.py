@@ -4,7 +4,7 @@ import pytest
 from support import packs
 
 from quack_aot.core.problem import GemmProblem, parse_kernel_name
-from quack_aot.core.workloads import benchmark_suite
+from quack_aot.core.workloads import benchmark_suite, fused_suite
 from quack_aot.generator.ops import gemm
 from quack_aot.generator.spaces.recipe import Pruned
 
@@ -39,6 +39,7 @@ def test_tuning_problems_are_repeatable_varied_and_not_the_benchmarks():
     names = gemm.problems(3000, seed=5)
     assert names[:50] == gemm.problems(50, seed=5) != gemm.problems(50, seed=6)
     problems = [GemmProblem.parse(name) for name in names]
-    assert not {x[:3] for x in problems} & {x[:3] for _, x in benchmark_suite()}
+    assert not {x[:3] for x in problems} & {x[:3] for _, x in (*benchmark_suite(), *fused_suite())}
     assert min(Counter(x.layout for x in problems).values()) > 100
+    assert min(Counter(x.epilogue for x in problems).values()) > 50
     assert {1, 32_768} <= {x.m for x in problems}

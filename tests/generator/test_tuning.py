@@ -1,5 +1,7 @@
 """Prune, fit and select, on a made-up GPU whose times are known."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from support import packs
@@ -8,7 +10,7 @@ from quack_aot.core.errors import QuackError
 from quack_aot.generator.ops import gemm
 from quack_aot.generator.stages.bake import check_coverage
 from quack_aot.generator.stages.fit import fit
-from quack_aot.generator.stages.prune import prune
+from quack_aot.generator.stages.prune import cover, prune
 from quack_aot.generator.stages.select import select
 from quack_aot.generator.stages.timings import Race, append_race
 
@@ -56,13 +58,25 @@ def test_top_k_is_a_count_or_a_share(folders, kernels):
     def kept(top_k):
         prune(folders, GPU, 30, top_k)
         candidates = folders.load("prune")["candidates"]
-        return min(len(x) for problem, x in candidates.items() if "_nt_" in problem)
+        return min(len(x) for problem, x in candidates.items() if "gemm_bf16_nt_" in problem)
 
-    options = sum(len(gemm.options(name)) for name in kernels if "_nt_" in name)
+    options = sum(len(gemm.options(name)) for name in kernels if "gemm_bf16_nt_" in name)
     assert kept(7) == 7
     assert kept(0.05) == -(-options // 20)
     with pytest.raises(ValueError, match="top_k"):
         kept(0)
+
+
+def test_a_pattern_keeps_only_its_problems(folders, kernels):
+    prune(folders, GPU, 100, 5, only="gemm_*gated_*")
+    assert {x.split("_")[1] for x in folders.load("prune")["candidates"]} == {"gated", "dgated"}
+    with pytest.raises(ValueError, match="none of the 100 problems drawn matches 'softmax"):
+        prune(folders, GPU, 100, 5, only="softmax*")
+
+
+def test_a_cap_on_kernels_still_serves_a_rare_kind_of_problem():
+    common, rare = [1.0, 1.01, 1.02, 1.03, 9.0], [9.0, 9.0, 9.0, 9.0, 1.0]
+    assert set(cover(np.array([common] * 50 + [rare]), list("abcde"), 4)) == set("abce")
 
 
 def test_the_fit_predicts_problems_that_it_did_not_see(folders, kernels, truth):
@@ -97,7 +111,7 @@ def test_select_keeps_within_its_budget_and_leaves_out_a_wrong_kernel(folders, t
 def test_a_clear_win_that_the_model_misses_is_pinned(folders, truth):
     races = races_of(folders, truth, 200)
     problem, surprise = "gemm_bf16_nt_3x1024x1000", str(packs.PINGPONG)
-    options = [x for name in truth.rows if "_nt_" in name for x in gemm.options(name)]
+    options = [x for name in truth.rows if "gemm_bf16_nt_" in name for x in gemm.options(name)]
     times = dict(zip(options, price(truth, problem, options).tolist(), strict=True))
     times[surprise] = min(times.values()) / 2
     save(folders, [*races, Race(problem, 1.0, {f"{x}@abc": us for x, us in times.items()})])
@@ -105,6 +119,16 @@ def test_a_clear_win_that_the_model_misses_is_pinned(folders, truth):
     pins = select(folders, GPU).pins
     assert pins["gemm_bf16_nt_0x1024x1000"] == pins["gemm_fp16_nt_0x1024x1000"]
     assert pins["gemm_bf16_nt_0x1024x1000"] == [(1, 3, surprise)]
+
+
+def test_a_shared_table_adds_no_kernel_to_the_wheel(folders, truth):
+    save(folders, races_of(folders, truth, 100))
+    with pytest.raises(QuackError, match="no other table"):
+        select(folders, GPU, shared=True)
+    other = replace(select(folders, GPU, max_kernels=60), gpu=replace(GPU, name="NVIDIA H800"))
+    folders.save_gpu(other.gpu)
+    folders.save_table(other)
+    assert set(select(folders, GPU, shared=True).kernels) <= set(other.kernels)
 
 
 def test_select_needs_timings(folders):

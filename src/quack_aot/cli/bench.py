@@ -138,7 +138,8 @@ def print_host_times(compiled: bool) -> None:
         times = f"{ours:.1f} us; F.linear {theirs:.1f} us; ratio {theirs / ours:.2f}"
         rival = "; torch.compile {:.1f} us, first result in {:.1f} s".format(*more) if more else ""
         print(f"linear_func on {shape}{' with a bias' if bias else ''}: {times}{rival}")
-    print(f"call with a new M: {host.new_shape_us():.0f} us")
+    print(f"call with a new M: {host.new_shape_us(1):.0f} us")
+    print(f"call with a new M that shares no choice: {host.new_shape_us(8):.0f} us")
     print(f"import to first result: {host.first_result_s():.3f} s")
 
 

@@ -85,6 +85,7 @@ def measure(
 def select(
     gpu: options.GpuName = None,
     kernels: Annotated[int, typer.Option(min=1, help="The most kernels in the table.")] = 626,
+    shared: Annotated[bool, typer.Option("--shared", help="Only kernels of other tables.")] = False,
     build: Build = BUILD,
     tables: Tables = TABLES,
 ) -> None:
@@ -92,7 +93,7 @@ def select(
     from ..generator.stages.select import select
 
     folders = Folders(build, tables)
-    select(folders, target_gpu(folders, gpu, "select"), kernels)
+    select(folders, target_gpu(folders, gpu, "select"), kernels, shared)
 
 
 def bake(cold: Cold = False, build: Build = BUILD, tables: Tables = TABLES) -> None:

@@ -17,14 +17,13 @@ import math
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .config import MAX_CLUSTER_BLOCKS, GemmConfig
 from .gpu import Gpu
-from .problem import GemmProblem
 
 Array = NDArray[np.float64]
 
@@ -35,7 +34,7 @@ COEFFICIENTS = (*BOUNDS, "tile", "general_tile", "launch", *SUMMING)
 NETWORK_WIDTH = 64
 MAX_CORRECTION = 0.5
 """Of the log time."""
-SHORTLIST = 32
+SHORTLIST = 16
 """Dispatch runs the network only on this many options: those with the least estimates."""
 
 TAIL_SPLITS = (2, 3, 4, 6, 8)
@@ -122,7 +121,8 @@ class Option(NamedTuple):
         return struct.pack(f"{len(fields)}d", *fields)
 
 
-def pack_problem(problem: GemmProblem) -> bytes:
+def pack_problem(problem: tuple[Any, ...]) -> bytes:
+    """From the fields of a `GemmProblem`."""
     m, n, k, batch, _, layout, plain_store, _ = problem
     pitches = k if layout[0] == "n" else m, k if layout[1] == "t" else n
     return _PROBLEM.pack(m, n, k, batch, plain_store, *pitches)

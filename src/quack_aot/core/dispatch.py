@@ -28,6 +28,12 @@ class Menu(NamedTuple):
     model: Model
 
 
+def packed(problem: GemmProblem) -> bytes:
+    """Every tile is a multiple of 8 rows, so past the first 8, eight sizes of M share a choice."""
+    m = problem[0]
+    return pack_problem((m + 7 & -8 if m > 8 else m, *problem[1:]))
+
+
 class Dispatcher:
     def __init__(self, pack: Pack, gpu: Gpu) -> None:
         self.pack = pack
@@ -38,6 +44,7 @@ class Dispatcher:
         # hold. The table's record makes them all choose alike, and so give the same bits.
         self.gpu = self.table.gpu if self.table and own else gpu
         self.menu = functools.lru_cache(maxsize=64)(self._menu)
+        self.cheapest = functools.lru_cache(maxsize=4096)(self._cheapest)
         self.pins = functools.lru_cache(maxsize=1024)(self._pins)
         self.baked = functools.cache(self._baked)
 
@@ -56,8 +63,7 @@ class Dispatcher:
             return forced
         if split_k is None and not invariant and (pinned := self._pinned(problem)):
             return pinned
-        choices, model = self.menu(problem.group, split_k, invariant)
-        return choices[model.time_us(pack_problem(problem), SHORTLIST).argmin()]
+        return self.cheapest(packed(problem), problem.group, split_k, invariant)
 
     def ranking(
         self,
@@ -68,7 +74,7 @@ class Dispatcher:
     ) -> list[tuple[Choice, float]]:
         """Choices with their predicted microseconds, fastest first. A shortlist of 0 is all."""
         choices, model = self.menu(problem.group, split_k, invariant)
-        times = model.time_us(pack_problem(problem), shortlist)
+        times = model.time_us(packed(problem), shortlist)
         return [
             (choices[i], float(times[i])) for i in times.argsort(kind="stable") if times[i] < np.inf
         ]
@@ -86,8 +92,12 @@ class Dispatcher:
         """None for a kernel that only another GPU's table has, or that needs K padded."""
         if self.table is None or choice.kernel.name not in self.table.kernels:
             return None
-        time_us = self._model([choice], problem.layout).time_us(pack_problem(problem))[0]
+        time_us = self._model([choice], problem.layout).time_us(packed(problem))[0]
         return float(time_us) if time_us < np.inf else None
+
+    def _cheapest(self, problem: bytes, *kind: Any) -> Choice:
+        choices, model = self.menu(*kind)
+        return choices[model.time_us(problem, SHORTLIST).argmin()]
 
     def _baked(self, group: Group) -> dict[GemmConfig, Kernel]:
         prefix = group.kernel("")

@@ -78,8 +78,8 @@ def run(trial: GemmTrial, conditions: Conditions) -> Result:
     before = occupier() if conditions.contended else lambda: None
     times = race(calls, trial.estimate_us, before=before)
     pair = min(times[name] for name in baselines), times[config]
-    rivals = best, times.get(best or ""), times.get(COMPILED), first_s
-    return Result(problem, config, right, *pair, *rivals)
+    best_us = times.get(best or "")
+    return Result(problem, config, right, *pair, best, best_us, times.get(COMPILED), first_s)
 
 
 def compile_now(function: Callable[..., Any], *inputs: Any) -> tuple[Callable[..., Any], float]:

@@ -124,6 +124,7 @@ def fused_is_right(
     activation, count = names[turn % len(names)], 1 + epilogue.endswith("gated")
     limit = 3.0 if takes_limit(activation) else None
     grad, backward = a.double() @ b.double(), epilogue.startswith("d")
+    extras: dict[str, Any]
     if backward:
         shape, dtype = (*grad.shape[:2], count * case.n), torch.float32 if case.c_fp32 else a.dtype
         given = 2 * torch.randn(shape, dtype=dtype, device=DEVICE)
@@ -132,7 +133,7 @@ def fused_is_right(
         pre, extras = with_extras(case, grad, a.dtype, 0.125, 1.0)
     inputs = [pre[..., i::count].clone().requires_grad_() for i in range(count)]
     post = activate(activation, inputs, limit or math.inf)
-    slack = FUNCTION_ERROR * math.prod(1 + x.detach().abs() for x in inputs)
+    slack = FUNCTION_ERROR * (1 + torch.stack(inputs).detach().abs()).prod(0)
     first, second = Guarded(pre.shape, out_dtype), Guarded(post.shape, out_dtype)
     extras.update(activation=activation, limit=limit, postact_out=second.out)
     if not backward:

@@ -47,7 +47,7 @@ class GemmTrial:
 
     def matrices(self) -> list[tuple[int, int, str, torch.dtype]]:
         """The rows, columns, order and type of A, B and the output."""
-        m, n, k, _, _, (a, b) = self.problem[:6]
+        (m, n, k), a, b = self.problem[:3], self.problem.layout[0], self.problem.layout[1]
         return [(m, k, a, self.dtype), (k, n, b, self.dtype), (m, n, "n", self.out_dtype)]
 
     def _operands(self, sets: int, fill: Any) -> list[tuple[Any, ...]]:

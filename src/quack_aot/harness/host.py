@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from ..nn.linear import linear_func
+from ..ops.explain import dispatcher_for
 from ..ops.gemm import gemm
 from ..ops.gemm_run import prepare
 from .bench import compile_now
@@ -65,13 +66,17 @@ def linear_us(shape: tuple[int, ...], bias: bool, compiled: bool) -> list[float]
     return [*take_turns((linear_func, F.linear, function), *inputs), first_s]
 
 
-def new_shape_us() -> float:
-    """A whole call with an M that has no plan yet, once its kernel is loaded."""
+def new_shape_us(step: int) -> float:
+    """A whole call with an M that has no plan yet, once its kernel is loaded.
+
+    With a `step` of 8, no two sizes of M share a choice of kernel.
+    """
     x, weight = torch.randn(2, 4096, 4096, dtype=torch.bfloat16, device="cuda")
-    inputs, b = [x[:m] for m in range(1, CALLS)], weight.T
+    inputs, b = [x[:m] for m in range(1, CALLS, step)], weight.T
     times: list[float] = []
     for _ in range(2):
         prepare.cache_clear()
+        dispatcher_for(None).cheapest.cache_clear()
         times.clear()
         for a in inputs:
             start = time.perf_counter()

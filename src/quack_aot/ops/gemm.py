@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..core.config import GemmConfig, SplitKMode
-from . import gemm_run, library
+from . import library
 from .encoding import encode_request, encode_scale
 from .gemm_call import check_types
-from .gemm_run import Scale
+from .gemm_run import Scale, run
 from .halves import run_concatenated
 from .routing import autocasting, direct
 
@@ -56,7 +56,7 @@ def gemm(
             route, concat_layout, A, B, out, None, bias, alpha, 0.0, out_dtype, request
         )
     if out is None and bias is None and type(alpha) is float and direct(A, B) and not autocasting():
-        return gemm_run.run(A, B, None, None, None, alpha, 0.0, out_dtype, request)
+        return run(A, B, None, None, None, alpha, 0.0, out_dtype, request)
     return route(A, B, out, None, bias, alpha, 0.0, out_dtype, request)
 
 
@@ -131,7 +131,7 @@ def route(
 ) -> Tensor:
     """`gemm_run.run`, through the dispatcher if the call needs it."""
     if direct(A, B, out, C, bias, alpha, beta) and not autocasting():
-        return gemm_run.run(A, B, out, C, bias, alpha, beta, out_dtype, request)
+        return run(A, B, out, C, bias, alpha, beta, out_dtype, request)
     if not is_dynamo_compiling():
         check_types(A=A, B=B, out=out, C=C, bias=bias)
     alpha_tensor, alpha = encode_scale("alpha", alpha)

@@ -10,6 +10,7 @@ from ..runtime.tensors import Layout
 from .overlap import overlaps_itself
 
 DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+MODES = tuple(SplitKMode)
 MAX_SIZE = 2**31 - 2**12
 """TMA's coordinates are 32-bit, and a tile may reach past the edge."""
 
@@ -95,7 +96,7 @@ def check_request(request: Request) -> None:
         raise TypeError(f"config must be a GemmConfig, got {config!r}")
     if split_k is not None and not (type(split_k) is int and 0 < split_k < 2**31):
         raise ValueError(f"split_k must be a positive int or None, got {split_k!r}")
-    if mode not in (SplitKMode.SERIAL, SplitKMode.PARALLEL, SplitKMode.SEPARATE):
+    if mode not in MODES:
         raise ValueError(f"split_k_mode must be a SplitKMode, got {mode!r}")
     if invariant and (split_k or 1) > 1:
         raise ValueError(f"split_k is {split_k}, but K is not split inside batch_invariant()")

@@ -1,5 +1,6 @@
 """The launch of a GEMM kernel itself. `generator/spaces/signatures.py` defines each parameter."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -42,6 +43,7 @@ class Split(NamedTuple):
         return self.cluster_k * self.groups
 
 
+@functools.lru_cache(maxsize=4096)
 def inverse(divisor: int) -> int:
     """A shift, above a 32-bit factor: `x * factor >> shift` is `x // divisor` for x below 2^31."""
     shift = 31 + (divisor - 1).bit_length()
@@ -77,6 +79,7 @@ def tiled_launch(
     along_m, group = raster(config, rows, cols, resident)
     grouped, swept = (rows, cols) if along_m else (cols, rows)
     values = {
+        **output,
         "a": a_map,
         "b": b_map,
         "a_batched": a.batch_bytes > 0,
@@ -102,7 +105,6 @@ def tiled_launch(
         "counters": split.counters,
         "atomic": split.atomic,
         "part_batches": split.part_batches,
-        **output,
         **streaming(config, rows, cols, min(work, resident) * cluster, a_rows, b_rows),
     }
     if call.fused:

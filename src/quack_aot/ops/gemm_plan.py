@@ -53,8 +53,9 @@ def plan_gemm(dispatcher: Dispatcher, call: Call, request: Request) -> GemmPlan:
         blocks = ceil_div(units, kernels["clear"].threads)
         launches.append(Launch("clear", blocks, 1, {"start": SCRATCH, "units": units}))
     padded = k % choice.kernel.facts.get("k_multiple", 1) != 0
-    operands, copies = repack(kernels["repack"], operands, batch, padded, scratch)
-    launches += copies
+    if padded or not all([x.addressable for x in operands]):
+        operands, copies = repack(kernels["repack"], operands, batch, padded, scratch)
+        launches += copies
 
     if choice.config.family == "gemv":
         launches.append(gemv_launch(gpu, choice, call, operands, output))
@@ -97,6 +98,8 @@ def plan_split(
     dynamic = persistent and (request.dynamic_scheduler or config.is_dynamic_persistent)
     multicast = config.cluster_m * config.cluster_n
     tiles = count_tiles(config, call)
+    if config.split_k == 1 and not dynamic:
+        return Split(tiles, 0, 1, 1, 0, 0)
     separate = config.separate_sum or mode == SplitKMode.SEPARATE
     atomic = not separate and mode == SplitKMode.PARALLEL
     cut = tiles

@@ -29,14 +29,17 @@ def allocator(
     shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> Callable[[], torch.Tensor]:
     """A function that makes such a tensor, uninitialised, from torch's caching allocator."""
+    if device.type != "cuda":
+        return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+    # Inductor's allocation: it skips the dispatcher, and takes the current device.
+    quick = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+    current, index = torch._C._cuda_getDevice, device.index
 
     def allocate() -> torch.Tensor:
-        if on_gpu and torch._C._cuda_getDevice() == index:
-            # Inductor's allocation: it skips the dispatcher, and takes the current device.
-            return torch._C._dynamo.guards._empty_strided_cuda(shape, strides, dtype)  # type: ignore[attr-defined]
+        if current() == index:
+            return quick(shape, strides, dtype)
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
-    index, on_gpu = device.index, device.type == "cuda"
     return allocate
 
 

@@ -143,6 +143,13 @@ def test_only_the_launches_that_are_needed():
     assert (launches(512, 512, 0), launches(0, 512, 512)) == (["reduce"], [])
 
 
+@pytest.mark.parametrize("epilogue", [None, "gated"])
+def test_a_huge_gemm_shares_its_loads_and_keeps_its_blocks_together(epilogue):
+    plan = explain(16384, 106496, 16384, epilogue=epilogue, split_k=1, gpu="h100")
+    assert plan.config.cluster_m * plan.config.cluster_n > 1 and plan.launches[0] == "clear"
+    assert len(explain(4096, 4096, 4096, epilogue=epilogue, split_k=1, gpu="h100").launches) == 1
+
+
 def test_a_grid_that_no_gpu_can_launch_is_refused():
     with pytest.raises(ValueError, match="blocks"):
         explain(2**30, 2**30, 8, gpu="h100")

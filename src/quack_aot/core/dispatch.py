@@ -34,6 +34,16 @@ def packed(problem: GemmProblem) -> bytes:
     return pack_problem((m + 7 & -8 if m > 8 else m, *problem[1:]))
 
 
+def is_heavy(problem: GemmProblem) -> bool:
+    """Many waves of long tiles, which take only kernels that share their loads by multicast.
+
+    The others tie in the tuner's short races. But they draw more power, and where the operands far
+    exceed the L2 they wait for memory.
+    """
+    m, n, k = problem[:3]
+    return m * n >= 2**25 and min(m, n) >= 1024 and k >= 2048
+
+
 class Dispatcher:
     def __init__(self, pack: Pack, gpu: Gpu) -> None:
         self.pack = pack
@@ -63,7 +73,7 @@ class Dispatcher:
             return forced
         if split_k is None and not invariant and (pinned := self._pinned(problem)):
             return pinned
-        return self.cheapest(packed(problem), problem.group, split_k, invariant)
+        return self.cheapest(packed(problem), problem.group, split_k, invariant, is_heavy(problem))
 
     def ranking(
         self,
@@ -73,7 +83,8 @@ class Dispatcher:
         shortlist: int = SHORTLIST,
     ) -> list[tuple[Choice, float]]:
         """Choices with their predicted microseconds, fastest first. A shortlist of 0 is all."""
-        choices, model = self.menu(problem.group, split_k, invariant)
+        heavy = bool(shortlist) and is_heavy(problem)
+        choices, model = self.menu(problem.group, split_k, invariant, heavy)
         times = model.time_us(packed(problem), shortlist)
         return [
             (choices[i], float(times[i])) for i in times.argsort(kind="stable") if times[i] < np.inf
@@ -104,7 +115,7 @@ class Dispatcher:
         kernels = (kernel for name, kernel in self.pack.kernels.items() if name.startswith(prefix))
         return {parse_kernel_name(kernel.name)[1]: kernel for kernel in kernels}
 
-    def _menu(self, group: Group, split_k: int | None, invariant: bool) -> Menu:
+    def _menu(self, group: Group, split_k: int | None, invariant: bool, heavy: bool) -> Menu:
         choices = []
         for config, kernel in self.baked(group).items():
             if self.table is None or kernel.name not in self.table.kernels:
@@ -119,6 +130,8 @@ class Dispatcher:
                 choices.append(Choice(kernel, replace(config, split_k=split_k), "cost model"))
         if not choices:
             raise PackError(f"{self.pack.folder} has no table for {group}")
+        if heavy:
+            choices = [x for x in choices if x.config.cluster_m * x.config.cluster_n > 1] or choices
         return Menu(choices, self._model(choices, group.layout))
 
     def _model(self, choices: list[Choice], layout: str) -> Model:

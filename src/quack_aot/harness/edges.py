@@ -82,13 +82,12 @@ class Guarded:
 
     def holds(self, expected: Tensor, slack: Tensor | None = None) -> bool:
         """Rounded exactly, or to within a last bit and `slack`; and nothing around is touched."""
-        if slack is None:
-            right = torch.equal(self.out, expected.to(self.out.dtype))
-        else:
+        right = self.out == expected.to(self.out.dtype)  # which in fp16 may be infinite
+        if slack is not None:
             limit = torch.finfo(self.out.dtype).eps * expected.abs() + slack
-            right = bool(((self.out - expected).abs() <= limit).all())
+            right |= (self.out - expected).abs() <= limit
         self.out.fill_(UNTOUCHED)
-        return right and bool((self.buffer == UNTOUCHED).all())
+        return bool(right.all() & (self.buffer == UNTOUCHED).all())
 
 
 def with_extras(

@@ -23,6 +23,9 @@ from .gemm_outputs import has_plain_store, output_values, raw_values, with_activ
 
 MAX_SPLIT_SCRATCH_BYTES = 256 * 2**20
 """K is cut into fewer parts than were asked for, rather than take more than this."""
+DRIFT_WAVES, DRIFT_DEPTH = 64, 2048
+"""Over this many waves of this K, blocks on the static schedule drift apart and stop sharing
+operands in the L2. The dynamic one keeps them together."""
 
 
 class GemmPlan(NamedTuple):
@@ -95,9 +98,11 @@ def plan_split(
     if config.family == "gemv" and config.split_k > 1:
         raise ValueError(f"split_k is {config.split_k}, but a gemv config cannot split K")
     persistent = config.family == "persistent"
-    dynamic = persistent and (request.dynamic_scheduler or config.is_dynamic_persistent)
     multicast = config.cluster_m * config.cluster_n
     tiles = count_tiles(config, call)
+    drifts = not request.config and tiles * multicast >= DRIFT_WAVES * dispatcher.gpu.sms
+    asked = request.dynamic_scheduler or config.is_dynamic_persistent
+    dynamic = persistent and (asked or (drifts and call.k >= DRIFT_DEPTH))
     if config.split_k == 1 and not dynamic:
         return Split(tiles, 0, 1, 1, 0, 0)
     separate = config.separate_sum or mode == SplitKMode.SEPARATE

@@ -52,6 +52,7 @@ def bench(
     regret: Annotated[bool, flag("--regret", "Also find the fastest baked kernel.")] = False,
     invariant: Annotated[bool, flag("--invariant", "Run inside batch_invariant().")] = False,
     compiled: Annotated[bool, flag("--compile", "Also time torch.compile's max-autotune.")] = False,
+    sustained: Annotated[bool, flag("--sustained", "Take turns of 300 ms, or 400 calls.")] = False,
     output: Annotated[Path | None, typer.Option("--csv", help="Also write the rows here.")] = None,
 ) -> None:
     """Check and time one shape, or a suite, beside cuBLAS."""
@@ -67,7 +68,9 @@ def bench(
     if shapes:
         shapes = [(regime, x._replace(dtype=dtype.value)) for regime, x in shapes]
         run_suite(
-            shapes, Conditions(between, contended, dynamic, regret, invariant, compiled), output
+            shapes,
+            Conditions(between, contended, dynamic, regret, invariant, compiled, sustained),
+            output,
         )
     if {"all", "host"} & set(suite.split(",")):
         print_host_times(compiled)

@@ -15,7 +15,7 @@ from ..ops.gemm import gemm
 from ..ops.invariance import batch_invariant, scopes
 from .fused import trial_of
 from .gemm import GemmTrial
-from .timer import BASELINE, TUNING, Call, race
+from .timer import BASELINE, BENCHMARK, SUSTAINED, TUNING, Call, race
 
 COMPILED = "compiled"
 RIVAL_MARGIN = 1.5
@@ -35,6 +35,7 @@ class Conditions(NamedTuple):
     invariant: bool = False
     compiled: bool = False
     """Also time `torch.compile`."""
+    sustained: bool = False
 
 
 class Result(NamedTuple):
@@ -76,7 +77,8 @@ def run(trial: GemmTrial, conditions: Conditions) -> Result:
     if conditions.between:
         calls = {name: followed(call) for name, call in calls.items()}
     before = occupier() if conditions.contended else lambda: None
-    times = race(calls, trial.estimate_us, before=before)
+    effort = SUSTAINED if conditions.sustained else BENCHMARK
+    times = race(calls, trial.estimate_us, effort, before=before)
     pair = min(times[name] for name in baselines), times[config]
     best_us = times.get(best or "")
     return Result(problem, config, right, *pair, best, best_us, times.get(COMPILED), first_s)

@@ -36,6 +36,8 @@ class Effort(NamedTuple):
 
 TUNING = Effort(graph_us=200, rounds=3)
 BENCHMARK = Effort(graph_us=3000, rounds=9)
+SUSTAINED = Effort(graph_us=300_000, rounds=3)
+"""Turns so long that each contestant runs at the clock that its own power allows."""
 
 
 class Trial(Protocol):

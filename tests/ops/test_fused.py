@@ -6,8 +6,9 @@ from dataclasses import replace
 
 import pytest
 import torch
-import torch.nn.functional as F
 from support import packs
+from support.layers import GATED, PLAIN
+from support.layers import activate as activated
 from support.operands import UNTOUCHED, Operands, View, assert_exact, exact, poison_free_blocks
 
 from quack_aot import SplitKMode, gemm_act, gemm_dact, gemm_dgated, gemm_gated
@@ -15,38 +16,10 @@ from quack_aot.core import activations
 from quack_aot.core.problem import EPILOGUES, LAYOUTS
 from quack_aot.harness.edges import FUNCTION_ERROR
 
-
-def swiglu_oai(gate, up, limit=math.inf):
-    gate = gate.clamp(max=limit)
-    return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-limit, limit) + 1)
-
-
-PLAIN = {
-    None: lambda x: x + 0,
-    "relu": F.relu,
-    "relu_sq": lambda x: F.relu(x) ** 2,
-    "silu": F.silu,
-    "tanh": torch.tanh,
-    "gelu": F.gelu,
-    "gelu_tanh_approx": lambda x: F.gelu(x, approximate="tanh"),
-}
-GATED = {
-    "swiglu": lambda gate, up: F.silu(gate) * up,
-    "swiglu_oai": swiglu_oai,
-    "geglu": lambda gate, up: F.gelu(gate, approximate="tanh") * up,
-    "reglu": lambda gate, up: F.relu(gate) * up,
-    "glu": lambda gate, up: torch.sigmoid(gate) * up,
-}
 EXACT = {"act": "relu", "gated": "reglu", "dact": "relu", "dgated": "reglu"}
 each_activation = pytest.mark.parametrize("activation", [*PLAIN, *GATED])
 each_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 each_epilogue = pytest.mark.parametrize("epilogue", EPILOGUES)
-
-
-def activated(activation, pre, **limit):
-    if activation in GATED:
-        return GATED[activation](pre[..., ::2], pre[..., 1::2], **limit)
-    return PLAIN[activation](pre)
 
 
 def derivative(activation, pre, grad, **limit):

@@ -1,0 +1,221 @@
+"""Compiles an instruction to `step(machine, mask)`, where `mask` marks the active threads."""
+
+import functools
+
+import numpy as np
+
+from . import arithmetic
+from .arithmetic import ANY, TYPES, width
+from .memory import RANK_SHIFT, require
+from .operands import GARBAGE, Operands, constant, literal, pick, storage
+from .parse import Unsupported, elements
+
+CACHING = r"(?:\.(?:nc|ca|cg|cs|lu|cv|wb|wt|L[12]::(?:evict_\w+|no_allocate|\d+B)))*"
+SPACE, VECTOR = r"(global|shared|shared::cta|shared::cluster)", r"(?:\.v([24]))?\.([bsuf]\d+)"
+RULES = []
+rule = functools.partial(arithmetic.rule, rules=RULES)
+
+
+def compile_step(kernel, places, instruction):
+    c, opcode = Operands(kernel, places, bool(instruction.guard)), instruction.opcode
+    if found := arithmetic.lookup(opcode):
+        step = compute(c, instruction.operands, *found)
+    elif found := next(((f, x) for p, f in RULES if (x := p.fullmatch(opcode))), None):
+        step = found[0](c, instruction.operands, *found[1].groups())
+    else:
+        raise Unsupported(f"the instruction {opcode}")
+    if not instruction.guard:
+        return step
+    guard = c.source(instruction.guard, "pred")
+
+    def guarded(m, mask):
+        if (mask := m.narrow(mask, guard(m))) is not None:
+            step(m, mask)
+
+    return guarded
+
+
+def compute(c, operands, function, result, kinds):
+    if len(operands) != 1 + len(kinds):
+        raise Unsupported(f"{len(operands)} operands")
+    write, reads = c.target(operands[0], result), list(map(c.source, operands[1:], kinds))
+    if len(reads) == 2:
+        a, b = reads
+        return lambda m, mask: write(m, mask, function(a(m), b(m)))
+    return lambda m, mask: write(m, mask, function(*[read(m) for read in reads]))
+
+
+@rule(rf"mov\.(?:pred|{ANY})")
+@rule(r"cvta(?:\.to)?\.global\.(u64)")
+def move(c, operands, kind):
+    kind, (targets, sources) = kind or "pred", map(elements, operands)
+    if len(targets) == len(sources) == 1:
+        return compute(c, operands, lambda x: x, kind, [kind])
+    bits = width(kind) // max(len(targets), len(sources))
+    part = f"b{bits}"
+    if len(sources) > 1:
+
+        def pack(*xs):
+            return sum(x.astype(storage(kind)) << bits * i for i, x in enumerate(xs))
+
+        return compute(c, targets + sources, pack, kind, [part] * len(sources))
+    read, writes = c.source(sources[0], kind), [c.target(x, part) for x in targets]
+
+    def unpack(m, mask):
+        whole = read(m)
+        for i, write in enumerate(writes):
+            write(m, mask, (whole >> bits * i).astype(TYPES[part]))
+
+    return unpack
+
+
+@rule(rf"ld\.param\.{ANY}")
+def load_parameter(c, operands, kind):
+    write, name = c.target(operands[0], kind), operands[1].strip("[]")
+    if name not in c.kernel.params or width(c.kernel.params[name]) < width(kind):
+        raise Unsupported(f"the parameter {name} as .{kind}")
+    return lambda m, mask: write(m, mask, m.values[name].view(TYPES[kind])[:1])
+
+
+def memory(m, space):
+    """The memory, and what to add to the arguments of its `load` and `store`."""
+    return (m.memory, ()) if space == "global" else (m.shared, (space == "shared::cluster",))
+
+
+@rule(rf"ld\.{SPACE}{CACHING}{VECTOR}")
+def load(c, operands, space, count, kind):
+    vector, address = operands
+    writes, addresses = c.vector(vector, count, kind, c.target), c.address(address, space)
+    dtype = TYPES[kind]
+
+    def step(m, mask):
+        threads, (source, more) = m.active(mask), memory(m, space)
+        data = source.load(threads, addresses(m, threads), len(writes) * dtype.itemsize, *more)
+        for write, column in zip(writes, data.view(dtype).T, strict=True):
+            value = np.empty(len(mask), dtype)
+            value[slice(None) if mask is m.everyone else threads] = column
+            write(m, mask, value)
+
+    return step
+
+
+@rule(rf"(st)\.{SPACE}{CACHING}{VECTOR}")
+@rule(r"(red)(?:\.relaxed)?(?:\.gpu)?\.(global)\.add(?:\.v([24]))?\.(f32|[su]32|u64)")
+def store(c, operands, name, space, count, kind):
+    address, vector = operands
+    reads, addresses = c.vector(vector, count, kind, c.source), c.address(address, space)
+
+    def step(m, mask):
+        threads, (target, more) = m.active(mask), memory(m, space)
+        values = np.stack([pick(read(m), threads) for read in reads], axis=1)
+        if name == "red":
+            target.add(threads, addresses(m, threads), values)
+        else:
+            target.store(threads, addresses(m, threads), values.view("u1"), *more)
+
+    return step
+
+
+@rule(r"cp\.async\.c[ag]\.shared(?:::cta)?\.global(?:\.L2::\d+B)?")
+def copy(c, operands):
+    if len(operands) != 3:
+        raise Unsupported("a cp.async that may read less than it writes")
+    targets, sources = c.address(operands[0], "shared"), c.address(operands[1], "global")
+    size = literal(operands[2])
+
+    def step(m, mask):
+        threads = m.active(mask)
+        data = m.memory.load(threads, sources(m, threads), size)
+        m.shared.start_copy(threads, targets(m, threads), data)
+
+    return step
+
+
+@rule(r"cp\.async\.(commit_group|wait_group|wait_all)")
+def copy_group(c, operands, name):
+    newest = literal(operands[0]) if name == "wait_group" else 0
+
+    def step(m, mask):
+        if name != "wait_group":
+            m.shared.groups += mask
+        if name != "commit_group":
+            m.shared.finish_copies(mask, newest)
+
+    return step
+
+
+@rule(r"mapa\.shared::cluster\.u32")
+def map_address(c, operands):
+    def function(address, rank):
+        return address & (1 << RANK_SHIFT) - 1 | np.minimum(rank, 254) + 1 << RANK_SHIFT
+
+    return compute(c, operands, function, "u32", ["u32"] * 2)
+
+
+@rule(r"shfl\.sync\.(up|down|bfly|idx)\.b32")
+def shuffle(c, operands, mode):
+    writes = list(map(c.target, elements(operands[0]), ["b32", "pred"]))
+    a, b, clamp, members = (c.source(x, "s32") for x in operands[1:])
+    garbage = constant(GARBAGE, "b32").view("i4")
+
+    def step(m, mask):
+        # A row for each warp; but one row serves all, if they have the same operands.
+        offset, limit, team = (x.reshape(-1, min(x.size, 32)) for x in (b(m), clamp(m), members(m)))
+        lane, offset, segment = np.arange(32, dtype="i4"), offset & 31, limit >> 8 & 31
+        bound, index = lane & segment | limit & 31 & ~segment, lane & segment | offset & ~segment
+        other = {"up": lane - offset, "down": lane + offset, "bfly": lane ^ offset, "idx": index}
+        valid = other[mode] >= bound if mode == "up" else other[mode] <= bound
+        other = np.where(valid, other[mode], lane)
+        value = pick(a(m), m.threads).reshape(-1, 32)
+        value = value.take(other[0], 1) if len(other) == 1 else np.take_along_axis(value, other, 1)
+        if (team != -1).any():
+            inside = ~mask.reshape(-1, 32) | (team >> lane & 1 == 1)
+            require(inside.ravel(), m.threads, "shfl.sync by a lane outside its mask")
+            value = np.where(team >> other & 1, value, garbage)
+        writes[0](m, mask, value.ravel())
+        for write in writes[1:]:
+            write(m, mask, np.broadcast_to(valid, value.shape).ravel())
+
+    return step
+
+
+@rule(r"(?:bar|barrier)(?:\.cta)?\.sync(?:\.aligned)?")
+def block_barrier(c, operands):
+    if len(operands) != 1 or not operands[0].isdigit():
+        raise Unsupported("a barrier for part of a block")
+    return lambda m, mask: m.order.stamp(m.order.met, mask)
+
+
+@rule(r"barrier\.cluster\.arrive(?:\.release|(\.relaxed))?(?:\.aligned)?")
+def arrive(c, operands, relaxed):
+    def step(m, mask):
+        if not relaxed:
+            m.order.release(m.active(mask))
+        m.order.arrive(m.active(mask))
+
+    return step
+
+
+@rule(r"barrier\.cluster\.wait(?:\.acquire)?(?:\.aligned)?")
+def wait(c, operands):
+    return lambda m, mask: m.order.wait(m.active(mask))
+
+
+@rule(r"fence(?:\.(?:sc|acq_rel|release))?(?:\.sync_restrict::shared::cta)?\.(?:cluster|gpu|sys)")
+def fence(c, operands):
+    return lambda m, mask: m.order.release(m.active(mask))
+
+
+@rule(r"griddepcontrol\.wait")
+def wait_for_grid(c, operands):
+    return lambda m, mask: np.logical_or(m.waited, mask, out=m.waited)
+
+
+@rule(r"griddepcontrol\.launch_dependents|prefetch\.global\.L[12](?:::evict_\w+)?")
+def hint(c, operands):
+    return lambda m, mask: None
+
+
+@rule(r"ret|exit")
+def leave(c, operands):
+    return lambda m, mask: m.shared.leave(mask)

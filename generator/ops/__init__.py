@@ -3,15 +3,28 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol, cast
 
-from quack_aot.core.cost import Array, Model
+import numpy as np
+from numpy.typing import NDArray
+
+from quack_aot.core.cost import Array
 from quack_aot.core.gpu import Gpu
 
 from ..spaces import support
 from ..spaces.recipe import Recipe
-from . import gemm
+from . import gemm, rows
 
 if TYPE_CHECKING:
     from quack_aot.harness.timer import Trial
+
+
+class Model(Protocol):
+    """Packed options with their coefficients. `problems` are packed: one for all, or one each."""
+
+    def time_us(self, problems: bytes) -> Array:
+        """Infinite for an option that is illegal."""
+
+    def features(self, problems: bytes) -> NDArray[np.float32] | None:
+        """The inputs of the network that corrects it, with a row an option. None if it has none."""
 
 
 class Op(Protocol):
@@ -22,6 +35,9 @@ class Op(Protocol):
 
     GROUPS: Mapping[str, float]
     """Kernels of one group run the same problems. Each has its share of the baked kernels."""
+
+    MAX_KERNELS: int
+    """How many a table may have, unless `select` is told otherwise. It keeps the build short."""
 
     def group(self, name: str) -> str:
         """The group of a kernel or a problem."""
@@ -68,13 +84,20 @@ class Op(Protocol):
         """Run a kernel on its edge cases, and say which it got wrong."""
 
 
-OPS = {"gemm": cast(Op, gemm)}
+OPS = {"gemm": cast(Op, gemm), "rows": cast(Op, rows)}
 
 
 def op_of(name: str) -> Op:
     if (op := OPS.get(name.partition("_")[0])) is None:
         raise ValueError(f"{name!r} belongs to no op; there are {', '.join(OPS)}")
     return op
+
+
+def named_ops(names: Sequence[str]) -> dict[str, Op]:
+    """With no names, all of them."""
+    if unknown := [name for name in names if name not in OPS]:
+        raise ValueError(f"there is no op {unknown[0]!r}; there are {', '.join(OPS)}")
+    return {name: op for name, op in OPS.items() if name in names or not names}
 
 
 def recipes_with_support(kernels: Iterable[str], arch: str) -> list[Recipe]:

@@ -17,14 +17,15 @@ from ..spaces.recipe import Recipe
 from ..spaces.sm90_configs import persistent_configs, split_configs
 from .gemm_prior import prior
 from .gemm_shapes import problems
+from .sampling import TUNED_DTYPE, twins
 
 if TYPE_CHECKING:
     from quack_aot.harness.timer import Trial
 
-__all__ = ["prior", "problems"]
+__all__ = ["prior", "problems", "twins"]
 
 COEFFICIENTS: Sequence[str] = cost.COEFFICIENTS
-TUNED_DTYPE = "bf16"
+MAX_KERNELS = 626
 WEIGHTS = {
     "nt": 108,
     "nn": 57,
@@ -59,10 +60,6 @@ def kernels(arch: str) -> Iterator[str]:
         yield from (Group(TUNED_DTYPE, layout).kernel(config) for layout in LAYOUTS)
         if fused.takes(config):
             yield from (Group(TUNED_DTYPE, y, x).kernel(config) for x, y in EPILOGUES.items())
-
-
-def twins(name: str) -> list[str]:
-    return [name.replace(TUNED_DTYPE, dtype) for dtype in DTYPES if dtype != TUNED_DTYPE]
 
 
 def recipe(kernel: str, arch: str) -> Recipe:

@@ -1,11 +1,12 @@
 """The GEMMs to tune on: the layers of public models, and random shapes."""
 
-import math
 import random
 from collections.abc import Iterator
 
 from quack_aot.core.problem import EPILOGUES, GemmProblem
 from quack_aot.core.workloads import benchmark_suite, fused_suite, mlp_sizes, read_rows
+
+from .sampling import size_between
 
 SHARDS = (1, 1, 2, 4, 8)
 MAX_TOKENS = 32_768
@@ -89,11 +90,3 @@ def random_problem(rng: random.Random) -> GemmProblem:
     m, n, k = (size_between(rng, *limit) for limit in limits)
     problem = GemmProblem.dense(m, n, k, batch, layout=layout)
     return problem._replace(plain_store=False) if rng.random() < 0.15 else problem
-
-
-def size_between(rng: random.Random, low: int, high: int) -> int:
-    """Log-uniform. Most sizes are round, as most real ones are."""
-    size = math.exp(rng.uniform(math.log(low), math.log(high)))
-    octave = 2 ** int(math.log2(size))
-    unit = rng.choice((octave, octave, octave // 2, octave // 8, min(octave, 8), 1)) or 1
-    return round(size / unit) * unit

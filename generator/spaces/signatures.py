@@ -38,7 +38,7 @@ LOADS = params(
 
 # Clusters go `raster_group` at a time along one side, which is `grouped` clusters long, and sweep
 # the other, which is `swept` long. `along_m`: the grouped side is the MMA's M.
-# `per_` is a divisor's inverse (`gemm_launch.inverse`): of all the tiles, of those in a batch
+# `per_` is a divisor's inverse (`plan.inverse`): of all the tiles, of those in a batch
 # entry and in a band, and of the widths of a band and of the last band.
 RASTER = params(
     i64="per_tiles per_entry per_band per_group per_last_group",

@@ -4,14 +4,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from quack_aot.core.config import GemmConfig
+from quack_aot.core.gpu import BLOCK_SMEM_BYTES, RESERVED_SMEM_BYTES, SM_SMEM_BYTES
 
 from .recipe import Pruned, Recipe, params
 from .signatures import LOADS, OUTPUT, RASTER, SPLIT
 
 ARCH = "sm_90a"
-BLOCK_SMEM_BYTES = 232_448
-SM_SMEM_BYTES = 233_472
-RESERVED_SMEM_BYTES = 1024  # the driver's share of each block
 BARRIER_BYTES = 512  # two barriers a stage, and the scheduler's mailboxes
 MAX_STAGES = 16
 STORE_BUFFER_BYTES = 2048  # a warp's 16 rows, 128 bytes each

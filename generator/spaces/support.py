@@ -1,6 +1,7 @@
-"""The small kernels that run before and after a GEMM. They are not tuned, and always baked."""
+"""The small kernels that run before and after the others. They are not tuned, and always baked."""
 
 from quack_aot.core.problem import DTYPES, EPILOGUES
+from quack_aot.core.rows import EXCHANGE_BYTES
 
 from . import fused
 from .recipe import Recipe, params
@@ -23,7 +24,15 @@ def recipes(arch: str) -> dict[str, Recipe]:
     repack = copies[0] + copies[1] + params(i32="a_blocks")
     # Each of the parts has `units` of four floats: `row_units` for each row of the output.
     sums = params(ptr="partials", i64="per_row_units per_m", i32="parts units row_units")
+    # `sum_blocks` blocks cover the weight's gradient, and as many more the bias's.
+    columns = params(
+        ptr="partials d_weight d_bias",
+        i32="n parts sums span first_phase phase_step depth_log2 sum_blocks "
+        "d_weight_fp32 d_bias_fp32",
+    )
+    losses = params(ptr="statistics loss", i32="rows mean")
     every = [
+        Recipe("sum_losses", arch, "rows.sum_losses", THREADS, losses, THREADS, EXCHANGE_BYTES),
         Recipe("clear", arch, "support.clear", THREADS, params(ptr="start", i64="units"), THREADS),
         Recipe(
             "repack",
@@ -41,6 +50,8 @@ def recipes(arch: str) -> dict[str, Recipe]:
         every.append(
             Recipe(f"reduce_{dtype}", arch, "support.reduce", constants, OUTPUT + sums, THREADS)
         )
+        source = "rows.sum_columns", constants, columns
+        every.append(Recipe(f"sum_columns_{dtype}", arch, *source, THREADS, 4 * THREADS))
         for x in EPILOGUES:
             source = "support.fused_reduce", (*constants, x), FUSED + sums
             every.append(

@@ -16,10 +16,11 @@ from scipy.optimize import least_squares
 from scipy.sparse import csr_array
 from scipy.sparse.linalg import LinearOperator
 
-from quack_aot.core.cost import Array, Model
+from quack_aot.core.cost import Array
+from quack_aot.core.errors import QuackError
 from quack_aot.core.gpu import Gpu
 
-from ..ops import Op
+from ..ops import Model, Op, op_of
 from .folders import Folders
 from .network import Rows, train
 from .timings import Race, current, read_races
@@ -54,9 +55,19 @@ class Fitted(NamedTuple):
         return np.array([model.time_us(self.op.pack_problem(problem)) for problem in problems])
 
 
-def fit_gpu(folders: Folders, op: Op, gpu: Gpu, kernels: Sequence[str]) -> Fitted:
+def races_of(op: Op, races: Sequence[Race]) -> list[Race]:
+    return [race for race in races if op_of(race.problem) is op]
+
+
+def fit_gpu(folders: Folders, op: Op, gpu: Gpu) -> Fitted:
     """Fit to the card's own races, starting from the fit of the most measured card like it."""
-    races = {x.slug: read_races(folders.timings(x)) for x in (*folders.gpus(), gpu)}
+    kernels = [x for x, pruned in folders.load("space").items() if not pruned and op_of(x) is op]
+    if not kernels:
+        raise QuackError(
+            f"the space has no kernel of {next(iter(op.GROUPS))}: run `quack-aot space`"
+        )
+    cards = {x.slug: x for x in (*folders.gpus(), gpu)}
+    races = {slug: races_of(op, read_races(folders.timings(x))) for slug, x in cards.items()}
     peers = [x for x in (gpu, *folders.gpus()) if x.arch == gpu.arch]
     teacher = max(peers, key=lambda x: sum(len(race.us) for race in races[x.slug]))
     start = None
@@ -94,9 +105,10 @@ def fit(
     estimate = estimate._replace(coefficients=np.exp(prior + regression.solve()))
 
     model, numbers = estimate.model(options), np.array([x.race for x in rows])
+    if (inputs := model.features(problems)) is None:
+        return estimate
     errors = target - np.log(model.time_us(problems))
-    network = train(model.features(problems), errors, weights, numbers, fitted.network)
-    return estimate._replace(network=network)
+    return estimate._replace(network=train(inputs, errors, weights, numbers, fitted.network))
 
 
 class Observation(NamedTuple):

@@ -35,22 +35,21 @@ def prune(
 ) -> None:
     """`top_k` is a count, or below 1 a share. With `baked`, only kernels of some table compete.
 
-    Of the problems drawn, those whose names match the pattern `only` are kept.
+    Of the problems drawn for each op, those whose names match the pattern `only` are kept.
     """
     if not top_k > 0:
         raise ValueError(f"top_k must be a count, or a share below 1; got {top_k}")
-    space = [name for name, reason in folders.load("space").items() if reason is None]
     tables = [table for x in folders.gpus() if (table := folders.table(x))]
-    allowed = {name for table in tables for name in table.kernels} if baked else set(space)
+    in_tables = {name for table in tables for name in table.kernels}
     candidates = {}
     for op in OPS.values():
-        kernels = [name for name in space if op.group(name) in op.GROUPS]
-        fitted = fit_gpu(folders, op, gpu, kernels)
-        sample = fnmatch.filter(op.problems(problems, seed), only)
-        groups = by_group(op, sample)
+        if not (sample := fnmatch.filter(op.problems(problems, seed), only)):
+            continue
+        fitted, groups = fit_gpu(folders, op, gpu), by_group(op, sample)
+        kernels = [name for name in fitted.rows if name in in_tables or not baked]
         for group, members in track(groups.items(), "prune"):
             share = op.GROUPS[group] / sum(op.GROUPS[x] for x in groups)
-            rivals = [name for name in kernels if op.group(name) == group and name in allowed]
+            rivals = [name for name in kernels if op.group(name) == group]
             cap = math.ceil(max_kernels * share) if max_kernels else len(rivals)
             candidates.update(leaders(fitted, rivals, members, top_k, cap, seed))
         candidates.update({problem: candidates.pop(problem) for problem in sample})

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,13 +14,13 @@ from quack_aot.core.gpu import Gpu
 from quack_aot.core.progress import console, track
 from quack_aot.core.table import Table
 
-from ..ops import OPS, Op
-from .fit import Fitted, fit_gpu
+from ..ops import Op, named_ops, op_of
+from ..spaces import support
+from .fit import Fitted, fit_gpu, races_of
 from .folders import Folders
 from .prune import by_group
 from .timings import Race, current, faults, read_races
 
-MAX_KERNELS = 626
 MIN_GAIN = 0.00005
 """A kernel is added while it saves this share of the time, averaged over its group's problems."""
 UNTIMED_PENALTY = 0.02
@@ -34,9 +35,17 @@ Pins = dict[str, list[tuple[int, int, str]]]
 
 
 def select(
-    folders: Folders, gpu: Gpu, max_kernels: int = MAX_KERNELS, shared: bool = False
+    folders: Folders,
+    gpu: Gpu,
+    max_kernels: int | None = None,
+    shared: bool = False,
+    op_names: Sequence[str] = (),
 ) -> Table:
-    """With `shared`, only kernels of other cards' tables are chosen, so the wheel gains none."""
+    """With `shared`, only kernels of other cards' tables are chosen, so the wheel gains none.
+
+    `max_kernels` holds for each op. With `op_names`, the other ops keep what the old table has.
+    """
+    ops, old = named_ops(op_names), folders.table(gpu) or Table(gpu, {})
     races = current(read_races(folders.timings(gpu)))
     if not races:
         raise QuackError(f"{folders.timings(gpu)} has no timings: run `quack-aot measure`")
@@ -47,25 +56,25 @@ def select(
         passed = {x: y for x, y in passed.items() if any(t and x in t.kernels for t in others)}
         if not passed:
             raise QuackError(f"no other table in {folders.tables} has a kernel that was timed")
-    space = [name for name, reason in folders.load("space").items() if reason is None]
-    table = Table(gpu, {})
-    for op_name, op in OPS.items():
-        fitted = fit_gpu(folders, op, gpu, [name for name in space if op.group(name) in op.GROUPS])
-        table.networks[op_name] = fitted.network
+    table = without(old, list(ops.values()), gpu)
+    for op_name, op in ops.items():
+        fitted, timed = fit_gpu(folders, op, gpu), [x for x in races_of(op, races) if x.times()]
+        table.networks.update({op_name: fitted.network} if fitted.network else {})
+        table.estimated.extend([] if timed else [op_name])
         groups = by_group(op, op.problems(UNTIMED_PROBLEMS, -1))
         for group, problems in track(groups.items(), "select"):
-            own = [race for race in races if op.group(race.problem) == group and race.times()]
+            own = [race for race in timed if op.group(race.problem) == group]
             rivals = [x for x in fitted.rows if op.group(x) == group and x in passed]
             required = [x for x in op.required(group) if x not in broken]
-            cap = int(max_kernels * op.GROUPS[group] + 1e-9)
+            cap = int((max_kernels or op.MAX_KERNELS) * op.GROUPS[group] + 1e-9)
             chosen = choose_set(fitted, rivals, required, own, problems, cap)
             menu = useful_options(fitted, chosen, [race.problem for race in own] + problems)
             add_menu(table, fitted, menu)
             for key, ranges in find_pins(fitted, menu, own).items():
                 table.pins.update(dict.fromkeys((key, *op.twins(key)), ranges))
 
-    old = folders.table(gpu) or Table(gpu, {})
-    table.verified.update({x: y for x, y in (old.verified | passed).items() if x in table.kernels})
+    hashes, baked = old.verified | passed, {*table.kernels, *support.recipes(gpu.arch)}
+    table.verified.update({x: y for x, y in hashes.items() if x in baked})
     table.retired.extend(sorted({*old.retired, *old.kernels} - set(table.kernels)))
     folders.save_table(table)
     for name, fault in broken.items():
@@ -73,6 +82,16 @@ def select(
     contents = f"{len(table.kernels)} kernels and {len(table.pins)} pins"
     console.print(f"{gpu.name}: {contents}, from {len(races)} races")
     return table
+
+
+def without(old: Table, ops: list[Op], gpu: Gpu) -> Table:
+    """A new table, with what the old one chose for the other ops."""
+
+    def others(entries: dict[str, Any]) -> dict[str, Any]:
+        return {name: x for name, x in entries.items() if op_of(name) not in ops}
+
+    chosen = {x: others(getattr(old, x)) for x in ("kernels", "pins", "splits", "networks")}
+    return Table(gpu, estimated=[x for x in old.estimated if op_of(x) not in ops], **chosen)  # type: ignore[arg-type]
 
 
 def options_of(op: Op, kernels: Sequence[str]) -> Menu:

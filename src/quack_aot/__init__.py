@@ -12,24 +12,33 @@ if TYPE_CHECKING:
     from .core.config import GemmConfig, SplitKMode
     from .core.errors import DriverError, PackError, QuackError, UnsupportedDeviceError
     from .nn.linear import Linear, linear_func
+    from .nn.linear_cross_entropy import chunked_linear_cross_entropy
     from .nn.mlp import MLP, mlp_func
+    from .nn.norm import LayerNorm, RMSNorm
     from .nn.patch import patch
     from .ops.explain import explain
     from .ops.fused import gemm_act, gemm_dact, gemm_dgated, gemm_gated
     from .ops.gemm import gemm, gemm_add, gemm_add_inplace, gemm_tuned
     from .ops.invariance import batch_invariant
+    from .ops.rows.cross_entropy import cross_entropy
+    from .ops.rows.norm import layernorm, rmsnorm
+    from .ops.rows.softmax import softmax
 
 __version__ = "0.1.0"
 __all__ = [
     "MLP",
     "DriverError",
     "GemmConfig",
+    "LayerNorm",
     "Linear",
     "PackError",
     "QuackError",
+    "RMSNorm",
     "SplitKMode",
     "UnsupportedDeviceError",
     "batch_invariant",
+    "chunked_linear_cross_entropy",
+    "cross_entropy",
     "explain",
     "gemm",
     "gemm_act",
@@ -39,18 +48,23 @@ __all__ = [
     "gemm_dgated",
     "gemm_gated",
     "gemm_tuned",
+    "layernorm",
     "linear_func",
     "mlp_func",
     "patch",
+    "rmsnorm",
+    "softmax",
 ]
 _HOMES = (
     "core.config",
     "core.errors",
-    "nn.mlp",  # first of those that need torch, as importing it registers every operator
+    "operators",  # first of those that need torch
+    "nn.mlp",
     "ops.gemm",
     "ops.fused",
     "ops.invariance",
     "nn.linear",
+    "nn.norm",
     "ops.explain",
     "nn.patch",
 )
@@ -69,4 +83,4 @@ def __dir__() -> list[str]:
 
 
 if "torch" in sys.modules:
-    importlib.import_module(".nn.mlp", __name__)
+    importlib.import_module(".operators", __name__)

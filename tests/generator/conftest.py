@@ -1,6 +1,7 @@
 import pytest
 from support import packs
 
+from quack_aot.generator.ops import OPS
 from quack_aot.generator.stages.folders import Folders
 from quack_aot.generator.stages.space import enumerate_space
 
@@ -20,6 +21,12 @@ def folders(tmp_path, space):
     folders.save("space", space)
     folders.save_gpu(packs.h100())
     return folders
+
+
+@pytest.fixture
+def only_gemms(space, monkeypatch):
+    """The stages see no other op."""
+    monkeypatch.delitem(OPS, "rows")
 
 
 @pytest.fixture

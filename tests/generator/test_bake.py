@@ -12,7 +12,7 @@ from quack_aot.generator.stages.bake import bake
 from quack_aot.generator.stages.compile import compile_candidates
 from quack_aot.runtime.device import use_pack
 
-pytestmark = pytest.mark.usefixtures("compiler")
+pytestmark = pytest.mark.usefixtures("compiler", "only_gemms")
 QUICK = "split_64x64x64_c1x1_s4"
 
 
@@ -28,7 +28,7 @@ def test_a_baked_pack_runs_and_a_second_bake_compiles_nothing(folders, driver, s
     for _ in range(2):
         bake(folders.tables, folders.cubins, folders.build / "packs")
     printed = capsys.readouterr().err
-    assert "compile 28 kernels, 0 cached" in printed and "compile 0 kernels, 28 cached" in printed
+    assert "compile 31 kernels, 0 cached" in printed and "compile 0 kernels, 31 cached" in printed
     assert "0 were verified" in printed
 
     driver.know(Pack(folders.build / "packs" / "sm_90a").kernels.values())

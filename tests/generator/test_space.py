@@ -20,7 +20,7 @@ def test_too_many_stages_are_pruned_for_shared_memory():
 
 
 def test_the_space_spans_tiles_clusters_and_schedules(space):
-    configs = [parse_kernel_name(name)[1] for name, reason in space.items() if not reason]
+    configs = [parse_kernel_name(name)[1] for name in space if "gemm" in name and not space[name]]
     persistent = [x for x in configs if x.family == "persistent"]
     assert {x.tile_m for x in persistent} == {64, 128, 192, 256}
     assert {x.tile_n for x in persistent} == set(range(64, 257, 16))

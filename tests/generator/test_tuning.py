@@ -15,13 +15,14 @@ from quack_aot.generator.stages.select import select
 from quack_aot.generator.stages.timings import Race, append_race
 
 GPU = packs.h100()
+pytestmark = pytest.mark.usefixtures("only_gemms")
 
 
 @pytest.fixture
 def kernels(folders, space):
-    """A small space: every 25th kernel, and the required ones."""
+    """A small space of GEMMs: every 25th kernel, and the required ones."""
     required = {name for group in gemm.GROUPS for name in gemm.required(group)}
-    legal = [name for name, reason in space.items() if not reason]
+    legal = [name for name, reason in space.items() if not reason and name.startswith("gemm")]
     names = [name for i, name in enumerate(legal) if i % 25 == 0 or name in required]
     folders.save("space", dict.fromkeys(names))
     return names

@@ -1,7 +1,7 @@
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from quack_aot.ops.gemm_launch import inverse
+from quack_aot.runtime.plan import inverse
 
 LARGEST = 2**31 - 1
 

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 from support import packs
-from support.operands import Operands, assert_exact, exact
+from support.operands import Operands, assert_exact, exact, slow_copy
 from support.packs import each_way
 
 from quack_aot import gemm, gemm_act, gemm_add, gemm_dact
@@ -33,19 +33,6 @@ def test_a_replayed_graph_reads_the_new_inputs(make, way, k):
         graph.replay()
         for out in outs:
             assert_exact(out, exact(a, b, c, alpha=scale))
-
-
-def slow_copy(make, target):
-    """A launch that signals its dependents at once, and overwrites `target` much later.
-
-    Returns it with the values that it writes: a long GEMM on one cluster, by an identity.
-    """
-    (rows, cols), depth = target.shape, 2**16
-    values = make.ints(rows, cols)
-    a, b = (torch.zeros(x, depth, dtype=torch.bfloat16, device=make.device) for x in (rows, cols))
-    a[:, -cols:] = values
-    b[:, -cols:].fill_diagonal_(1)
-    return lambda: gemm(a, b.T, target, config=packs.COOPERATIVE, split_k=1), values
 
 
 @each_way

@@ -29,7 +29,7 @@ def samples(make):
     act = None, 1.0, True, "swiglu", None, "B", None, None, []
     dact = "swiglu_oai", 7.0, "out", None, None, []
     mlp = None, leaf(bias), None, None, "swiglu", None, True, False
-    return {
+    return row_samples(make, a, b.T, c, bias) | {
         "gemm": (leaf(a), leaf(b), leaf(c), leaf(bias), make.scalar(2), *terms[1:]),
         "gemm_out": (c.clone(), a, b, c, bias, *terms),
         "gemm_add_inplace": (c.float(), a, b, None, *terms),
@@ -39,6 +39,22 @@ def samples(make):
         "gemm_dact_out": (pre.clone(), c, a, rows, pre, *dact),
         "linear": (leaf(a.view(2, -1, K)), leaf(b.T), leaf(bias)),
         "mlp": (leaf(a), leaf(b.T), leaf(half), *mlp),
+    }
+
+
+def row_samples(make, a, weight, x, bias):
+    target, formula = torch.arange(M, device=x.device), (False, 1e-5, 1.0)
+    norm = leaf(x), leaf(bias), leaf(bias.float()), leaf(x.float()), *formula, None, x.dtype, True
+    loss = leaf(x), target, bias.abs(), 3, "mean", False
+    saved = OPS.norm(*norm)[2], OPS.cross_entropy(*loss)[1]
+    return {
+        "norm": norm,
+        "norm_backward": (x, x, None, bias, saved[0], *formula, x.dtype, None, x.dtype, None),
+        "softmax": (leaf(x),),
+        "softmax_backward": (x, x.flip(0)),
+        "cross_entropy": loss,
+        "cross_entropy_backward": (x, target, saved[1], make.scalar(2)[0], True),
+        "linear_cross_entropy": (leaf(a), leaf(weight), target, 16, 3, True, None, True, True),
     }
 
 

@@ -1,6 +1,7 @@
 """What each kernel computes from its parameters, done on the CPU at the launch's addresses.
 
-It shows whether a plan describes the caller's GEMM. It knows nothing of a kernel's insides.
+It shows whether a plan describes the caller's GEMM. It knows nothing of a GEMM kernel's insides.
+The row kernels go to `interpreted`, which runs their instructions.
 """
 
 import ctypes
@@ -13,6 +14,7 @@ from quack_aot.core.problem import parse_kernel_name
 from quack_aot.ops.fused_call import Fusion
 from quack_aot.ops.fused_run import derivative
 
+from . import interpreted
 from .fake_driver import Record
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -28,7 +30,9 @@ def memory(address, shape, strides_bytes, dtype):
 
 def emulate(launch: Record) -> None:
     name, p = launch.kernel.name, SimpleNamespace(**launch.params)
-    if name == "clear":
+    if name.startswith(interpreted.PREFIXES):
+        interpreted.interpret(launch)
+    elif name == "clear":
         assert launch.blocks * launch.kernel.threads >= p.units
         ctypes.memset(p.start, 0, 16 * p.units)
     elif name == "repack":

@@ -68,6 +68,7 @@ class Record(NamedTuple):
     kernel: Kernel
     blocks: int
     cluster: int
+    smem_bytes: int
     stream: int
     context: int
     overlaps_previous: bool
@@ -244,7 +245,8 @@ class FakeDriver:
     def cuLaunchKernelEx(self, config, function, pointers, extra):
         blocks, cluster, smem_bytes, stream, attributes = self._configure(config, function)
         kernel, params = self._handles[function], {}
-        require(smem_bytes == kernel.smem_bytes, f"{smem_bytes} bytes of shared memory")
+        sized = smem_bytes == kernel.smem_bytes or kernel.name.startswith("rows_")
+        require(sized, f"{smem_bytes} bytes of shared memory")
         declared = [param.split(":") for param in kernel.params.split()]
         for (name, kind), at in zip(declared, read(pointers, f"{len(declared)}P"), strict=True):
             if kind == "map":
@@ -254,7 +256,8 @@ class FakeDriver:
                 (params[name],) = read(at, _SCALARS[kind])
         early = attributes.get(PROGRAMMATIC_SERIALIZATION, (0,))[0] == 1
         self.last_node.value += 1
-        self.on_launch(Record(kernel, blocks, cluster, stream, self.contexts[-1], early, params))
+        place = stream, self.contexts[-1]
+        self.on_launch(Record(kernel, blocks, cluster, smem_bytes, *place, early, params))
 
 
 class Library:

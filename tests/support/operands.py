@@ -7,6 +7,8 @@ import torch
 
 from quack_aot import gemm, gemm_add
 
+from .packs import COOPERATIVE
+
 GUARD = 64
 UNTOUCHED = 77.0
 
@@ -103,3 +105,16 @@ def check(a, b, C=None, *, out=None, out_dtype=None, **options):
         out.fill_(UNTOUCHED)
         assert (out._base == UNTOUCHED).all(), "a guard band was written"
         out.fill_(math.nan)
+
+
+def slow_copy(make, target):
+    """A launch that signals its dependents at once, and overwrites `target` much later.
+
+    Returns it with the values that it writes: a long GEMM on one cluster, by an identity.
+    """
+    (rows, cols), depth = target.shape, 2**16
+    values = make.ints(rows, cols)
+    a, b = (torch.zeros(x, depth, dtype=torch.bfloat16, device=make.device) for x in (rows, cols))
+    a[:, -cols:] = values
+    b[:, -cols:].fill_diagonal_(1)
+    return lambda: gemm(a, b.T, target, config=COOPERATIVE, split_k=1), values

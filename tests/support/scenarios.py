@@ -10,13 +10,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from quack_aot import SplitKMode, gemm
+from quack_aot import SplitKMode, gemm, softmax
 from quack_aot.runtime.driver import open_driver
 
 from . import packs
 from .emulator import emulate
 from .fake_driver import Card, FakeDriver, Library
 from .operands import Operands, assert_exact, check, exact
+from .row_ops import OPS, assert_rounded
 from .stand_in import StandIn
 from .watch_writes import written
 
@@ -26,8 +27,10 @@ def first_call_in_capture(device):
     a, b = make.pair(72, 136, 1087)
     with torch.cuda.graph(graph):
         outs = [gemm(a, b, **way) for way in packs.ways().values()]
+        odds = softmax(a)
     a.copy_(make.ints(72, 1087))
     graph.replay()
+    assert_rounded(odds, a.double().softmax(-1))
     for out in outs:
         assert_exact(out, exact(a, b))
 
@@ -67,6 +70,8 @@ def check_ways_on_few_sms(make):
         for way in packs.ways().values():
             print(shape, way, flush=True)
             check(a, b, **way)
+    for op in OPS.values():
+        op.check(op.tensors(make, make.normal(70, 50_257)))
 
 
 def green_contexts(device):

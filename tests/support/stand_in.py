@@ -4,13 +4,17 @@ import torch
 
 from quack_aot.nn import launch
 from quack_aot.ops import fused_run, gemm_run
+from quack_aot.ops.rows import run as rows_run
 from quack_aot.runtime import device, driver, tensors
+
+from .interpreted import extent, memory
 
 
 def forget_devices() -> None:
     """As in a process that has made no call yet."""
     gemm_run.prepare.cache_clear()
     fused_run.prepare.cache_clear()
+    rows_run.prepare.cache_clear()
     launch.prepare_linear.cache_clear()
     launch.prepare_act.cache_clear()
     device._devices.clear()
@@ -25,6 +29,7 @@ class StandIn:
         """Each GPU's current stream."""
         for module in (gemm_run, fused_run, launch):
             monkeypatch.setattr(module, "describe", self._describe)
+        monkeypatch.setattr(rows_run, "describe", self._describe_input)
         monkeypatch.setattr(tensors, "allocator", self._allocator)
         monkeypatch.setattr(tensors, "stream_getter", lambda x: lambda: self.streams[x.index])
 
@@ -34,12 +39,21 @@ class StandIn:
             layout = layout._replace(device=torch.device("cuda", self.ordinal))
         return tuple(layout)
 
+    def _describe_input(self, x):
+        if memory.launched:
+            memory.forget()
+        memory.inputs.append(extent(x))
+        return self._describe(x)
+
     @staticmethod
     def _allocator(shape, strides, dtype, place):
         def allocate():
             # Torch's quick CUDA allocation refuses subclasses of tuple, such as torch.Size.
             assert type(shape) is type(strides) is tuple
             poison = torch.nan if dtype.is_floating_point else 0xFF
-            return torch.empty_strided(shape, strides, dtype=dtype).fill_(poison)
+            result = torch.empty_strided(shape, strides, dtype=dtype).fill_(poison)
+            if memory.inputs and not memory.launched:
+                memory.results.append(extent(result))
+            return result
 
         return allocate

@@ -1,8 +1,6 @@
-"""`bench`: our times beside cuBLAS's."""
+"""`bench`: our times beside cuBLAS's, or PyTorch's."""
 
-import csv
 import importlib.util
-import os
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,8 +10,10 @@ import typer
 
 from ..core.errors import QuackError
 from ..core.problem import GemmProblem
-from ..core.workloads import benchmark_suite, fused_suite
+from ..core.rows import RowProblem
+from ..core.workloads import benchmark_suite, fused_suite, row_suite
 from . import options
+from .bench_rows import print_linear_loss, run_row_suite
 
 if TYPE_CHECKING:
     from ..harness.bench import Conditions, Result
@@ -22,10 +22,10 @@ COLUMNS = (
     "regime gpu m n k batch dtype layout epilogue config right cublas_us our_us "
     "best_config best_us compiled_us compiled_first_s"
 )
-OTHER_SUITES = ("host", "train", "infer")
+OTHER_SUITES = ("host", "train", "infer", "linear-loss")
 SUITE_HELP = (
     "Without a shape: all (the plain GEMMs and host), regimes such as decode,deep, "
-    "or swiglu, swiglu-decode, host, train, infer."
+    "or swiglu, swiglu-decode, host, train, infer, rows, rows-backward, rows-few, linear-loss."
 )
 
 
@@ -41,6 +41,9 @@ def bench(
     layout: options.LayoutOption = None,
     dtype: options.Dtype = options.Dtype["bf16"],
     epilogue: options.EpilogueOption = None,
+    op: Annotated[
+        options.RowKind | None, typer.Option(help="An op on M rows of N, or only it of a suite.")
+    ] = None,
     suite: Annotated[str, typer.Option(help=SUITE_HELP)] = "all",
     between: Annotated[
         bool, flag("--between", "Run a small PyTorch kernel after each call.")
@@ -55,23 +58,41 @@ def bench(
     sustained: Annotated[bool, flag("--sustained", "Take turns of 300 ms, or 400 calls.")] = False,
     output: Annotated[Path | None, typer.Option("--csv", help="Also write the rows here.")] = None,
 ) -> None:
-    """Check and time one shape, or a suite, beside cuBLAS."""
-    if m or n or k:
+    """Check and time one shape, or a suite, beside cuBLAS or PyTorch."""
+    conditions = between, contended, dynamic, regret, invariant, compiled, sustained
+    shapes, row_shapes = [], []
+    if op and (m or n or k):
+        if not (m and n) or k or layout or epilogue or batch > 1:
+            raise ValueError("the shape of an --op is just --M and --N")
+        row_shapes, suite = [("shape", RowProblem.plain(op.value, m, n, dtype.value))], ""
+    elif m or n or k:
         order = options.layout_for(layout, epilogue)
         problem = GemmProblem.dense(*options.sizes(m, n, k), batch, layout=order)
         shapes, suite = [("shape", problem._replace(epilogue=epilogue and epilogue.value))], ""
     else:
+        suite = "rows,rows-backward,rows-few" if op and suite == "all" else suite
         shapes = suite_shapes(suite)
+        row_shapes = [
+            (regime, RowProblem.plain(x.group.kind, x.rows, x.n, dtype.value))
+            for regime, x in row_suite()
+            if regime in suite.split(",") and (op is None or x.group.kind == op.value)
+        ]
+    if op and not row_shapes:
+        raise ValueError(f"--suite {suite} has no {op.value}")
+    if row_shapes and (between or contended or dynamic or regret or invariant or sustained):
+        raise ValueError("of the conditions, the ops on rows take only --compile")
+    if output and shapes and row_shapes:
+        raise ValueError("--csv takes GEMMs or ops on rows, not both: their columns differ")
     options.require_gpu("bench")
     from ..harness.bench import Conditions
 
     if shapes:
         shapes = [(regime, x._replace(dtype=dtype.value)) for regime, x in shapes]
-        run_suite(
-            shapes,
-            Conditions(between, contended, dynamic, regret, invariant, compiled, sustained),
-            output,
-        )
+        run_suite(shapes, Conditions(*conditions), output)
+    if row_shapes:
+        run_row_suite(row_shapes, compiled, output)
+    if "linear-loss" in suite.split(","):
+        print_linear_loss(compiled)
     if {"all", "host"} & set(suite.split(",")):
         print_host_times(compiled)
     if steps := [x for x in ("train", "infer") if x in suite.split(",")]:
@@ -80,7 +101,7 @@ def bench(
 
 def suite_shapes(suite: str) -> list[tuple[str, GemmProblem]]:
     shapes, wanted = benchmark_suite() + fused_suite(), suite.split(",")
-    known = ["all", *dict(shapes), *OTHER_SUITES]
+    known = ["all", *dict(shapes), *dict(row_suite()), *OTHER_SUITES]
     if unknown := [name for name in wanted if name not in known]:
         raise ValueError(f"--suite names {unknown[0]!r}; it takes {', '.join(known)}")
     return [
@@ -99,10 +120,7 @@ def run_suite(
     print(f"{gpu}, torch {torch.__version__}. A ratio is cuBLAS's time over ours.\n")
     print(f"{'':14}{'problem':<44}{'check':<6}{'cuBLAS us':>10}{'our us':>10}{'ratio':>7}  config")
     results = []
-    # A row is written as it comes, so a run that is stopped keeps what it measured.
-    with Path(output or os.devnull).open("w", buffering=1, newline="", encoding="utf-8") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(COLUMNS.split())
+    with options.csv_rows(output, COLUMNS) as write:
         for regime, problem in shapes:
             x = bench(problem, conditions)
             results.append((regime, x))
@@ -112,8 +130,7 @@ def run_suite(
             if x.compiled_us:
                 first = f"first result in {x.compiled_first_s:.1f} s"
                 print(f"{'':14}torch.compile: {x.compiled_us:.1f} us; {first}")
-            values = [f"{v:.2f}" if isinstance(v, float) else v for v in x[1:]]
-            writer.writerow([regime, gpu, *x.problem[:6], problem.epilogue, *values])
+            write([regime, gpu, *x.problem[:6], problem.epilogue, *x[1:]])
     if len(results) > len(dict(results)):
         print_summary(results)
     if wrong := [str(x.problem) for _, x in results if not x.right]:

@@ -55,6 +55,7 @@ def info(
         print(f"{arch}: {len(passed)} kernels, {verified} verified on a GPU, in {folder}")
         for table in tables:
             contents = f"{len(table.kernels)} kernels, {len(table.pins)} pins"
+            contents += "".join(f"; {op} estimated, not timed" for op in table.estimated)
             print(f"  table of {table.gpu.name} ({table.source}): {contents}")
         for name, cards in passed.items() if kernels else ():
             print(f"  {name}: {'verified on ' + ', '.join(cards) if cards else 'unverified'}")

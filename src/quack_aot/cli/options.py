@@ -1,16 +1,23 @@
 """Options and checks that several commands share."""
 
+import contextlib
+import csv
 import enum
-from typing import Annotated
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 from ..core.errors import UnsupportedDeviceError
 from ..core.problem import DTYPES, EPILOGUES, LAYOUTS
+from ..core.rows import KINDS
 
 Dtype = enum.Enum("Dtype", {x: x for x in DTYPES})  # type: ignore[misc]
 Layout = enum.Enum("Layout", {x: x for x in LAYOUTS})  # type: ignore[misc]
 Epilogue = enum.Enum("Epilogue", {x: x for x in EPILOGUES})  # type: ignore[misc]
+RowKind = enum.Enum("RowKind", {x: x for x in KINDS})  # type: ignore[misc]
 
 M = Annotated[int | None, typer.Option("--M", "-m", min=1, help="Rows of A and of the result.")]
 N = Annotated[int | None, typer.Option("--N", "-n", min=1, help="Columns of B and of the result.")]
@@ -38,6 +45,15 @@ def sizes(m: int | None, n: int | None, k: int | None) -> tuple[int, int, int]:
 
 def layout_for(layout: Layout | None, epilogue: Epilogue | None) -> str:
     return str(layout.value) if layout else EPILOGUES[epilogue.value] if epilogue else "nt"
+
+
+@contextlib.contextmanager
+def csv_rows(path: Path | None, columns: str) -> Iterator[Callable[[Iterable[Any]], Any]]:
+    """A function that writes a row at once, so a run that is stopped keeps what it measured."""
+    with Path(path or os.devnull).open("w", buffering=1, newline="", encoding="utf-8") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(columns.split())
+        yield lambda row: writer.writerow(f"{x:.2f}" if isinstance(x, float) else x for x in row)
 
 
 def require_gpu(what: str) -> None:

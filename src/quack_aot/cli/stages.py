@@ -46,7 +46,7 @@ def space(arch: str = DEFAULT_ARCH, build: Build = BUILD) -> None:
 
 def prune(
     gpu: options.GpuName = None,
-    problems: Annotated[int, typer.Option(min=1, help="How many problems to draw.")] = 500,
+    problems: Annotated[int, typer.Option(min=1, help="Problems to draw for each op.")] = 500,
     top_k: Annotated[float, typer.Option(help="Candidates a problem: a count or a share.")] = 40,
     seed: Annotated[int, typer.Option(min=0, help="Use a new one for each round.")] = 0,
     kernels: Annotated[int | None, typer.Option(min=1, help="About how many to compile.")] = None,
@@ -84,7 +84,8 @@ def measure(
 
 def select(
     gpu: options.GpuName = None,
-    kernels: Annotated[int, typer.Option(min=1, help="The most kernels in the table.")] = 626,
+    kernels: Annotated[int | None, typer.Option(min=1, help="The most kernels of an op.")] = None,
+    op: Annotated[list[str] | None, typer.Option(help="Only this op: gemm or rows.")] = None,
     shared: Annotated[bool, typer.Option("--shared", help="Only kernels of other tables.")] = False,
     build: Build = BUILD,
     tables: Tables = TABLES,
@@ -93,7 +94,7 @@ def select(
     from ..generator.stages.select import select
 
     folders = Folders(build, tables)
-    select(folders, target_gpu(folders, gpu, "select"), kernels, shared)
+    select(folders, target_gpu(folders, gpu, "select"), kernels, shared, op or ())
 
 
 def bake(cold: Cold = False, build: Build = BUILD, tables: Tables = TABLES) -> None:

@@ -11,6 +11,9 @@ ARCHS = {(9, 0): "sm_90a"}
 
 DEFAULT_ARCH = "sm_90a"
 MAX_BLOCKS_PER_SM = 4
+BLOCK_SMEM_BYTES = 232_448
+SM_SMEM_BYTES = 233_472
+RESERVED_SMEM_BYTES = 1024  # the driver's share of each block
 
 
 @dataclass(frozen=True)

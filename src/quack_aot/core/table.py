@@ -30,6 +30,8 @@ class Table:
     networks: dict[str, list[list[float]]] = field(default_factory=dict)
     """For each op, the weights of the network that corrects its cost model."""
     source: str = "measured"
+    estimated: list[str] = field(default_factory=list)
+    """Ops that were never timed on this GPU: their coefficients are the cost model's priors."""
 
     def has_verified(self, kernel: "Kernel") -> bool:
         return self.verified.get(kernel.name) == kernel.short_hash

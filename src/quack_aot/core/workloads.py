@@ -4,6 +4,14 @@ import csv
 from importlib import resources
 
 from .problem import GemmProblem
+from .rows import KINDS, RowProblem
+
+ROW_SHAPES = (
+    *((65_536, 768), (32_768, 1024), (32_768, 1537), (16_384, 2880), (16_384, 4096)),
+    *((8192, 5120), (16_384, 8192), (4096, 12_289), (4096, 16_384), (2048, 32_000)),
+    *((2048, 50_257), (1024, 65_536), (1024, 128_256), (512, 151_936), (512, 262_144)),
+)
+FEW_ROW_SHAPES = ((1, 4096), (8, 768), (16, 8192), (64, 4096), (1, 128_256), (32, 50_257))
 
 
 def read_rows(name: str) -> list[dict[str, str]]:
@@ -18,6 +26,22 @@ def benchmark_suite() -> list[tuple[str, GemmProblem]]:
         m, n, k = (int(row[x]) for x in "mnk")
         suite.append((row["regime"], GemmProblem.dense(m, n, k, layout=row["layout"])))
     return suite
+
+
+def row_suite() -> list[tuple[str, RowProblem]]:
+    """Each row kernel on 64 MB or more, and each forward one on a few rows."""
+    regimes = (
+        ("rows", False, ROW_SHAPES),
+        ("rows-backward", True, ROW_SHAPES),
+        ("rows-few", False, FEW_ROW_SHAPES),
+    )
+    return [
+        (regime, RowProblem.plain(kind, *shape))
+        for regime, backward, shapes in regimes
+        for kind in KINDS
+        if kind.endswith("_backward") == backward
+        for shape in shapes
+    ]
 
 
 def mlp_sizes() -> list[tuple[int, int]]:

@@ -3,16 +3,8 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..ops import gemm_call
-
-
-def check_types(required: dict[str, Any], **optional: Any) -> None:
-    for name, x in required.items():
-        if not isinstance(x, Tensor):
-            raise TypeError(f"{name} must be a tensor, got {type(x).__name__}") from None
-    gemm_call.check_types(**required, **optional)
 
 
 def check_input(x: Any) -> None:

@@ -15,11 +15,12 @@ from .._launcher import launch
 from ..ops import fused_run, gemm_run
 from ..ops.encoding import DEFAULT_REQUEST
 from ..ops.fused_call import Fusion, result_shapes
+from ..ops.gemm_call import check_tensor_types
 from ..ops.invariance import scopes
 from ..ops.prepared import MAX_PLANS, Bound, launch_failed
 from ..runtime import tensors
 from ..runtime.tensors import Layout, describe
-from .checks import check_input, check_types, check_weights
+from .checks import check_input, check_weights
 
 Described = tuple[Any, ...]
 Allocate = Callable[[], Tensor]
@@ -35,7 +36,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         described = None if bias is None else describe(bias)
         plan = prepare_linear(describe(x), describe(weight), described, not scopes)
     except (AttributeError, RuntimeError, TypeError):
-        check_types({"x": x, "weight": weight}, bias=bias)
+        check_tensor_types({"x": x, "weight": weight}, bias=bias)
         raise
     if plan is None:
         return linear(x.contiguous(), weight, bias)

@@ -7,10 +7,11 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from ..ops.gemm import gemm
+from ..ops.gemm_call import check_tensor_types
 from ..ops.library import composite
 from ..ops.routing import autocast_dtype, autocasting, cast, direct, needs_gradient, no_autocast
 from . import launch
-from .checks import check_input, check_types, check_weights
+from .checks import check_input, check_weights
 from .launch import rows_of
 from .weight_grad import weight_gradient
 
@@ -46,7 +47,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, fuse: bool = False) -
             return shaped_like(x, LinearFunction.apply(x, weight, bias, dtype, fuse))
         return shaped_like(x, product(x, weight, bias, dtype))
     except AttributeError:
-        check_types({"x": x, "weight": weight}, bias=bias)
+        check_tensor_types({"x": x, "weight": weight}, bias=bias)
         raise
 
 
@@ -59,7 +60,7 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None, autocast: torch.dtyp
         weight, bias = cast(weight, autocast), cast(bias, autocast, addend=True)
     if direct(x, weight, bias):
         return launch.linear(x, weight, bias)
-    check_types({"x": x, "weight": weight}, bias=bias)
+    check_tensor_types({"x": x, "weight": weight}, bias=bias)
     check_input(x)
     check_weights(x, x.shape[-1], weight, bias)
     return gemm(rows_of(x), weight.T, bias=bias)

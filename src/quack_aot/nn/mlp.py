@@ -10,10 +10,11 @@ from ..core.activations import GATED
 from ..ops.fused import gemm_act, gemm_dact
 from ..ops.fused_call import Fusion, check_fusion
 from ..ops.gemm import gemm, gemm_add
+from ..ops.gemm_call import check_tensor_types
 from ..ops.library import composite
 from ..ops.routing import autocast_dtype, autocasting, cast, direct, needs_gradient, no_autocast
 from . import launch
-from .checks import check_input, check_types, check_weights
+from .checks import check_input, check_weights
 from .launch import rows_of
 from .linear import bias_gradient, linear_func, product, shaped_like
 from .weight_grad import weight_gradient
@@ -99,7 +100,7 @@ OPERATOR = composite(
 def check_mlp(*arguments: Any) -> None:
     x, w1, w2, w_up, b1, b_up, b2, (activation, limit, halves), dtype = arguments
     required = {"x": x, "weight1": w1, "weight2": w2}
-    check_types(required, weight_up=w_up, bias1=b1, bias_up=b_up, bias2=b2)
+    check_tensor_types(required, weight_up=w_up, bias1=b1, bias_up=b_up, bias2=b2)
     check_activation(activation, limit, halves)
     check_input(x)
     if dtype:

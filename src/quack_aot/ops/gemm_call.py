@@ -90,6 +90,13 @@ def check_types(**arguments: Any) -> None:
             raise TypeError(f"{name} is not a dense tensor: its layout is {x.layout}") from None
 
 
+def check_tensor_types(required: dict[str, Any], **optional: Any) -> None:
+    for name, x in required.items():
+        if not isinstance(x, torch.Tensor):
+            raise TypeError(f"{name} must be a tensor, got {type(x).__name__}") from None
+    check_types(**required, **optional)
+
+
 def check_request(request: Request) -> None:
     config, split_k, mode, _, invariant = request
     if config is not None and not isinstance(config, GemmConfig):

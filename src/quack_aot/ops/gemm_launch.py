@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ..core.config import GemmConfig
 from ..core.dispatch import Choice
 from ..core.gpu import Gpu
-from ..runtime.plan import UNUSED_MAP, Launch, ceil_div, tensor_map
+from ..runtime.plan import UNUSED_MAP, Launch, ceil_div, inverse, tensor_map
 from .gemm_call import Call
 from .gemm_operands import Operand
 
@@ -44,12 +44,6 @@ class Split(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def inverse(divisor: int) -> int:
-    """A shift, above a 32-bit factor: `x * factor >> shift` is `x // divisor` for x below 2^31."""
-    shift = 31 + (divisor - 1).bit_length()
-    return shift << 32 | -(-(1 << shift) // divisor)
-
-
 def count_tiles(config: GemmConfig, call: Call) -> int:
     span_m, span_n = config.span
     return ceil_div(call.m, span_m) * ceil_div(call.n, span_n) * call.batch

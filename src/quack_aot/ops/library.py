@@ -36,7 +36,11 @@ def composite(schema: str, function: Function) -> Any:
 
 
 def primitive(
-    schema: str, call: Function, runs: tuple[Function, Function], record: Function | None = None
+    schema: str,
+    call: Function,
+    runs: tuple[Function, Function],
+    record: Function | None = None,
+    autocasts: bool = True,
 ) -> Any:
     """An operator that is `call(run, *arguments)`, where `runs` are the real and the fake `run`.
 
@@ -81,14 +85,14 @@ def primitive(
     LIBRARY.impl(op, real, "CompositeExplicitAutograd")
     LIBRARY.impl(op, functools.partial(call, runs[1]), "Meta")
     LIBRARY.impl(op, autograd, "Autograd")
-    for key in ("AutocastCPU", "AutocastCUDA") if record else ():
+    for key in ("AutocastCPU", "AutocastCUDA") if record and autocasts else ():
         LIBRARY.impl(op, autocast, key)
     return op
 
 
 def refuse_tangents(tensors: tuple[Tensor | None, ...]) -> None:
     if any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors):
-        raise NotImplementedError("quack_aot's GEMMs have no forward-mode derivative")
+        raise NotImplementedError("quack_aot's ops have no forward-mode derivative")
 
 
 def call_gemm(run: Function, *arguments: Any, out: Tensor | None = None) -> Tensor:

@@ -14,7 +14,8 @@ Span = tuple[str, Layout, int]
 
 
 def spans_of(layouts: dict[str, Layout]) -> list[Span]:
-    return [(name, x, span_bytes(x)) for name, x in layouts.items()]
+    """A meta tensor has no memory: its address is only its offset."""
+    return [(name, x, span_bytes(x) * (x.device.type != "meta")) for name, x in layouts.items()]
 
 
 def check_aliasing(

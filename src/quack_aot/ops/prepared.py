@@ -1,4 +1,4 @@
-"""From a checked call to the steps that the launcher fires, for the plain and the fused GEMMs."""
+"""From a checked call to the steps that the launcher fires."""
 
 import sys
 from collections.abc import Callable
@@ -9,7 +9,8 @@ from torch import Tensor
 from ..core.errors import DriverError, UnsupportedDeviceError
 from ..core.settings import print_autotuning
 from ..runtime import driver, tensors
-from ..runtime.device import get_device
+from ..runtime.device import Device, get_device
+from ..runtime.plan import Launch
 from .gemm_call import Call, Request
 from .gemm_plan import plan_gemm
 
@@ -19,22 +20,38 @@ Bound = tuple[bytes, Callable[[], int], Callable[[], Tensor] | None]
 """The steps, a function that gives the stream, and one that allocates the scratch, if any."""
 
 
-def bind(place: torch.device, call: Call, request: Request) -> Bound | None:
+def device_at(place: torch.device, name: str) -> Device | None:
     """None on the CPU and the meta device, which run the op's definition."""
     if (kind := place.type) in ("cpu", "meta"):
         return None
     if kind != "cuda":
-        raise UnsupportedDeviceError(f"A is on {place}; quack_aot runs on CUDA GPUs and the CPU")
-    device = get_device(place.index)
+        runs = "quack_aot runs on CUDA GPUs and the CPU"
+        raise UnsupportedDeviceError(f"{name} is on {place}; {runs}")
+    return get_device(place.index)
+
+
+def bind(place: torch.device, call: Call, request: Request) -> Bound | None:
+    """Plan a GEMM."""
+    if (device := device_at(place, "A")) is None:
+        return None
     plan = plan_gemm(device.dispatcher, call, request)
     if plan.choice and print_autotuning():
-        choice = f"{plan.choice.config} ({plan.choice.reason})"
-        print(f"quack_aot: {plan.problem}: {choice}", file=sys.stderr)
+        announce(plan.problem, f"{plan.choice.config} ({plan.choice.reason})")
+    return bind_launches(device, place, plan.launches, plan.scratch_bytes)
+
+
+def announce(problem: object, choice: object) -> None:
+    print(f"quack_aot: {problem}: {choice}", file=sys.stderr)
+
+
+def bind_launches(
+    device: Device, place: torch.device, launches: list[Launch], scratch_bytes: int
+) -> Bound:
     new_scratch = None
-    if plan.scratch_bytes:
-        new_scratch = tensors.allocator((plan.scratch_bytes,), (1,), torch.uint8, place)
-    return device.bind(plan.launches), tensors.stream_getter(place), new_scratch
+    if scratch_bytes:
+        new_scratch = tensors.allocator((scratch_bytes,), (1,), torch.uint8, place)
+    return device.bind(launches), tensors.stream_getter(place), new_scratch
 
 
 def launch_failed(status: int) -> DriverError:
-    return DriverError(f"a GEMM's launch failed: {driver.open_driver().describe(status)}")
+    return DriverError(f"a kernel's launch failed: {driver.open_driver().describe(status)}")

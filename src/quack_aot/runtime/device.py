@@ -8,13 +8,13 @@ from pathlib import Path
 from ..core.config import MAX_CLUSTER_BLOCKS
 from ..core.dispatch import Dispatcher
 from ..core.errors import UnsupportedDeviceError
-from ..core.gpu import ARCHS, MAX_BLOCKS_PER_SM, Gpu
+from ..core.gpu import ARCHS, MAX_BLOCKS_PER_SM, RESERVED_SMEM_BYTES, Gpu
 from ..core.pack import Pack, shipped_packs
+from ..core.row_dispatch import RowDispatcher
 from . import driver
 from .plan import Launch, Loaded
 
 PROBE_KERNEL = "clear"
-RESERVED_SMEM_BYTES = 1024
 
 _devices: dict[int, "Device"] = {}
 _lock = threading.Lock()
@@ -42,6 +42,7 @@ class Device:
         self.load = functools.cache(self._load)
         self.gpu = self._describe()
         self.dispatcher = Dispatcher(pack, self.gpu)
+        self.row_dispatcher = RowDispatcher(self.dispatcher)
 
     def _load(self, name: str, smem_bytes: int = 0) -> Loaded:
         kernel = self.pack.kernels[name]

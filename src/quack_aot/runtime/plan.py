@@ -22,6 +22,12 @@ def ceil_div(x: int, y: int) -> int:
     return -(-x // y)
 
 
+def inverse(divisor: int) -> int:
+    """A shift, above a 32-bit factor: `x * factor >> shift` is `x // divisor` for x below 2^31."""
+    shift = 31 + (divisor - 1).bit_length()
+    return shift << 32 | -(-(1 << shift) // divisor)
+
+
 def float_bits(value: float) -> int:
     """A constant as the value of an `f32` parameter. Otherwise such a value is a `slot`."""
     return ctypes.c_uint32.from_buffer(ctypes.c_float(value)).value
@@ -50,6 +56,8 @@ class Launch(NamedTuple):
     cluster: int
     values: dict[str, Any]
     """At least the kernel's parameters, by name."""
+    smem_bytes: int = 0
+    """Less than the kernel's own, so that more blocks fit an SM. 0 is all of that."""
 
 
 class Loaded:
@@ -61,12 +69,13 @@ class Loaded:
         names, kinds = zip(*declared, strict=True)
         maps = kinds.count("map")
         cells = len(kinds) - maps
-        self._head = struct.pack("<Q4I", handle, kernel.threads, kernel.smem_bytes, maps, cells)
+        self._counts = maps, cells
         flags = (_IF_EARLY if x in EARLY_ONLY else y in ("ptr", "f32") for x, y in declared[maps:])
         self._flags = bytes(flags)
         self._values = operator.itemgetter(*names)
-        self._layout = struct.Struct(f"<24s2I{-(-cells // 8) * 8}s{f'{_MAP.size}s' * maps}{cells}q")
+        self._layout = struct.Struct(f"<Q6I{-(-cells // 8) * 8}s{f'{_MAP.size}s' * maps}{cells}q")
 
     def step(self, launch: Launch) -> bytes:
-        values = self._values(launch.values)
-        return self._layout.pack(self._head, launch.blocks, launch.cluster, self._flags, *values)
+        _, blocks, cluster, values, smem_bytes = launch
+        head = self.handle, self.kernel.threads, smem_bytes or self.kernel.smem_bytes, *self._counts
+        return self._layout.pack(*head, blocks, cluster, self._flags, *self._values(values))

@@ -90,9 +90,11 @@ class Global:
         index = self.locate(threads, addresses, count * values.itemsize, "writable")
         index = (count * index[:, None] + np.arange(count)).ravel()
         settle = flush if values.dtype.kind == "f" else np.asarray
-        memory[index] = settle(memory[index])
-        np.add.at(memory, index, settle(values.ravel()))
-        memory[index] = settle(memory[index])
+        # Not in place: `memory` spans the process's heap, and numpy would copy all of it.
+        index, places = np.unique(index, return_inverse=True)
+        sums = settle(memory[index])
+        np.add.at(sums, places, settle(values.ravel()))
+        memory[index] = settle(sums)
 
 
 class Order:

@@ -1,0 +1,1 @@
+"""Norms, softmax and cross-entropy: kernels that reduce each row of a matrix."""

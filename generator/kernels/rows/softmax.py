@@ -1,0 +1,62 @@
+"""Softmax over each row, and its gradient. `team` says how threads share the work.
+
+forward    out = exp(x - max(x)) / sum(exp(x - max(x)))
+backward   out = x * (dy - sum(x * dy)), where x is the forward pass's result
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import cutlass.cute as cute
+from cutlass import Constexpr, Float32, Int32
+
+from .exchange import butterfly
+from .floats import LOWEST, exp, fold, maximum, reciprocal
+from .flow import Registers
+from .team import Row, Team
+
+
+@cute.kernel
+def kernel(args: Any, g: Constexpr) -> None:
+    {"softmax": forward, "softmax_backward": backward}[g.kind](g, args)
+
+
+def forward(g: Any, args: Any) -> None:
+    team = Team(g, args, ["x"])
+    for row in team.rows():
+        top, total = top_and_total(row, last=False)
+        scale = reciprocal(total)
+        for unit in row.sweep(last=True):
+            unit.write("out", [exp(x - top) * scale for x in unit.read("x")])
+    team.exchange.close()
+
+
+def top_and_total(row: Row, last: bool) -> list[Float32]:
+    """max(x) and sum(exp(x - max(x))), in one sweep: a new maximum rescales the sum so far."""
+    state = Registers(LOWEST, 0.0)
+    for unit in row.sweep(last):
+        values, (old, total) = unit.masked(unit.read("x"), -math.inf), state.get()
+        top = fold([old, *values], maximum)
+        state.set(top, total * exp(old - top) + fold([exp(x - top) for x in values]))
+    return row.team.exchange.join(state.get(), join_totals)
+
+
+def join_totals(values: Sequence[Float32], width_log2: Int32) -> list[Float32]:
+    own, total = values
+    top = butterfly(own, width_log2, maximum)
+    return [top, butterfly(total * exp(own - top), width_log2)]
+
+
+def backward(g: Any, args: Any) -> None:
+    team = Team(g, args, ["x", "dy"])
+    for row in team.rows():
+        sums = Registers(0.0)
+        for unit in row.sweep():
+            pairs = zip(unit.read("x"), unit.read("dy"), strict=True)
+            sums.add(fold(unit.masked([y * dy for y, dy in pairs])))
+        (dot,) = team.exchange.join(sums.get())
+        for unit in row.sweep(last=True):
+            pairs = zip(unit.read("x"), unit.read("dy"), strict=True)
+            unit.write("out", [y * (dy - dot) for y, dy in pairs])
+    team.exchange.close()

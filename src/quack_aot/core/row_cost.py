@@ -1,0 +1,165 @@
+"""A row kernel's launch shape, and its time in microseconds, for many options at once.
+
+    estimate = launch + drain + the 4-norm of four bounds
+
+    memory   bytes through DRAM and the L2; more where SMs wait for each other, or at a barrier
+    port     bytes of the fullest SM, which bounds a few long rows
+    issue    instructions of the fullest SM: for each block, row and unit
+    chain    latencies that one thread meets one after another
+
+`drain` is the share of a block's life in which the last blocks leave the GPU half empty.
+"""
+
+import math
+import struct
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .cost import Array
+from .gpu import BLOCK_SMEM_BYTES, MAX_BLOCKS_PER_SM, RESERVED_SMEM_BYTES, SM_SMEM_BYTES, Gpu
+from .rows import EXCHANGE_BYTES, KINDS, UNIT, RowConfig, RowProblem
+
+COEFFICIENTS = (
+    *("dram", "reread", "partials", "static", "alone", "port"),
+    *("block", "row", "unit", "latency", "step", "barrier", "cluster", "launch", "drain"),
+)
+SUM_BYTES = 4 * UNIT
+MAX_GROUPS = 2**24
+"""Of up to 8 clusters of up to 8 blocks, which keeps the grid within its limit."""
+
+
+class Work(NamedTuple):
+    """A problem. Here and below, a field is a number, or an array of one for each option."""
+
+    rows: Any
+    n: Any
+    reach: Any
+    """The columns that units must cover: n, and the largest phase."""
+    period: Any
+    read_bytes: Any
+    written_bytes: Any
+    column_sums: Any
+    passes: Any
+    joins: Any
+
+    @classmethod
+    def of(cls, problem: RowProblem) -> "Work":
+        """On contiguous rows."""
+        rows, n, group, *traffic = problem
+        period, kind = UNIT // math.gcd(n, UNIT), KINDS[group.kind]
+        reach = n + UNIT - UNIT // period
+        return cls(rows, n, reach, period, *traffic, kind.passes, kind.passes - kind.outputs)  # type: ignore[call-arg]
+
+
+class Option(NamedTuple):
+    threads: Any
+    blocks_per_sm: Any
+    lanes: Any
+    turns: Any
+    kept: Any
+    sms: Any
+    l2_bytes: Any
+    lone_clusters: Any
+    """How many clusters the GPU holds at one block an SM."""
+    crowded_clusters: Any
+    """And for each block an SM, where there are several."""
+
+    @classmethod
+    def of(cls, config: RowConfig, gpu: Gpu) -> "Option":
+        threads, blocks_per_sm, lanes, turns, kept = config
+        blocks = max(1, lanes // threads)
+        crowded = gpu.resident(MAX_BLOCKS_PER_SM, blocks) / MAX_BLOCKS_PER_SM
+        card = gpu.sms, gpu.l2_bytes, gpu.resident(1, blocks), crowded
+        return cls(threads, blocks_per_sm, lanes or threads, turns, kept or 2**30, *card)
+
+
+class Shape(NamedTuple):
+    """What follows from the two."""
+
+    blocks: Any
+    """Of a cluster."""
+    teams: Any
+    units: Any
+    """Of a row, for each thread."""
+    kept: Any
+    sums_on_chip: Any
+    smem_bytes: Any
+    blocks_per_sm: Any
+    resident: Any
+    clusters: Any
+
+
+def ceil_div(x: Any, y: Any) -> Any:
+    return -(-x // y)
+
+
+def shape_of(work: Work, x: Option) -> Shape:
+    blocks, teams = ceil_div(x.lanes, x.threads), ceil_div(x.threads, x.lanes)
+    units = np.maximum(1, ceil_div(work.reach, UNIT * x.lanes))
+    room, slot_bytes = (BLOCK_SMEM_BYTES - EXCHANGE_BYTES) // x.threads, UNIT * work.read_bytes
+    sums_bytes = units * SUM_BYTES * work.column_sums
+    on_chip = sums_bytes + slot_bytes <= room
+    sums_bytes = sums_bytes * on_chip
+    laps = ceil_div(units, np.minimum(x.kept, (room - sums_bytes) // slot_bytes))
+    kept = ceil_div(units, laps)
+    smem_bytes = EXCHANGE_BYTES + x.threads * (kept * slot_bytes + sums_bytes)
+    crowd = np.minimum(x.blocks_per_sm, SM_SMEM_BYTES // (smem_bytes + RESERVED_SMEM_BYTES))
+    resident = np.where(crowd > 1, crowd * x.crowded_clusters // 1, x.lone_clusters)
+
+    # A group is a cluster for each phase.
+    groups = np.maximum(1, ceil_div(work.rows, work.period * teams))
+    at_once = np.maximum(1, resident // work.period)
+    turns = np.where(x.turns > 0, x.turns, ceil_div(groups, at_once))
+    clusters = work.period * np.minimum(ceil_div(groups, turns), MAX_GROUPS)
+    return Shape(blocks, teams, units, kept, on_chip, smem_bytes, crowd, resident, clusters)
+
+
+def time_us(work: Work, x: Option, coefficients: Array) -> Array:
+    c, s = dict(zip(COEFFICIENTS, coefficients.T, strict=True)), shape_of(work, x)
+    turns, waves = ceil_div(work.rows, s.clusters * s.teams), ceil_div(s.clusters, s.resident)
+    laps, elements = ceil_div(s.units, s.kept), work.rows * work.n
+    rereads = (laps > 1) * (work.passes - 1)
+    in_flight = np.minimum(s.clusters, s.resident) * s.teams * work.n * work.read_bytes
+    reread = np.where(in_flight > x.l2_bytes / 3, c["dram"], c["reread"])
+    traffic = work.read_bytes + work.written_bytes
+    sums = 8 * work.column_sums * np.where(s.sums_on_chip, s.clusters * work.n, elements)
+    synchronised = work.joins * (x.lanes > 32)
+    waiting = c["static"] * (waves == 1) + c["alone"] * synchronised / s.blocks_per_sm
+    streamed = c["dram"] * traffic * (1 + waiting) + reread * rereads * work.read_bytes
+    memory = (elements * streamed + c["partials"] * sums) / 1e6
+
+    busy = np.minimum(s.clusters, work.rows) * s.blocks
+    fullest = ceil_div(busy, x.sms) * x.threads
+    port = (
+        c["port"] * fullest * turns * s.units * UNIT * (traffic + rereads * work.read_bytes) / 1e6
+    )
+    issue = fullest * (c["block"] + turns * (c["row"] + s.units * c["unit"])) / 1e6
+    joining = synchronised * (c["barrier"] + c["cluster"] * (s.blocks > 1))
+    chain = waves * turns * (c["latency"] * laps * (1 + rereads) + c["step"] * s.units + joining)
+
+    bound = (memory**4 + port**4 + issue**4 + chain**4) ** 0.25
+    total = c["launch"] + bound * (1 + c["drain"] * (waves > 1) / waves)
+    # Column sums take scratch for each cluster, and off the chip only one team may add to them.
+    legal = (work.column_sums == 0) | (x.turns == 0) & (s.sums_on_chip | (s.teams == 1))
+    return np.asarray(np.where(legal, total, np.inf))
+
+
+def pack(record: Work | Option) -> bytes:
+    return struct.pack(f"{len(record)}d", *record)
+
+
+class Model:
+    """Packed options, with a row of coefficients each. No network corrects it."""
+
+    def __init__(self, options: bytes, coefficients: Array) -> None:
+        self._options = Option(*np.frombuffer(options).reshape(-1, len(Option._fields)).T.copy())
+        self._coefficients = np.asfortranarray(coefficients)
+
+    def time_us(self, problems: bytes) -> Array:
+        """For packed `Work`: one for all the options, or one each."""
+        work = Work(*np.frombuffer(problems).reshape(-1, len(Work._fields)).T)
+        return time_us(work, self._options, self._coefficients)
+
+    def features(self, problems: bytes) -> None:
+        return None

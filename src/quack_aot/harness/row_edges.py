@@ -1,0 +1,80 @@
+"""One row kernel on the edges of its teams, its slots and its grid."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..core.config import MAX_CLUSTER_BLOCKS
+from ..core.rows import UNIT, RowConfig, RowGroup
+from . import edges
+from .gemm import TORCH_DTYPES
+from .row_case import RowCase
+
+VARIANTS = {
+    "aligned": ("plain", "wide weights"),
+    "odd": ("plain", "wide weights", "shifted weights"),
+    "general": ("wide", "strided", "shifted", "nested"),
+}
+"""How the operands lie. A wide tensor is fp32. Each variant needs its form."""
+
+
+class Edge(NamedTuple):
+    rows: int
+    n: int
+    config: RowConfig
+
+
+def cases(config: RowConfig, unit: int) -> Iterator[Edge]:
+    """Widths are a multiple of `unit`, or with a unit of 1, of no whole unit."""
+    threads, widest = config.threads, MAX_CLUSTER_BLOCKS * config.threads
+    for lanes, rows, more in (
+        (4, threads // 2 + 2, 1),
+        (32, 70, -1),
+        (64, 38, 1),
+        (threads, 4, -1),
+    ):
+        yield Edge(rows, 2 * UNIT * lanes + more * unit, config._replace(lanes=lanes, turns=2))
+    yield Edge(6, 3 * unit, config._replace(lanes=32))
+    yield Edge(18, 5 * UNIT * 32 + 2 * unit, config._replace(lanes=32, turns=3, kept=2))
+    yield Edge(10, UNIT * threads + 4 * unit, config._replace(lanes=2 * threads, turns=4))
+    yield Edge(4, UNIT * widest + 4 * unit, config._replace(lanes=widest, turns=2, kept=1))
+    # Too long for shared memory, and so are a norm's column sums.
+    yield Edge(4, 2**17 + 4 * unit, config._replace(turns=2))
+
+
+def operand(shape: Sequence[int], name: str, dtype: torch.dtype, variant: str) -> Tensor:
+    """Normal numbers, with NaN all around."""
+    shared = len(shape) == 1
+    wide = (variant == "wide" and name != "dy") or (variant == "wide weights" and shared)
+    shifted = variant == ("shifted weights" if shared else "shifted")
+    step = 2 if variant == "strided" and not shared else 1
+    padded = [*shape[:-1], shape[-1] * step]
+    if variant == "nested" and not shared:
+        padded[1] += UNIT
+    first, size = 2 * UNIT + 3 * shifted, math.prod(padded)
+    dtype = torch.float32 if wide or (shifted and name == "bias") else dtype
+    buffer = torch.full((size + 4 * UNIT,), math.nan, dtype=dtype, device=edges.DEVICE)
+    view = buffer[first : first + size].view(padded)[..., ::step]
+    return view[tuple(map(slice, shape))].normal_()
+
+
+def case_of(group: RowGroup, edge: Edge, variant: str) -> RowCase:
+    def make(shape: Sequence[int], name: str) -> Tensor:
+        return operand(shape, name, TORCH_DTYPES[group.dtype], variant)
+
+    shape = 2, edge.rows // 2, edge.n
+    return RowCase.make(group.kind, shape, make, residual=group.form == "general")
+
+
+def first_fault(group: RowGroup, config: RowConfig) -> str | None:
+    """The first case that a row kernel gets wrong, if any."""
+    unit, variants = UNIT if group.form == "aligned" else 1, itertools.cycle(VARIANTS[group.form])
+    for edge, variant in zip(cases(config, unit), variants, strict=False):
+        case = case_of(group, edge, variant)
+        if not case.is_right(edge.config, case.expected()):
+            return f"wrong on {edge.rows} rows of {edge.n}, {variant}, as {edge.config}"
+    return None

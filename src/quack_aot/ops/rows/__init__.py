@@ -1,0 +1,1 @@
+"""The ops on rows: norms, softmax and cross-entropy."""

@@ -1,0 +1,48 @@
+"""Checking the arguments of an op on rows. A tensor may be given by its `Layout`."""
+
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...runtime.tensors import Layout
+from ..gemm_call import DTYPE_NAMES
+
+
+def check_floats(x: Any, **others: Any) -> None:
+    """x, and other tensors or dtypes that may be None, are fp32 or of one 16-bit type."""
+    if not len(x.shape):
+        raise ValueError("x has shape (); it must have at least 1 dimension")
+    halves: dict[torch.dtype, str] = {}
+    for name, value in {"x": x, **others}.items():
+        dtype = value.dtype if isinstance(value, Tensor | Layout) else value
+        found = f"{name} {'is' if dtype is value else 'has dtype'} {dtype}"
+        if dtype in DTYPE_NAMES:
+            halves.setdefault(dtype, found)
+        elif dtype not in (None, torch.float32):
+            raise TypeError(f"{found}; it must be torch.bfloat16, torch.float16 or torch.float32")
+    if len(halves) > 1:
+        raise TypeError(f"{', but '.join(halves.values())}; one call takes one 16-bit type")
+
+
+def check_shapes(x: Any, shape: Sequence[int], **others: Any) -> None:
+    """Tensors that may be None have this shape, and are on x's device."""
+    for name, value in others.items():
+        if value is not None and tuple(value.shape) != tuple(shape):
+            found = f"{name} has shape {tuple(value.shape)}"
+            raise ValueError(f"{found}; with x of {tuple(x.shape)} it must be {tuple(shape)}")
+        if value is not None and value.device != x.device:
+            raise ValueError(f"{name} is on {value.device}, but x is on {x.device}")
+
+
+def check_dtype(name: str, x: Any, dtype: torch.dtype) -> None:
+    if x.dtype != dtype:
+        raise TypeError(f"{name} has dtype {x.dtype}; it must be {dtype}")
+
+
+def as_float(name: str, value: Any) -> float:
+    if not isinstance(value, Real | torch.SymFloat):
+        raise TypeError(f"{name} must be a float, got {type(value).__name__}")
+    return float(value)

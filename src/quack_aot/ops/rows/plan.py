@@ -1,0 +1,135 @@
+"""From a call's tensors to its launches: the row kernel, then any that adds up its rows."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from ...core.row_cost import Option, Work, shape_of
+from ...core.row_dispatch import RowDispatcher
+from ...core.rows import (
+    EXCHANGE_BYTES,
+    FORMS,
+    INPUTS,
+    KINDS,
+    OUTPUTS,
+    UNIT,
+    RowConfig,
+    RowGroup,
+    RowProblem,
+)
+from ...runtime.plan import Launch, ceil_div, float_bits
+from ...runtime.tensors import Layout
+from ..gemm_call import DTYPE_NAMES
+from .layout import place_rows
+
+POINTERS = (
+    *INPUTS,
+    *OUTPUTS,
+    *("weight", "bias", "statistics", "d_weight", "d_bias", "target", "loss", "grad"),
+)
+INVARIANT_ROWS = 4096
+"""Under `batch_invariant`, every call gets the config of this many rows."""
+PARTS_A_THREAD, MAX_DEPTH_LOG2 = 8, 5
+
+
+class Call(NamedTuple):
+    kind: str
+    layouts: Mapping[str, Layout]
+    """The tensors that are present, by the kernels' names for them."""
+    values: Mapping[str, Any]
+    """The address of each of those and of `partials`, and the kind's own parameters."""
+    config: RowConfig | None
+    invariant: bool
+
+
+class Plan(NamedTuple):
+    problem: RowProblem
+    config: RowConfig
+    launches: list[Launch]
+    scratch_bytes: int
+
+
+def plan_rows(dispatcher: RowDispatcher, call: Call) -> Plan:
+    layouts, gpu = call.layouts, dispatcher.shared.gpu
+    values = parameters(call)
+    problem = problem_of(call, values)
+    rows, n, group, _, _, sums = problem
+    config = call.config or dispatcher.choose(
+        problem._replace(rows=INVARIANT_ROWS if call.invariant else max(1, rows))
+    )
+
+    period = 1 << values["period_log2"]
+    phases = ((values["first_phase"] + i * values["phase_step"]) % UNIT for i in range(period))
+    work = Work.of(problem)._replace(reach=n + max(phases), period=period)
+    option = Option.of(config, gpu)
+    blocks, teams, units, kept, on_chip, smem_bytes, _, resident, clusters = map(
+        int, shape_of(work, option)
+    )
+    if sums and not on_chip and teams > 1:  # only a forced config, or rows not priced as they lie
+        return plan_rows(dispatcher, call._replace(config=config._replace(lanes=0)))
+    slot_bytes, step = 0, UNIT * option.lanes
+    for name in INPUTS:
+        values[f"{name}_plane"] = slot_bytes
+        slot_bytes += UNIT * config.threads * layouts[name].dtype.itemsize if name in layouts else 0
+    values.update(
+        lanes_log2=option.lanes.bit_length() - 1,
+        blocks_log2=blocks.bit_length() - 1,
+        row_step=clusters * teams,
+        span=units * step,
+        kept_span=kept * step,
+        slot_bytes=slot_bytes,
+        warm=int(rows <= resident * teams),
+        sums=sums,
+        sums_at=(EXCHANGE_BYTES + kept * slot_bytes) * on_chip,
+        parts=clusters if rows else 0,
+    )
+
+    reduced = call.kind == "cross_entropy" and not layouts["loss"].shape
+    cluster = blocks if KINDS[call.kind].passes > KINDS[call.kind].outputs else 1
+    own = values | {"loss": 0} if reduced else values
+    launches = [Launch(group.kernel(config), clusters * blocks, cluster, own, smem_bytes)]
+    launches = launches if rows else []
+    if reduced:
+        launches.append(Launch("sum_losses", 1, 1, values))
+    if sums and n:
+        launches.append(sum_columns(dispatcher, group.dtype, values))
+    return Plan(problem, config, launches, 4 * values["parts"] * sums * values["span"])
+
+
+def parameters(call: Call) -> dict[str, Any]:
+    """All that does not depend on the config."""
+    layouts = call.layouts
+    values = dict.fromkeys((*POINTERS, "x_plane", "ignore_index", "grad_row"), 0)
+    values.update(call.values)
+    values.update(place_rows(layouts, not call.invariant))
+    for name in POINTERS:
+        values[f"{name}_fp32"] = int(name in layouts and layouts[name].dtype == torch.float32)
+    shifted = "norm" in call.kind and any(
+        layouts[x].misalignment for x in ("weight", "bias") if x in layouts
+    )
+    values.update(
+        ragged=int(values["n"] % UNIT > 0 or shifted), per_n=float_bits(1 / max(1, values["n"]))
+    )
+    return values
+
+
+def problem_of(call: Call, values: Mapping[str, Any]) -> RowProblem:
+    layouts = call.layouts
+    dtype = next((DTYPE_NAMES[x.dtype] for x in layouts.values() if x.dtype in DTYPE_NAMES), "bf16")
+    fitting = (x for x, assumed in FORMS.items() if assumed.items() <= values.items())
+    # Forms may round differently, and the first that fits depends on the number of rows.
+    group = RowGroup(call.kind, dtype, "general" if call.invariant else next(fitting))
+    read, written = (
+        sum(layouts[x].dtype.itemsize for x in names if x in layouts) for names in (INPUTS, OUTPUTS)
+    )
+    sums = 2 if "d_bias" in layouts else int("d_weight" in layouts)
+    return RowProblem(values["rows"], values["n"], group, read, written, sums)
+
+
+def sum_columns(dispatcher: RowDispatcher, dtype: str, values: dict[str, Any]) -> Launch:
+    name = f"sum_columns_{dtype}"
+    depth_log2 = min(MAX_DEPTH_LOG2, (max(0, values["parts"] - 1) // PARTS_A_THREAD).bit_length())
+    blocks = ceil_div(values["n"], dispatcher.shared.pack.kernels[name].threads >> depth_log2)
+    own = values | {"depth_log2": depth_log2, "sum_blocks": blocks}
+    return Launch(name, blocks * values["sums"], 1, own)

@@ -23,6 +23,7 @@ def test_the_sides_agree_and_leave_the_model_as_it_was(step, device, monkeypatch
     assert list(sides) == ["unpatched", "patched"]
     assert sides["unpatched"].error == 0 < sides["patched"].error and sides["patched"].right
     assert calls["mlp_func"] * 9 == calls["linear_func"] * 2 > 0
+    assert calls["mlp_func"] * 5 == calls["norm"] * 2
     weight_bytes = bench.size_bytes(*model.parameters())
     assert all((x.peak_bytes > weight_bytes) == (device == "cuda") for x in sides.values())
     assert all(map(torch.equal, model.parameters(), before[0]))

@@ -91,8 +91,10 @@ def test_what_is_swapped(family, monkeypatch):
     mlps = [text for text in report.swapped.values() if "MLP" in text]
     assert mlps == ([f"{activation} MLP"] * 2 if activation else [])
     assert {name.split(".")[-1] for name in report.skipped} == skipped
+    norms = [x for x in model.modules() if type(x).__name__.endswith("Norm")]
     model(counting("cpu"))
     assert (calls["linear_func"], calls["mlp_func"]) == (linears, len(mlps))
+    assert calls["norm"] == len(norms) >= 5
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -161,6 +163,7 @@ def test_a_patched_model_compiles_whole(family, device):
         assert_as_accurate(*(m(tokens, use_cache=False).logits for m in (compiled, *models[1:])))
     assert sum(x.startswith("quack_aot.linear") for x in targets) == 9
     assert sum(x.startswith("quack_aot.mlp") for x in targets) == (2 if family == "gemma2" else 0)
+    assert sum(x.startswith("quack_aot.norm") for x in targets) == (9 if family == "gemma2" else 5)
 
 
 def test_gradient_checkpointing_gives_the_same_gradients():
@@ -193,7 +196,7 @@ def test_a_pretrained_model(pretrained, device):
     original = transformers.AutoModelForCausalLM.from_pretrained(pretrained, dtype=torch.bfloat16)
     models = model, original, _ = sides(original.to(device))
     report = patch(model)
-    assert len(report.swapped) == 30 * 8 + 1 and not report.skipped
+    assert len(report.swapped) == 30 * 10 + 2 and not report.skipped
 
     prompt = tokenizer("Monday, Tuesday, Wednesday,", return_tensors="pt").input_ids.to(device)
     ours, theirs = generate(model, prompt, 5), generate(original, prompt, 5)
@@ -222,7 +225,7 @@ def run_example(name, device, monkeypatch, *arguments):
     monkeypatch.setattr(sys, "argv", [name, *arguments])
     calls = count_calls(monkeypatch)
     runpy.run_path(str(EXAMPLES / name), run_name="__main__")
-    assert calls["mlp_func"] and calls["linear_func"]
+    assert calls["mlp_func"] and calls["linear_func"] and calls["norm"]
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -41,7 +41,7 @@ class Adapter(nn.Module):
 
 
 def count_calls(monkeypatch):
-    """How often patched modules call "linear_func" and "mlp_func" from now on."""
+    """How often patched modules call "linear_func", "mlp_func" and "norm" from now on."""
     counts = collections.Counter()
 
     def counted(name, function):
@@ -51,7 +51,7 @@ def count_calls(monkeypatch):
 
         return call
 
-    for name in "linear_func", "mlp_func":
+    for name in "linear_func", "mlp_func", "norm":
         monkeypatch.setattr(patch_layers, name, counted(name, getattr(patch_layers, name)))
     return counts
 

@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch._C import _are_functorch_transforms_active
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
 from torch.nn.modules import module as all_modules
 
+from ..ops.rows.norm import Formula, norm
 from .linear import Linear, linear_func
 from .mlp import mlp_func
 from .patch_trace import comparable
@@ -77,13 +80,29 @@ class Watch(NamedTuple):
     values: tuple[tuple[str, Any], ...]
 
 
+class NormPlan(NamedTuple):
+    formula: Formula
+    dtype: torch.dtype
+    keeps_order: bool
+    """The original result's dimensions lie in memory as the input's do."""
+
+
+class Norm(NamedTuple):
+    weight: str | None
+    bias: str | None
+    width: int | None
+    plans: dict[tuple[Any, ...], NormPlan]
+    """By `Setting`, as a plain tuple. With no parameters, their dtype is taken as the input's."""
+
+
 class Recipe(NamedTuple):
     activation: str | None
     layers: tuple[str, ...]
-    """(down, gate, up) or (down, gate_up). Empty for a transposed linear layer."""
+    """(down, gate, up) or (down, gate_up). Empty for a transposed linear layer or a norm."""
     keyword: str | None
     """The name of the forward's input."""
     watches: tuple[Watch, ...]
+    norm: Norm | None = None
 
 
 def unchanged(module: Any, watches: tuple[Watch, ...]) -> bool:
@@ -125,6 +144,58 @@ def run_mlp(module: Any, recipe: Recipe, x: Any) -> Tensor | None:
     )
 
 
+def fits(parameter: Any, x: Tensor) -> bool:
+    return (
+        type(parameter) in PLAIN
+        and parameter.layout == torch.strided
+        and parameter.shape == (x.shape[-1],)
+        and parameter.device == x.device
+    )
+
+
+def memory_order(strides: tuple[int, ...]) -> list[int]:
+    """The dimensions, outermost first. `torch.compile` cannot trace `sorted` on dynamic sizes."""
+    order: list[int] = []
+    for dim, stride in enumerate(strides):
+        order.insert(len([other for other in order if strides[other] >= stride]), dim)
+    return order
+
+
+def run_norm(module: Any, recipe: Norm, x: Any) -> Tensor | None:
+    if type(x) not in PLAIN or x.is_nested or x.layout != torch.strided or not x.ndim:
+        return None
+    if _are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return None
+    weight_name, bias_name, width, plans = recipe
+    weight = bias = None
+    cuda, dtype = x.is_cuda, x.dtype
+    if not (cuda or x.is_cpu) or (width is not None and x.shape[-1] != width):
+        return None
+    if weight_name:
+        if not fits(weight := module._parameters.get(weight_name), x):
+            return None
+        dtype = weight.dtype
+    if bias_name:
+        bias = module._parameters.get(bias_name)
+        if not fits(bias, x) or (weight_name and bias.dtype != dtype):
+            return None
+        dtype = bias.dtype
+    plan = plans.get((cuda, torch.is_autocast_enabled("cuda"), x.dtype, dtype))
+    if plan is None:
+        return None
+    formula, out_dtype, keeps_order = plan
+    if not x.is_contiguous():
+        strides = x.stride()
+        if strides[-1] != 1 or any([stride == 0 for stride in strides]):
+            return None
+        # A caller may `view` the result, so it must lie in memory as the original's does.
+        order, dims = memory_order(strides), list(range(x.ndim))
+        if keeps_order and order != dims:
+            out = norm(x.permute(order), weight, bias, None, formula, out_dtype)[0]
+            return out.movedim(dims, order)
+    return norm(x, weight, bias, None, formula, out_dtype)[0]
+
+
 @functools.cache
 def patched_class(original: Any) -> Any:
     """A subclass of the same name: wrapping policies and saved configs go by class names."""
@@ -133,7 +204,10 @@ def patched_class(original: Any) -> Any:
         recipe, result = self._quack_aot_recipe, None
         if len(args) + len(kwargs) == 1 and unchanged(self, recipe.watches):
             x = args[0] if args else kwargs.get(recipe.keyword)
-            result = run_mlp(self, recipe, x) if recipe.layers else run_transposed(self, x)
+            if recipe.norm is not None:
+                result = run_norm(self, recipe.norm, x)
+            else:
+                result = run_mlp(self, recipe, x) if recipe.layers else run_transposed(self, x)
         return original.forward(self, *args, **kwargs) if result is None else result
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:

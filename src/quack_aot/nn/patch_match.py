@@ -14,6 +14,16 @@ from .patch_trace import INPUT, Term, Trace, Unestablished, unordered
 WEIGHT, BIAS = ("parameter", "weight"), ("parameter", "bias")
 
 
+def check_plain(name: str, value: Any) -> None:
+    if type(value) is not nn.Parameter:
+        raise Unestablished(f"its {name} is a {type(value).__name__}, not a plain parameter")
+    if value.dtype not in FLOATS or value.layout is not torch.strided:
+        kind = value.layout if value.dtype in FLOATS else value.dtype
+        raise Unestablished(f"its {name} is {kind}")
+    if hasattr(value, "_fsdp_flattened"):
+        raise Unestablished("FSDP shards it")
+
+
 def check_parameters(module: Any, shape: tuple[int, ...], outputs: int) -> None:
     for name, expected in ("weight", shape), ("bias", (outputs,)):
         if name not in module._parameters:
@@ -21,12 +31,8 @@ def check_parameters(module: Any, shape: tuple[int, ...], outputs: int) -> None:
         value = module._parameters[name]
         if value is None and name == "bias":
             continue
-        if type(value) is not nn.Parameter:
-            raise Unestablished(f"its {name} is a {type(value).__name__}, not a plain parameter")
-        if value.dtype not in FLOATS or value.layout is not torch.strided:
-            kind = value.layout if value.dtype in FLOATS else value.dtype
-            raise Unestablished(f"its {name} is {kind}")
-        if value.shape != expected or hasattr(value, "_fsdp_flattened"):
+        check_plain(name, value)
+        if value.shape != expected:
             found = tuple(value.shape)
             raise Unestablished(f"its {name} is sharded or packed: {found} stands for {expected}")
 
@@ -102,6 +108,9 @@ def find_recipe(module: Any) -> Recipe:
         Watch(name, type(module.get_submodule(name)), (*methods,), (*trace.values[name].items(),))
         for name, methods in trace.methods.items()
     )
+    return Recipe(activation, layers, input_name(module), watches)
+
+
+def input_name(module: Any) -> str | None:
     code = type(module).forward.__code__
-    keyword = code.co_varnames[1] if code.co_argcount > 1 else None
-    return Recipe(activation, layers, keyword, watches)
+    return code.co_varnames[1] if code.co_argcount > 1 else None

@@ -126,7 +126,7 @@ class Symbol:
         return functools.partial(self._apply, name)
 
 
-class StandIn:
+class StandIn:  # noqa: PLW1641  (a set would hide the test from `__eq__`)
     """Stands in for any other object. It can only be read from and called."""
 
     def __init__(self, trace: "Trace", value: Any, child: str | None = None) -> None:
@@ -146,6 +146,9 @@ class StandIn:
 
     def __bool__(self) -> bool:
         raise Unestablished(f"its forward depends on {self!r}")
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self)
 
     def __repr__(self) -> str:
         return name_of(self.__value)
@@ -170,13 +173,13 @@ class Trace:
         layers: The children that it called and that are of the class `leaf`.
     """
 
-    def __init__(self, module: nn.Module, leaf: type) -> None:
+    def __init__(self, module: nn.Module, leaf: type | None) -> None:
         self.module, self.leaf = module, leaf
         self.methods: dict[str, set[str]] = {"": set()}
         self.values: dict[str, dict[str, Any]] = {"": {}}
         self.layers: set[str] = set()
         self.spent: set[Term] = set()
-        x = Symbol(INPUT, self.spent)
+        x = self.symbol(INPUT)
         try:
             result = self.call(type(module).forward, StandIn(self, module, ""), x)
         except NameError as error:
@@ -185,7 +188,14 @@ class Trace:
             raise Unestablished(f"its forward cannot be followed: {error}") from error
         except RecursionError as error:
             raise Unestablished("its forward calls itself") from error
-        self.result = x._read(result)
+        self.result = self.read(result)
+
+    def symbol(self, term: Term) -> Any:
+        """For the input or a parameter."""
+        return Symbol(term, self.spent)
+
+    def read(self, result: Any) -> Term:
+        return Symbol(INPUT, self.spent)._read(result)
 
     def wrap(self, value: Any) -> Any:
         return value if isinstance(value, CONSTANTS) else StandIn(self, value)
@@ -200,7 +210,7 @@ class Trace:
             self.values[child][name] = comparable(vars(owner)[name])
             return self.wrap(vars(owner)[name])
         if not defined and not child and name in owner._parameters:
-            return Symbol(("parameter", name), self.spent)
+            return self.symbol(("parameter", name))
         if not defined and not child and name in owner._modules:
             self.methods.setdefault(name, set())
             self.values.setdefault(name, {})
@@ -232,15 +242,20 @@ class Trace:
             raise Unestablished(f"its forward calls {name_of(function)}")
         return self.isolated(function)(*args, **kwargs)
 
+    def check_branches(self, ops: list[dis.Instruction], where: str) -> None:
+        """Called with the code of each function that has more than one path."""
+        raise Unestablished(f"{where} branches or loops")
+
     def isolated(self, function: FunctionType) -> FunctionType:
         """A copy that can reach only stand-ins."""
         code, scope = function.__code__, function.__globals__
         where = "its forward"
         if function is not type(self.module).forward:
             where += f" calls {function.__qualname__}, which"
-        for op in dis.get_instructions(code):
-            if op.opcode in JUMPS or op.opname in TESTS:
-                raise Unestablished(f"{where} branches or loops")
+        ops = list(dis.get_instructions(code))
+        if any(op.opcode in JUMPS or op.opname in TESTS for op in ops):
+            self.check_branches(ops, where)
+        for op in ops:
             if op.opname.startswith(EFFECTS) and "_FAST" not in op.opname:
                 raise Unestablished(f"{where} has a side effect")
             if op.opname == "MAKE_FUNCTION":

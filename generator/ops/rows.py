@@ -121,6 +121,8 @@ def prior(recipe: Recipe, gpu: Gpu) -> tuple[list[float], list[float]]:
         "partials": 0.2,
         "static": 0.03,
         "alone": 0.08,
+        "narrow": 0.3,
+        "sparse": 20.0,
         "port": 15.0,
         "block": 90 * per_instruction,
         "row": (60 + 50 * KINDS[kind].passes) * per_instruction,

@@ -2,7 +2,8 @@
 
     estimate = launch + drain + the 4-norm of four bounds
 
-    memory   bytes through DRAM and the L2; more where SMs wait for each other, or at a barrier
+    memory   bytes through DRAM and the L2; more where SMs wait for each other or at a barrier,
+             where a team's accesses are short, and where an SM has few threads
     port     bytes of the fullest SM, which bounds a few long rows
     issue    instructions of the fullest SM: for each block, row and unit
     chain    latencies that one thread meets one after another
@@ -21,7 +22,7 @@ from .gpu import BLOCK_SMEM_BYTES, MAX_BLOCKS_PER_SM, RESERVED_SMEM_BYTES, SM_SM
 from .rows import EXCHANGE_BYTES, KINDS, UNIT, RowConfig, RowProblem
 
 COEFFICIENTS = (
-    *("dram", "reread", "partials", "static", "alone", "port"),
+    *("dram", "reread", "partials", "static", "alone", "narrow", "sparse", "port"),
     *("block", "row", "unit", "latency", "step", "barrier", "cluster", "launch", "drain"),
 )
 SUM_BYTES = 4 * UNIT
@@ -126,6 +127,7 @@ def time_us(work: Work, x: Option, coefficients: Array) -> Array:
     sums = 8 * work.column_sums * np.where(s.sums_on_chip, s.clusters * work.n, elements)
     synchronised = work.joins * (x.lanes > 32)
     waiting = c["static"] * (waves == 1) + c["alone"] * synchronised / s.blocks_per_sm
+    waiting += c["narrow"] / np.minimum(x.lanes, 32) + c["sparse"] / (x.threads * s.blocks_per_sm)
     streamed = c["dram"] * traffic * (1 + waiting) + reread * rereads * work.read_bytes
     memory = (elements * streamed + c["partials"] * sums) / 1e6
 

@@ -1,6 +1,5 @@
 """The launch of a GEMM kernel itself. `generator/spaces/signatures.py` defines each parameter."""
 
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -43,7 +42,6 @@ class Split(NamedTuple):
         return self.cluster_k * self.groups
 
 
-@functools.lru_cache(maxsize=4096)
 def count_tiles(config: GemmConfig, call: Call) -> int:
     span_m, span_n = config.span
     return ceil_div(call.m, span_m) * ceil_div(call.n, span_n) * call.batch

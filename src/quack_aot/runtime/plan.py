@@ -1,6 +1,7 @@
 """A launch as the planner describes it, and as bytes in the layout of `csrc/launcher.c`."""
 
 import ctypes
+import functools
 import operator
 import struct
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ def ceil_div(x: int, y: int) -> int:
     return -(-x // y)
 
 
+@functools.lru_cache(maxsize=4096)
 def inverse(divisor: int) -> int:
     """A shift, above a 32-bit factor: `x * factor >> shift` is `x // divisor` for x below 2^31."""
     shift = 31 + (divisor - 1).bit_length()

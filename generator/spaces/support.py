@@ -50,8 +50,8 @@ def recipes(arch: str) -> dict[str, Recipe]:
         every.append(
             Recipe(f"reduce_{dtype}", arch, "support.reduce", constants, OUTPUT + sums, THREADS)
         )
-        source = "rows.sum_columns", constants, columns
-        every.append(Recipe(f"sum_columns_{dtype}", arch, *source, THREADS, 4 * THREADS))
+        summing = "rows.sum_columns", constants, columns
+        every.append(Recipe(f"sum_columns_{dtype}", arch, *summing, THREADS, 4 * THREADS))
         for x in EPILOGUES:
             source = "support.fused_reduce", (*constants, x), FUSED + sums
             every.append(

@@ -73,7 +73,8 @@ class RowCase(NamedTuple):
                 (True,),
             ),
         }
-        return run(*calls[kind.removeprefix("rms").removeprefix("layer")], config)
+        op, inputs, options = calls[kind.removeprefix("rms").removeprefix("layer")]
+        return run(op, inputs, options, config)
 
     def forward(self, x: Tensor, weight: Any = None, bias: Any = None) -> list[Tensor]:
         """The forward pass as a PyTorch user writes it."""

@@ -67,14 +67,15 @@ def statistics_shape(x: Any, mean: bool) -> tuple[int, int]:
 
 
 def forward_results(x: Any, target: Any, weight: Any, *options: Any) -> list[Result]:
-    check_options(*options[:2], REDUCTIONS)
+    ignore_index, reduction, _ = options
+    check_options(ignore_index, reduction, REDUCTIONS)
     check_floats(x, weight=weight)
     check_target(x, target)
     check_shapes(x, x.shape[-1:], weight=weight)
     if x.shape[-1] == 0:
         raise ValueError(f"x has shape {tuple(x.shape)}; it must have at least 1 class")
-    shape = x.shape[:-1] if options[1] == "none" else ()
-    return [(shape, torch.float32), (statistics_shape(x, options[1] == "mean"), torch.float32)]
+    shape = x.shape[:-1] if reduction == "none" else ()
+    return [(shape, torch.float32), (statistics_shape(x, reduction == "mean"), torch.float32)]
 
 
 def forward_definition(x: Tensor, target: Tensor, weight: Any, *options: Any) -> list[Tensor]:
@@ -138,13 +139,14 @@ def overwrite_with_gradient(
 
 
 def overwrite_results(*arguments: Any) -> list[Result]:
-    backward_results(*arguments[:4], arguments[-1])
+    x, target, statistics, grad, _, mean = arguments
+    backward_results(x, target, statistics, grad, mean)
     return []
 
 
 def overwrite_definition(*arguments: Any) -> list[Tensor]:
-    *inputs, out, mean = arguments
-    out.copy_(backward_definition(*inputs, mean)[0])  # type: ignore[call-arg]
+    x, target, statistics, grad, out, mean = arguments
+    out.copy_(backward_definition(x, target, statistics, grad, mean)[0])
     return []
 
 
@@ -165,10 +167,11 @@ class CrossEntropyFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, _: Any) -> tuple[Tensor | None, ...]:
-        x, *others = *ctx.saved_tensors, grad, ctx.mean
         if grad is None:
-            dx = None
-        elif torch.is_grad_enabled():  # for a second derivative
+            return (None,) * 7
+        x, target, statistics = ctx.saved_tensors
+        others = target, statistics, grad, ctx.mean
+        if torch.is_grad_enabled():  # for a second derivative
             dx = backward_definition(x, *others)[0].to(x.dtype)
         elif ctx.inplace and direct(x, grad) and can_overwrite(x):
             dx = overwrite_with_gradient(x.detach(), *others)

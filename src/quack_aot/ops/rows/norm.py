@@ -177,12 +177,12 @@ class NormFunction(torch.autograd.Function):
         shared = of_residual == ctx.dtypes[0]
         dtypes = ctx.dtypes[0], None if shared else of_residual, of_weight, of_bias
         dy = s.new_zeros(()).expand_as(s) if dy is None else dy
-        arguments = s, dy, d_sum if ctx.has_sum else None, weight, statistics, *ctx.formula
+        inputs = s, dy, d_sum if ctx.has_sum else None, weight, statistics
         if torch.is_grad_enabled():  # for a second derivative
-            wide = zip(backward_definition(*arguments), dtypes, strict=True)
+            wide = zip(backward_definition(*inputs, *ctx.formula), dtypes, strict=True)
             found = [x.to(dtype or x.dtype) for x, dtype in wide]
         else:
-            found = BACKWARD_OPERATOR(*arguments, *dtypes)
+            found = BACKWARD_OPERATOR(*inputs, *ctx.formula, *dtypes)
         grads = found[0], found[2], found[3], found[0 if shared else 1]
         return None, *(x if y else None for x, y in zip(grads, needs, strict=True)), *[None] * 6
 

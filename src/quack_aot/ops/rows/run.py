@@ -37,7 +37,7 @@ class RowOp:
     """The kernels' names for the tensors."""
     results: Callable[..., Sequence[Result]]
     """Checks a call."""
-    definition: Callable[..., Sequence[Tensor | None]]
+    definition: Callable[..., Sequence[Tensor]]
     """The results in fp32 and plain PyTorch. It is what CPU tensors run."""
     kernel: Callable[..., tuple[str, dict[str, Any]]]
     """The kind of kernel, and its own parameters."""

@@ -6,6 +6,8 @@ from support import packs
 from support.fake_driver import Card
 
 from quack_aot.cli import main
+from quack_aot.core.rows import KINDS
+from quack_aot.harness import row_bench
 
 
 @pytest.fixture
@@ -71,6 +73,11 @@ def test_explain_takes_a_fused_epilogue_in_its_own_layout(command):
         ("bench --M 8 --N 8 --K 8", "bench needs a GPU"),
         ("bench --M 8", "a shape needs all of --M, --N and --K"),
         ("bench --suite huge", "--suite names 'huge'"),
+        ("bench --op softmax --M 8 --N 8", "bench needs a GPU"),
+        ("bench --op softmax --M 8 --N 8 --K 8", "the shape of an --op is just --M and --N"),
+        ("bench --op softmax --suite rows-backward", "--suite rows-backward has no softmax"),
+        ("bench --suite rows --regret", "the ops on rows take only --compile"),
+        ("bench --suite rows,deep --csv x.csv", "--csv takes GEMMs or ops on rows, not both"),
         ("explain --M 8 --N 8 --K 8", "explain without --gpu needs a GPU"),
         ("explain --M 8 --N 8 --K 8 --gpu b200", "gpu is 'b200'"),
         ("verify", "verify needs a GPU"),
@@ -103,3 +110,19 @@ def test_bench_writes_its_rows(command, tmp_path):
 @pytest.mark.parametrize("epilogue", ["act", "gated", "dact", "dgated"])
 def test_bench_checks_a_fused_gemm(command, epilogue):
     assert " exact " in command(f"bench --M 72 --N 272 --K 520 --invariant --epilogue {epilogue}")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", KINDS)
+def test_bench_checks_an_op_on_rows(command, tmp_path, op):
+    command(f"bench --op {op} --M 72 --N 769 --csv", tmp_path / "x.csv")
+    (row,) = csv.DictReader((tmp_path / "x.csv").read_text().splitlines())
+    assert (row["op"], row["rows"], row["n"], row["right"]) == (op, "72", "769", "True")
+    assert min(float(row[x]) for x in ("our_us", "eager_us")) > 0
+
+
+@pytest.mark.gpu
+def test_bench_checks_linear_cross_entropy(command, monkeypatch):
+    monkeypatch.setattr(row_bench, "LOSS_SIZES", (5000, 256, 1001))
+    *_, eager, ours = command("bench --suite linear-loss").splitlines()
+    assert eager.startswith("eager") and ours.startswith("ours")

@@ -1,13 +1,22 @@
 """Each baked row kernel on the edges of its teams, its slots and its grid."""
 
+import random
+
 import pytest
 import torch
 from support import packs
+from support.layers import leaf, wide
+from support.operands import View
+from support.row_ops import OPS, assert_rounded
 
+from quack_aot.core.row_dispatch import RowDispatcher
 from quack_aot.core.rows import RowConfig, RowGroup
+from quack_aot.generator.spaces.rows import launches
 from quack_aot.harness import edges, row_edges
+from quack_aot.ops.rows.run import prepare
 
 KERNELS = [name for name in packs.shipped().kernels if name.startswith("rows_")]
+CONFIGS, SLOW = list(launches(RowConfig(256, 4))), pytest.mark.slow
 SAMPLE = "bf16_aligned_t256_b4", "bf16_general_t256_b4", "bf16_odd_t256_b4", "fp16_aligned_t1024_b1"
 
 
@@ -29,7 +38,7 @@ def test_on_the_gpu(name):
 
 
 @pytest.mark.parametrize(
-    "name", [x if x.endswith(SAMPLE) else pytest.param(x, marks=pytest.mark.slow) for x in KERNELS]
+    "name", [x if x.endswith(SAMPLE) else pytest.param(x, marks=SLOW) for x in KERNELS]
 )
 def test_interpreted(emulated, on_cpu, name):
     assert first_fault(name) is None
@@ -39,3 +48,28 @@ def test_interpreted(emulated, on_cpu, name):
 def test_a_kernel_that_writes_nothing_is_found(stand_in, driver, on_cpu, name):
     assert first_fault(name).startswith("wrong on 130 rows of 65")
     assert name in {x.kernel.name for x in driver.launches}
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(x, marks=SLOW) for x in range(1, 30))])
+def test_random_layouts_under_any_config(make, monkeypatch, request, seed):
+    """Whatever a retune picks must suit whatever lies in memory."""
+    rng = random.Random(seed)
+    request.addfinalizer(prepare.cache_clear)
+    monkeypatch.setattr(RowDispatcher, "choose", lambda *_: rng.choice(CONFIGS))
+
+    def operand(*shape):
+        order, step = rng.choice("nnnnnb"), rng.choice((1, 1, 1, 1, 2))
+        view = View(order, step, rng.choice((1, 1, 3, 8)), rng.choice((0, 0, 1, 4, 6)))
+        return make.normal(*shape, dtype=rng.choice(dtypes), view=view)
+
+    for _ in range(20):
+        op, n = rng.choice(list(OPS.values())), rng.randint(9, 2 ** rng.randint(4, 12))
+        dtypes = rng.choice(([torch.bfloat16], [torch.bfloat16, torch.float32]))
+        x = operand(rng.randint(1, 3), rng.randint(1, 9), n)
+        tensors = [leaf(y) for y in (x, *(operand(n) for _ in range(op.shared)))]
+        out, wide_tensors = op.ours(*tensors), [wide(y) for y in tensors]
+        expected, dy = op.plain(*wide_tensors), operand(*out.shape).to(out.dtype)
+        assert_rounded(out, expected)
+        found = torch.autograd.grad(out, tensors, dy)
+        for pair in zip(found, torch.autograd.grad(expected, wide_tensors, dy), strict=True):
+            op.same(*pair)

@@ -163,5 +163,4 @@ def flattened(x: Layout) -> Layout | None:
 def allocator(x: Layout, width: int) -> Allocate:
     """For a contiguous result with x's leading dimensions."""
     shape = (*x.shape[:-1], width)
-    strides = tuple(math.prod(size or 1 for size in shape[i + 1 :]) for i in range(len(shape)))
-    return tensors.allocator(shape, strides, x.dtype, x.device)
+    return tensors.allocator(shape, tensors.dense_strides(shape), x.dtype, x.device)

@@ -1,7 +1,8 @@
 """What the hot path needs of torch: a tensor's description, memory, and the current stream."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +24,10 @@ class Layout(NamedTuple):
 def describe(x: torch.Tensor) -> tuple[Any, ...]:
     """A `Layout` as a plain tuple, which is quicker to make."""
     return type(x), x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15, x.is_neg()
+
+
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(size or 1 for size in shape[i + 1 :]) for i in range(len(shape)))
 
 
 def allocator(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ...core.rows import INPUTS, OUTPUTS, UNIT
 from ...runtime.plan import inverse
-from ...runtime.tensors import Layout
+from ...runtime.tensors import Layout, dense_strides
 
 MAX_LEVELS = 2
 
@@ -28,10 +28,6 @@ def levels_of(tensors: Sequence[Layout]) -> list[Level]:
         elif size != 1:
             levels.append(Level(size, strides))
     return levels
-
-
-def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(max(1, x) for x in shape[i + 1 :]) for i in range(len(shape)))
 
 
 def is_dense(x: Layout) -> bool:

@@ -17,11 +17,11 @@ from ...core.rows import MAX_SIZE, RowConfig
 from ...core.settings import print_autotuning
 from ...runtime import tensors
 from ...runtime.plan import slot
-from ...runtime.tensors import Layout, describe
+from ...runtime.tensors import Layout, dense_strides, describe
 from .. import library
 from ..invariance import scopes
 from ..prepared import MAX_PLANS, Bound, announce, bind_launches, device_at, launch_failed
-from .layout import dense_strides, needing_copies
+from .layout import needing_copies
 from .plan import Call, plan_rows
 
 Result = tuple[Sequence[int], torch.dtype] | None

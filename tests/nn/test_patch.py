@@ -14,7 +14,6 @@ from support.patching import (
     Gated,
     assert_as_accurate,
     assert_same_function,
-    count_calls,
     inputs,
 )
 from torch import nn
@@ -27,16 +26,6 @@ import quack_aot
 from quack_aot import patch
 
 HOOKS = ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"]
-
-
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    return count_calls(monkeypatch)
 
 
 def network(device="cpu", dtype=torch.bfloat16):

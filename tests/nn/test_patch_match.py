@@ -16,11 +16,6 @@ from quack_aot import patch
 LOG = []
 
 
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
 def mlp(forward, **attributes):
     """A module with Llama's attribute names, a `gate_up` layer, and this forward."""
     module = type("MLP", (Gated,), {"forward": forward})()

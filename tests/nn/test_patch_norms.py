@@ -7,7 +7,7 @@ import pickle
 
 import pytest
 import torch
-from support.patching import DEVICES, count_calls, error
+from support.patching import DEVICES, error
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
@@ -21,16 +21,6 @@ N, EPS = 24, 0.25  # an eps so large that a wrong one shows
 FLOATS = torch.bfloat16, torch.float16, torch.float32
 
 pytestmark = pytest.mark.filterwarnings("ignore:Mismatch dtype", "ignore:.*nested tensors")
-
-
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    return count_calls(monkeypatch)
 
 
 def theirs(family, name, *arguments, **options):

@@ -32,6 +32,10 @@ class Table:
     source: str = "measured"
     estimated: list[str] = field(default_factory=list)
     """Ops that were never timed on this GPU: their coefficients are the cost model's priors."""
+    functions: dict[str, dict[str, str]] = field(default_factory=dict)
+    """For a tuned function's `module:qualname`, and then each of its keys: the winning config."""
+    objective: str = "time"
+    """What the tuner minimised: `time`, `energy` or `edp`."""
 
     def has_verified(self, kernel: "Kernel") -> bool:
         return self.verified.get(kernel.name) == kernel.short_hash

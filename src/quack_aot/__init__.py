@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from .ops.rows.cross_entropy import cross_entropy
     from .ops.rows.norm import layernorm, rmsnorm
     from .ops.rows.softmax import softmax
+    from .runtime.inspection import preload, trace_kernel
 
 __version__ = "0.1.0"
 __all__ = [
@@ -52,8 +53,10 @@ __all__ = [
     "linear_func",
     "mlp_func",
     "patch",
+    "preload",
     "rmsnorm",
     "softmax",
+    "trace_kernel",
 ]
 _HOMES = (
     "core.config",
@@ -65,6 +68,7 @@ _HOMES = (
     "ops.invariance",
     "nn.linear",
     "nn.norm",
+    "runtime.inspection",
     "ops.explain",
     "nn.patch",
 )

@@ -1,15 +1,21 @@
 """`demo`, `info` and `explain`: commands that work with or without a GPU."""
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from .. import __version__
 from ..core.errors import QuackError
+from ..core.layers import packs_in
 from ..core.pack import Pack, shipped_packs
 from ..core.problem import GemmProblem
+from ..core.settings import pack_folders
+from ..core.table import Table
 from . import options
 from .bench import run_suite
+
+if TYPE_CHECKING:
+    from ..runtime.device import Device
 
 DEMO = (
     ("large", GemmProblem.dense(4096, 4096, 4096)),
@@ -38,39 +44,68 @@ def demo() -> None:
 def info(
     kernels: Annotated[bool, typer.Option("--kernels", help="List every kernel.")] = False,
 ) -> None:
-    """Show the baked kernels and tables, and which table each GPU gets."""
+    """Show the packs, first to last, with their tables, and which of them each GPU gets."""
     import torch
 
     from ..runtime.device import get_device
 
     print(f"quack_aot {__version__}, torch {torch.__version__}")
-    for arch, folder in shipped_packs().items():
-        pack = Pack(folder)
-        tables = [pack.table(slug) for slug in pack.gpus]
-        passed = {
-            name: [table.gpu.slug for table in tables if table.has_verified(kernel)]
-            for name, kernel in pack.kernels.items()
-        }
-        verified = sum(map(bool, passed.values()))
-        print(f"{arch}: {len(passed)} kernels, {verified} verified on a GPU, in {folder}")
-        for table in tables:
-            contents = f"{len(table.kernels)} kernels, {len(table.pins)} pins"
-            contents += "".join(f"; {op} estimated, not timed" for op in table.estimated)
-            print(f"  table of {table.gpu.name} ({table.source}): {contents}")
-        for name, cards in passed.items() if kernels else ():
-            print(f"  {name}: {'verified on ' + ', '.join(cards) if cards else 'unverified'}")
+    ahead = [pack for folder in pack_folders() for pack in packs_in(folder)]
+    for pack in ahead:
+        pack.read_all()
+        show_pack(pack, "QUACK_AOT_PACKS", kernels)
+    for folder in shipped_packs().values():
+        show_pack(Pack(folder), "shipped", kernels)
     if not torch.cuda.is_available():
         print("PyTorch sees no GPU.")
     for ordinal in range(torch.cuda.device_count()):
         try:
-            device = get_device(ordinal)
+            show_device(get_device(ordinal), ahead)
         except QuackError as error:
             print(f"GPU {ordinal} cannot be used: {error}")
-            continue
-        used, own = device.dispatcher.table, device.dispatcher.own_table
-        nearest = used.gpu.name if used else "none"
-        uses = "has its own table" if own else f"has no table, and uses the nearest: {nearest}"
-        print(f"GPU {ordinal}, {device.gpu.name} with {device.gpu.sms} SMs, {uses}")
+
+
+def show_pack(pack: Pack, origin: str, kernels: bool) -> None:
+    tables = [pack.table(slug) for slug in pack.gpus]
+    passed = {
+        name: [table.gpu.slug for table in tables if table.has_verified(kernel)]
+        for name, kernel in pack.kernels.items()
+    }
+    counts = f"{len(passed)} kernels, {sum(map(bool, passed.values()))} verified on a GPU"
+    print(f"{pack.arch}: {counts}, in {pack.folder} ({origin})")
+    for op in pack.outdated:
+        print(f"  its {op} kernels are left out: this release no longer launches them")
+    for table in tables:
+        print(f"  table of {table.gpu.name} ({table.source}): {contents(table)}")
+    for name, cards in passed.items() if kernels else ():
+        print(f"  {name}: {'verified on ' + ', '.join(cards) if cards else 'unverified'}")
+
+
+def contents(table: Table) -> str:
+    notes = [f"{len(table.kernels)} kernels, {len(table.pins)} pins"]
+    notes += [f"tuned for {table.objective}"] if table.objective != "time" else []
+    notes += [f"{len(winners)} keys of {name}" for name, winners in table.functions.items()]
+    return "; ".join(notes + [f"{op} estimated, not timed" for op in table.estimated])
+
+
+def show_device(device: "Device", ahead: list[Pack]) -> None:
+    *layers, shipped = device.dispatcher.layers
+    nearest = shipped.table.gpu.name if shipped.table else "none"
+    uses = "has its own table" if shipped.own else f"has no table, and uses the nearest: {nearest}"
+    card = f"GPU {device.ordinal}, {device.gpu.name} with {device.gpu.sms} SMs"
+    if not ahead:
+        print(f"{card}, {uses}")
+        return
+    print(f"{card}, in this order:")
+    own = {layer.pack.folder: layer.own for layer in layers}
+    for pack in ahead:
+        if pack.folder not in own:
+            print(f"  {pack.folder}: skipped, as it is for {pack.arch}")
+        elif own[pack.folder]:
+            print(f"  {pack.folder}: has its own table")
+        else:
+            print(f"  {pack.folder}: has no table, and gives only kernels for config=")
+    print(f"  {shipped.pack.folder}: {uses}")
 
 
 def explain(
@@ -82,15 +117,19 @@ def explain(
     dtype: options.Dtype = options.Dtype["bf16"],
     epilogue: options.EpilogueOption = None,
     split_k: Annotated[int | None, typer.Option(min=1, help="Force this many parts of K.")] = None,
+    op: Annotated[options.RowKind | None, typer.Option(help="An op on M rows of N.")] = None,
     gpu: options.GpuName = None,
 ) -> None:
-    """Show which kernel a GEMM gets, why, and the runners-up."""
+    """Show which kernel a GEMM or an op on rows gets, why, and the runners-up."""
     from ..harness.gemm import TORCH_DTYPES
     from ..ops.explain import explain
 
-    shape = options.sizes(m, n, k)
+    if op and (not (m and n) or k or layout or epilogue or split_k or batch > 1):
+        raise ValueError("the shape of an --op is just --M and --N")
+    shape: Any = (m, n) if op else options.sizes(m, n, k)
     if gpu is None:
         options.require_gpu("explain without --gpu")
     kind: Any = {"dtype": TORCH_DTYPES[dtype.value], "epilogue": epilogue and epilogue.value}
+    kind["op"] = op.value if op else "gemm"
     order = options.layout_for(layout, epilogue)
     print(explain(*shape, batch=batch, layout=order, split_k=split_k, gpu=gpu, **kind))

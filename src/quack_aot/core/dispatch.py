@@ -1,8 +1,10 @@
-"""Choosing a kernel: a pure function of the pack, the GPU and the problem."""
+"""Choosing a kernel: a pure function of the packs, the GPU and the problem."""
 
 import functools
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,14 +13,21 @@ from .config import GemmConfig, parse_config
 from .cost import COEFFICIENTS, SHORTLIST, Model, Option, pack_network, pack_problem
 from .errors import PackError
 from .gpu import Gpu
+from .layers import Layer
 from .pack import Kernel, Pack
 from .problem import GemmProblem, Group, parse_kernel_name
+from .table import Table
+
+Pin = tuple[int, int, str, Path]
+"""The lowest and the highest size, the option, and the pack that says so."""
 
 
 class Choice(NamedTuple):
     kernel: Kernel
     config: GemmConfig
     reason: str
+    pack: Path
+    """The one whose table chose it; if it was forced, the one that holds the kernel."""
 
 
 class Menu(NamedTuple):
@@ -45,18 +54,27 @@ def is_heavy(problem: GemmProblem) -> bool:
 
 
 class Dispatcher:
-    def __init__(self, pack: Pack, gpu: Gpu) -> None:
-        self.pack = pack
-        self.table = pack.nearest_table(gpu)
-        own = self.table and (self.table.gpu.name, self.table.gpu.sms) == (gpu.name, gpu.sms)
-        self.own_table = bool(own)
+    def __init__(self, pack: Pack, gpu: Gpu, ahead: Sequence[Pack] = ()) -> None:
+        """The tables of the packs `ahead` come first. But a kernel that `pack` has too is taken
+        from there: it is this release's build, with its fixes."""
+        self.layers = [*(Layer.of(x, gpu, False) for x in ahead), Layer.of(pack, gpu, True)]
+        self.pack = pack.joined(ahead)
+        _, self.table, self.own_table = self.layers[-1]
+        self.own_tables = [x.table for x in self.layers if x.table and x.own]
         # Cards of one model differ in which SMs are fused off, and so in how many clusters they
         # hold. The table's record makes them all choose alike, and so give the same bits.
-        self.gpu = self.table.gpu if self.table and own else gpu
+        self.gpu = self.own_tables[-1].gpu if self.own_tables else gpu
         self.menu = functools.lru_cache(maxsize=64)(self._menu)
         self.cheapest = functools.lru_cache(maxsize=4096)(self._cheapest)
         self.pins = functools.lru_cache(maxsize=1024)(self._pins)
         self.baked = functools.cache(self._baked)
+        self.pinning = functools.cache(self._pinning)
+        self.winners = functools.cache(self._winners)
+
+    @functools.cached_property
+    def last_layer(self) -> "Dispatcher":
+        """With no pack ahead."""
+        return Dispatcher(self.layers[-1].pack, self.gpu)
 
     def choose(
         self,
@@ -96,15 +114,37 @@ class Dispatcher:
         exact = config.compiled()
         for candidate in [exact] if exact in baked else baked:
             if filled := config.on(candidate):
-                return Choice(baked[candidate], filled, "forced by config=")
+                kernel = baked[candidate]
+                return Choice(kernel, filled, "forced by config=", self.pack.home(kernel.name))
         return None
 
     def predict_us(self, problem: GemmProblem, choice: Choice) -> float | None:
         """None for a kernel that only another GPU's table has, or that needs K padded."""
-        if self.table is None or choice.kernel.name not in self.table.kernels:
-            return None
-        time_us = self._model([choice], problem.layout).time_us(packed(problem))[0]
-        return float(time_us) if time_us < np.inf else None
+        for _, table, _ in self.layers:
+            if table and choice.kernel.name in table.kernels:
+                time_us = self._model(table, [choice], problem.layout).time_us(packed(problem))[0]
+                return float(time_us) if time_us < np.inf else None
+        return None
+
+    def pins_of(self, group: object, key: str) -> list[Pin]:
+        """Those of any op's problem, whose first size is written as 0, in the layers' order."""
+        layers = self.pinning(group)
+        return [(*pin, folder) for pins, folder in layers for pin in pins.get(key, ())]
+
+    def _pinning(self, group: object) -> list[tuple[dict[str, list[tuple[int, int, str]]], Path]]:
+        """The pins of each layer up to the first with a cost model for the group."""
+        found = []
+        for layer in self.layers:
+            if layer.table and layer.own:
+                found.append((layer.table.pins, layer.pack.folder))
+            if layer is not self.layers[-1] and layer.has_model(f"{group}_"):
+                break
+        return found
+
+    def _winners(self, function: str) -> dict[str, str]:
+        """For a function's `module:qualname`: each key's config, from the first layer with one."""
+        tables = reversed(self.own_tables)
+        return {key: x for table in tables for key, x in table.functions.get(function, {}).items()}
 
     def _cheapest(self, problem: bytes, *kind: Any) -> Choice:
         choices, model = self.menu(*kind)
@@ -116,44 +156,50 @@ class Dispatcher:
         return {parse_kernel_name(kernel.name)[1]: kernel for kernel in kernels}
 
     def _menu(self, group: Group, split_k: int | None, invariant: bool, heavy: bool) -> Menu:
+        for pack, table, _ in self.layers:
+            if table and (choices := self._choices(pack.folder, table, group, split_k, invariant)):
+                shared = [x for x in choices if x.config.cluster_m * x.config.cluster_n > 1]
+                choices = shared if heavy and shared else choices
+                return Menu(choices, self._model(table, choices, group.layout))
+        raise PackError(f"{self.pack.folder} has no table for {group}")
+
+    def _choices(
+        self, folder: Path, table: Table, group: Group, split_k: int | None, invariant: bool
+    ) -> list[Choice]:
         choices = []
         for config, kernel in self.baked(group).items():
-            if self.table is None or kernel.name not in self.table.kernels:
+            if kernel.name not in table.kernels:
                 continue
             if invariant:
-                choices += [Choice(kernel, config, "cost model")] if config.sums_in_order else []
+                configs = [config] if config.sums_in_order else []
             elif split_k is None:
-                stem = str(config)
-                configs = [parse_config(stem + x) for x in self.table.splits.get(kernel.name, ())]
-                choices += [Choice(kernel, x, "cost model") for x in (config, *configs)]
-            elif split_k == 1 or config.family != "gemv":
-                choices.append(Choice(kernel, replace(config, split_k=split_k), "cost model"))
-        if not choices:
-            raise PackError(f"{self.pack.folder} has no table for {group}")
-        if heavy:
-            choices = [x for x in choices if x.config.cluster_m * x.config.cluster_n > 1] or choices
-        return Menu(choices, self._model(choices, group.layout))
+                stem, splits = str(config), table.splits.get(kernel.name, ())
+                configs = [config, *(parse_config(stem + x) for x in splits)]
+            else:
+                allowed = split_k == 1 or config.family != "gemv"
+                configs = [replace(config, split_k=split_k)] if allowed else []
+            choices += [Choice(kernel, x, "cost model", folder) for x in configs]
+        return choices
 
-    def _model(self, choices: list[Choice], layout: str) -> Model:
-        assert self.table is not None
+    def _model(self, table: Table, choices: list[Choice], layout: str) -> Model:
         options, coefficients = [], []
-        for kernel, config, _ in choices:
+        for kernel, config, _, _ in choices:
             option = Option(config, layout, kernel.blocks_per_sm, kernel.facts.get("k_multiple", 1))
             options.append(option.pack(self.gpu))
-            coefficients.append([self.table.kernels[kernel.name][name] for name in COEFFICIENTS])
-        network = pack_network(self.table.networks.get("gemm", ()))
+            coefficients.append([table.kernels[kernel.name][name] for name in COEFFICIENTS])
+        network = pack_network(table.networks.get("gemm", ()))
         return Model(b"".join(options), np.array(coefficients), network)
 
-    def _pins(self, all_but_m: tuple[Any, ...]) -> list[tuple[int, int, str]]:
-        if self.table is None or not self.own_table:
-            return []
-        return self.table.pins.get(str(GemmProblem(0, *all_but_m)), [])
+    def _pins(self, all_but_m: tuple[Any, ...]) -> list[Pin]:
+        problem = GemmProblem(0, *all_but_m)
+        return self.pins_of(problem.group, str(problem))
 
     def _pinned(self, problem: GemmProblem) -> Choice | None:
-        for low, high, text in self.pins(problem[1:]):
+        for low, high, text, folder in self.pins(problem[1:]):
             if low <= problem.m <= high:
                 kernel = self.pack.kernels[problem.group.kernel(text)]
-                return Choice(kernel, parse_config(text), f"pinned for M of {low} to {high}")
+                reason = f"pinned for M of {low} to {high}"
+                return Choice(kernel, parse_config(text), reason, folder)
         return None
 
     def _forced(

@@ -1,8 +1,9 @@
 """The pack: one architecture's fatbins, manifest and tables in a folder. See docs/formats.md."""
 
+import copy
 import functools
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from importlib import resources
 from pathlib import Path
@@ -14,6 +15,9 @@ from .gpu import Gpu
 from .table import Table, check_format
 
 PACK_FORMAT = 1
+REVISIONS = {"gemm": 1, "rows": 1}
+"""Of each op. Raise it when the planner or the cost model can no longer serve the kernels or tables
+of older packs: those packs then leave the op to the next layer. See docs/formats.md."""
 MANIFEST = "manifest.json"
 PARAM_BYTES = {"map": 128, "ptr": 8, "i64": 8, "i32": 4, "f32": 4}
 
@@ -44,6 +48,8 @@ class Pack:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._held: dict[str, bytes] = {}
+        self._lenders: dict[str, Pack] = {}
         path = folder / MANIFEST
         try:
             manifest = json.loads(self._read(MANIFEST))
@@ -51,22 +57,52 @@ class Pack:
             if manifest.pop("sha256") != _content_hash(manifest):
                 raise ValueError("its content does not match its hash")
             self.arch: str = manifest["arch"]
+            self.outdated = _outdated_ops(manifest, path)
+            self._left_out = tuple(f"{op}_" for op in self.outdated)
             signatures = manifest["signatures"]
             self.kernels = {
                 name: Kernel(name=name, **{**entry, "params": signatures[entry["params"]]})
                 for name, entry in manifest["kernels"].items()
+                if not (self._left_out and name.startswith(self._left_out))
             }
             self.gpus = {slug: Gpu.from_json(x["gpu"]) for slug, x in manifest["tables"].items()}
             self._table_hashes = {slug: x["sha256"] for slug, x in manifest["tables"].items()}
-        except (ValueError, LookupError, TypeError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise PackError(f"{path} is damaged: {error}") from error
 
     def fatbin(self, name: str) -> bytes:
-        return self._read(f"kernels/{name}.fatbin", self.kernels[name].fatbin_sha256)
+        if name in self._lenders:
+            return self._lenders[name].fatbin(name)
+        file = f"kernels/{name}.fatbin"
+        return self._held.get(name) or self._read(file, self.kernels[name].fatbin_sha256)
+
+    def home(self, name: str) -> Path:
+        """The folder that holds a kernel."""
+        return self._lenders.get(name, self).folder
 
     def table(self, slug: str) -> Table:
         name = f"tables/{slug}.json"
-        return Table.from_json(self._read(name, self._table_hashes[slug]), self.folder / name)
+        table = Table.from_json(self._read(name, self._table_hashes[slug]), self.folder / name)
+        return table.without(self._left_out) if self._left_out else table
+
+    def read_all(self) -> None:
+        """Check every file now. The kernels are kept, as a retune may rewrite the folder."""
+        self._held = {name: self.fatbin(name) for name in self.kernels}
+        for slug in self.gpus:
+            if missing := sorted(self.table(slug).named_kernels() - set(self.kernels)):
+                path = self.folder / "tables" / f"{slug}.json"
+                raise PackError(f"{path} is damaged: it names {missing[0]}, which the pack lacks")
+
+    def joined(self, others: Sequence["Pack"]) -> "Pack":
+        """This pack, and each kernel that it lacks from the first of the others that has it."""
+        if not others:
+            return self
+        pack = copy.copy(self)
+        pack.kernels, pack._lenders = dict(self.kernels), dict(self._lenders)
+        for other in others:
+            for name in [name for name in other.kernels if name not in pack.kernels]:
+                pack.kernels[name], pack._lenders[name] = other.kernels[name], other
+        return pack
 
     def nearest_table(self, gpu: Gpu) -> Table | None:
         """The GPU's own table, else that of the most similar card, or None if there is none."""
@@ -108,13 +144,24 @@ def write_pack(
     for table in tables:
         files[folder / "tables" / f"{table.gpu.slug}.json"] = data = table.to_json()
         manifest["tables"][table.gpu.slug] = {"sha256": digest(data), "gpu": asdict(table.gpu)}
-    manifest["signatures"] = list(signatures)
+    manifest.update(signatures=list(signatures), revisions=REVISIONS)
     manifest["sha256"] = _content_hash(manifest)
     files[folder / MANIFEST] = json.dumps(manifest).encode()
     for path, data in files.items():
         replace_file(path, data)
     for stale in {*folder.glob("kernels/*.fatbin"), *folder.glob("tables/*.json")} - set(files):
         stale.unlink()
+
+
+def _outdated_ops(manifest: Mapping[str, Any], path: Path) -> list[str]:
+    """Those of its kernels' ops whose revision has since been raised."""
+    outdated = []
+    for op, revision in manifest.get("revisions", {"gemm": 1, "rows": 1}).items():
+        if revision != REVISIONS.get(op) and any(x.startswith(op) for x in manifest["kernels"]):
+            if revision > REVISIONS.get(op, 0):
+                raise PackError(f"{path} has {op} kernels of a newer release: upgrade quack_aot")
+            outdated.append(op)
+    return outdated
 
 
 def _content_hash(manifest: Mapping[str, Any]) -> str:

@@ -2,6 +2,10 @@
 
 import os
 import re
+from pathlib import Path
+
+_environment = os.environ._data  # type: ignore[attr-defined]
+"""What planning asks: in `os.environ`, a name that is absent costs a microsecond."""
 
 
 def _flag(name: str) -> bool:
@@ -9,7 +13,16 @@ def _flag(name: str) -> bool:
 
 
 def print_autotuning() -> bool:
-    return _flag("QUACK_PRINT_AUTOTUNING")
+    return b"QUACK_PRINT_AUTOTUNING" in _environment and _flag("QUACK_PRINT_AUTOTUNING")
+
+
+def record_file() -> str:
+    return os.environ["QUACK_AOT_RECORD"] if b"QUACK_AOT_RECORD" in _environment else ""
+
+
+def pack_folders() -> tuple[Path, ...]:
+    names = filter(None, os.environ.get("QUACK_AOT_PACKS", "").split(os.pathsep))
+    return tuple(dict.fromkeys(Path(os.path.expanduser(x)).absolute() for x in names))
 
 
 def force_cache_update() -> bool:

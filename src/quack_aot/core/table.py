@@ -1,7 +1,7 @@
 """A GPU model's dispatch table: `tables/<gpu>/table.json`, which a pack carries unchanged."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from .errors import PackError
@@ -39,6 +39,21 @@ class Table:
 
     def has_verified(self, kernel: "Kernel") -> bool:
         return self.verified.get(kernel.name) == kernel.short_hash
+
+    def named_kernels(self) -> set[str]:
+        """Those of its cost models and of its pins. A pin's problem has its first size as 0."""
+        return set(self.kernels) | {
+            f"{problem.partition('_0x')[0]}_{option.partition('+')[0]}"
+            for problem, pins in self.pins.items()
+            for _, _, option in pins
+        }
+
+    def without(self, prefixes: tuple[str, ...]) -> "Table":
+        """With no cost model and no pin for the ops whose names start so."""
+        kernels = {name: x for name, x in self.kernels.items() if not name.startswith(prefixes)}
+        pins = {name: x for name, x in self.pins.items() if not name.startswith(prefixes)}
+        functions = {} if "gemm_" in prefixes else self.functions
+        return replace(self, kernels=kernels, pins=pins, functions=functions)
 
     def to_json(self) -> bytes:
         """One line a kernel, pin, hash or row of weights, so that a retune reads as a diff."""

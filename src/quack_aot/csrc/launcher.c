@@ -143,6 +143,17 @@ static CUresult launch_plan(const char *plan, const char *end, const uint64_t *s
   return status;
 }
 
+/* While a trace is open, it is called with the plan and the stream of each launch. */
+static PyObject *observer;
+
+static PyObject *observe(PyObject *module, PyObject *function) {
+  (void)module;
+  PyObject *previous = observer;
+  observer = function == Py_None ? NULL : Py_NewRef(function);
+  Py_XDECREF(previous);
+  Py_RETURN_NONE;
+}
+
 static PyObject *launch(PyObject *module, PyObject *const *args, Py_ssize_t count) {
   (void)module;
   char *plan;
@@ -170,12 +181,20 @@ static PyObject *launch(PyObject *module, PyObject *const *args, Py_ssize_t coun
   Py_BEGIN_ALLOW_THREADS
   status = launch_plan(plan, plan + size, slots, stream);
   Py_END_ALLOW_THREADS
+  if (observer && status == CUDA_SUCCESS) {
+    PyObject *function = Py_NewRef(observer); /* another thread may end the trace meanwhile */
+    PyObject *result = PyObject_CallFunctionObjArgs(function, args[0], args[1], NULL);
+    Py_DECREF(function);
+    if (!result) return NULL;
+    Py_DECREF(result);
+  }
   return PyLong_FromLong(status);
 }
 
 static PyMethodDef methods[] = {
     {"launch", (PyCFunction)(void (*)(void))launch, METH_FASTCALL,
      "launch(plan, stream, *slots) -> CUresult. A slot is an address, or a float for an f32."},
+    {"observe", observe, METH_O, "observe(function | None): call it after each launch."},
     {NULL, NULL, 0, NULL},
 };
 

@@ -67,6 +67,7 @@ def run(trial: GemmTrial, conditions: Conditions) -> Result:
     chosen = explain(m, n, k, batch=batch, dtype=trial.dtype, layout=layout, epilogue=epilogue)
     config, baselines = str(chosen.config), {BASELINE: trial.baseline(), **trial.other_baselines()}
     calls = {**baselines, config: trial.ours(None, **options)}
+    assert isinstance(chosen.problem, GemmProblem)
     best = fastest_baked(trial, chosen.problem) if conditions.regret else None
     if best:
         calls.setdefault(best, trial.ours(best))

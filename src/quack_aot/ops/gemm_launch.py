@@ -56,7 +56,7 @@ def tiled_launch(
     split: Split,
 ) -> Launch:
     """A `persistent` or a `split` kernel."""
-    kernel, config, _ = choice
+    kernel, config, _, _ = choice
     assert config.tile_k is not None
     m, n = (call.n, call.m) if config.swap_ab else (call.m, call.n)
     a, b = operands[1::-1] if config.swap_ab else operands[:2]

@@ -39,14 +39,16 @@ class GemmPlan(NamedTuple):
 def plan_gemm(dispatcher: Dispatcher, call: Call, request: Request) -> GemmPlan:
     m, n, k, batch = call[:4]
     operands, output = orient_all(dispatcher, call, request), output_values(call)
-    kind = layout_of(*operands[:2]), has_plain_store(call, output)
-    problem = GemmProblem(m, n, k, batch, call.dtype, *kind, call.fused and call.fused.epilogue)
+    problem = problem_of(call, operands, output)
     if not (m and n and batch):
         return GemmPlan(problem, None, [])
     if not k:
         return GemmPlan(problem, None, [reduce_launch(dispatcher, call, output, 0, 0)])
 
     choice = dispatcher.choose(problem, request.config, request.split_k, request.invariant)
+    if call.fused and call.fused.activation not in choice.kernel.facts["activations"]:
+        shipped = dispatcher.last_layer  # the activation is newer than a user's pack
+        choice = shipped.choose(problem, request.config, request.split_k, request.invariant)
     if request.invariant and not choice.config.sums_in_order:
         raise ValueError(f"config {choice.config} splits K, which batch_invariant() forbids")
     gpu, kernels, scratch, launches = dispatcher.gpu, dispatcher.pack.kernels, Scratch(), []
@@ -74,7 +76,12 @@ def plan_gemm(dispatcher: Dispatcher, call: Call, request: Request) -> GemmPlan:
     return GemmPlan(problem, choice, launches, scratch.size_bytes, split.parts)
 
 
-def orient_all(dispatcher: Dispatcher, call: Call, request: Request) -> list[Operand]:
+def problem_of(call: Call, operands: list[Operand], output: dict[str, Any]) -> GemmProblem:
+    kind = layout_of(*operands[:2]), has_plain_store(call, output)
+    return GemmProblem(*call[:5], *kind, call.fused and call.fused.epilogue)
+
+
+def orient_all(dispatcher: Dispatcher | None, call: Call, request: Request) -> list[Operand]:
     """A and B, then the up weight if B is a gate's."""
     m, n, k = call[:3]
     if call.fused:
@@ -83,7 +90,7 @@ def orient_all(dispatcher: Dispatcher, call: Call, request: Request) -> list[Ope
         rows = n // len(weights)
         return [orient(call.a, m, k, True), *(orient(x, rows, k, k_major) for x in weights)]
     a, b = orient(call.a, m, k), orient(call.b, n, k)
-    if request.config is not None and 1 in (m, n, k):
+    if request.config is not None and dispatcher and 1 in (m, n, k):
         for pair in itertools.product(readings(call.a, a), readings(call.b, b)):
             if dispatcher.find(Group(call.dtype, layout_of(*pair)), request.config):
                 return list(pair)

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from ..core.errors import DriverError, UnsupportedDeviceError
-from ..core.settings import print_autotuning
+from ..core.settings import print_autotuning, record_file
 from ..runtime import driver, tensors
 from ..runtime.device import Device, get_device
 from ..runtime.plan import Launch
+from ..runtime.record import record_problem
 from .gemm_call import Call, Request
-from .gemm_plan import plan_gemm
+from .gemm_outputs import output_values
+from .gemm_plan import orient_all, plan_gemm, problem_of
 
 MAX_PLANS = 4096
 
@@ -33,8 +35,13 @@ def device_at(place: torch.device, name: str) -> Device | None:
 def bind(place: torch.device, call: Call, request: Request) -> Bound | None:
     """Plan a GEMM."""
     if (device := device_at(place, "A")) is None:
+        if (file := record_file()) and all(call[:4]):
+            operands = orient_all(None, call, request)
+            record_problem(file, problem_of(call, operands, output_values(call)))
         return None
     plan = plan_gemm(device.dispatcher, call, request)
+    if plan.choice and (file := record_file()):
+        record_problem(file, plan.problem)
     if plan.choice and print_autotuning():
         announce(plan.problem, f"{plan.choice.config} ({plan.choice.reason})")
     return bind_launches(device, place, plan.launches, plan.scratch_bytes)

@@ -1,18 +1,20 @@
-"""One GPU in this process: its pack, its dispatcher, and the kernels loaded so far."""
+"""One GPU in this process: its packs, its dispatcher, and the kernels loaded so far."""
 
 import functools
-import struct
 import threading
+import warnings
 from pathlib import Path
 
 from ..core.config import MAX_CLUSTER_BLOCKS
 from ..core.dispatch import Dispatcher
 from ..core.errors import UnsupportedDeviceError
 from ..core.gpu import ARCHS, MAX_BLOCKS_PER_SM, RESERVED_SMEM_BYTES, Gpu
+from ..core.layers import open_packs
 from ..core.pack import Pack, shipped_packs
 from ..core.row_dispatch import RowDispatcher
+from ..core.settings import pack_folders
 from . import driver
-from .plan import Launch, Loaded
+from .plan import HEADER, Launch, Loaded
 
 PROBE_KERNEL = "clear"
 
@@ -26,7 +28,7 @@ class Device:
         self.driver = driver.open_driver()
         self.properties = self.driver.properties(ordinal)
         arch = ARCHS.get(self.properties.capability, "")
-        folder = folder or shipped_packs().get(arch)
+        alone, folder = folder is not None, folder or shipped_packs().get(arch)
         if folder is None or (pack := Pack(folder)).arch != arch:
             raise UnsupportedDeviceError(
                 "GPU {}, {}, has compute capability {}.{}; the baked kernels are for {}".format(
@@ -37,17 +39,33 @@ class Device:
                 )
             )
         self.pack = pack
+        """The shipped one, or that of `use_pack`."""
+        ahead = [] if alone else self._packs_ahead()
+        self._joined = pack.joined(ahead)
         self.context = self.driver.primary_context(ordinal)
-        self.header = struct.pack("<9Q", *self.driver.entry_points(), self.context, ordinal)
+        self.header = HEADER.pack(*self.driver.entry_points(), self.context, ordinal)
         self.load = functools.cache(self._load)
         self.gpu = self._describe()
-        self.dispatcher = Dispatcher(pack, self.gpu)
+        self.dispatcher = Dispatcher(pack, self.gpu, ahead)
         self.row_dispatcher = RowDispatcher(self.dispatcher)
+        tuned = {f"{gpu.name} with {gpu.sms} SMs" for x in ahead for gpu in x.gpus.values()}
+        if tuned and not any(layer.own for layer in self.dispatcher.layers[:-1]):
+            warnings.warn(
+                f"QUACK_AOT_PACKS has no table for GPU {ordinal}, {self.gpu.name} with "
+                f"{self.gpu.sms} SMs; only for {', '.join(sorted(tuned))}",
+                stacklevel=2,
+            )
+
+    def _packs_ahead(self) -> list[Pack]:
+        if not (folders := pack_folders()):
+            return []
+        cards = map(self.driver.properties, range(self.driver.device_count()))
+        return open_packs(folders, self.pack.arch, {"sm_{}{}".format(*x.capability) for x in cards})
 
     def _load(self, name: str, smem_bytes: int = 0) -> Loaded:
-        kernel = self.pack.kernels[name]
+        kernel = self._joined.kernels[name]
         limit = smem_bytes or kernel.smem_bytes
-        fatbin = self.pack.fatbin(name)
+        fatbin = self._joined.fatbin(name)
         return Loaded(
             kernel, self.driver.load(fatbin, kernel.entry, self.ordinal, self.context, limit)
         )
@@ -73,6 +91,13 @@ class Device:
         with _lock:  # or threads that race would each load a kernel, and none is ever unloaded
             return self.header + b"".join([self.load(x.kernel).step(x) for x in launches])
 
+    def load_all(self) -> int:
+        """Returns how many kernels there are."""
+        for name in self._joined.kernels:
+            with _lock:
+                self.load(name)
+        return len(self._joined.kernels)
+
 
 def get_device(ordinal: int) -> Device:
     if ordinal not in _devices:
@@ -82,8 +107,13 @@ def get_device(ordinal: int) -> Device:
     return _devices[ordinal]
 
 
+def function_winners(ordinal: int, function: str) -> dict[str, str]:
+    """For a tuned function's `module:qualname`: each key's config on this GPU. Do not change it."""
+    return get_device(ordinal).dispatcher.winners(function)
+
+
 def use_pack(ordinal: int, folder: Path) -> Device:
-    """Run this pack, such as the tuner's candidates, in place of the shipped one.
+    """Run only this pack, such as the tuner's candidates, in place of all the layers.
 
     Call it before any op has run on the device: plans that are already made keep their kernels.
     """

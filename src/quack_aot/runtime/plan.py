@@ -4,14 +4,20 @@ import ctypes
 import functools
 import operator
 import struct
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from ..core.errors import PackError
 from ..core.pack import Kernel
 
 EARLY_ONLY = ("prefetch_steps",)
 """Parameters that the launcher zeroes when a kernel will not start before the previous one ends."""
 
+HEADER = struct.Struct("<9Q")
+"""The start of a plan: the driver's entry points, the context and the device."""
+
 _IF_EARLY = 2
+_STEP = struct.Struct("<Q6I")
 _MAP = struct.Struct("<6Q6I")
 UNUSED_MAP = bytes(_MAP.size)
 _UINT16 = 1
@@ -62,11 +68,28 @@ class Launch(NamedTuple):
     """Less than the kernel's own, so that more blocks fit an SM. 0 is all of that."""
 
 
+class Launched(NamedTuple):
+    """A launch that was made."""
+
+    kernel: str
+    blocks: int
+    """The grid, which has one dimension."""
+    cluster: int
+    threads: int
+    smem_bytes: int
+    stream: int
+
+
+_names: dict[int, str] = {}
+"""Of every loaded kernel, by its handle."""
+
+
 class Loaded:
     """A kernel on a device."""
 
     def __init__(self, kernel: Kernel, handle: int) -> None:
         self.kernel, self.handle = kernel, handle
+        _names[handle] = kernel.name
         declared = [param.split(":") for param in kernel.params.split()]
         names, kinds = zip(*declared, strict=True)
         maps = kinds.count("map")
@@ -75,9 +98,26 @@ class Loaded:
         flags = (_IF_EARLY if x in EARLY_ONLY else y in ("ptr", "f32") for x, y in declared[maps:])
         self._flags = bytes(flags)
         self._values = operator.itemgetter(*names)
-        self._layout = struct.Struct(f"<Q6I{-(-cells // 8) * 8}s{f'{_MAP.size}s' * maps}{cells}q")
+        self._layout = _step_layout(maps, cells)
 
     def step(self, launch: Launch) -> bytes:
         _, blocks, cluster, values, smem_bytes = launch
         head = self.handle, self.kernel.threads, smem_bytes or self.kernel.smem_bytes, *self._counts
-        return self._layout.pack(*head, blocks, cluster, self._flags, *self._values(values))
+        try:
+            return self._layout.pack(*head, blocks, cluster, self._flags, *self._values(values))
+        except KeyError as error:
+            wanted = f"{self.kernel.name} takes {error}, which this release does not pass"
+            raise PackError(f"{wanted}: tune the packs of QUACK_AOT_PACKS again") from error
+
+
+@functools.cache
+def _step_layout(maps: int, cells: int) -> struct.Struct:
+    return struct.Struct(f"{_STEP.format}{-(-cells // 8) * 8}s{f'{_MAP.size}s' * maps}{cells}q")
+
+
+def launches_in(plan: bytes, stream: int) -> Iterator[Launched]:
+    at = HEADER.size
+    while at < len(plan):
+        handle, threads, smem_bytes, maps, cells, blocks, cluster = _STEP.unpack_from(plan, at)
+        yield Launched(_names[handle], blocks, cluster, threads, smem_bytes, stream)
+        at += _step_layout(maps, cells).size

@@ -13,16 +13,17 @@ import torch
 from torch import Tensor
 
 from ..._launcher import launch
-from ...core.rows import MAX_SIZE, RowConfig
-from ...core.settings import print_autotuning
+from ...core.rows import MAX_SIZE, RowConfig, RowProblem
+from ...core.settings import print_autotuning, record_file
 from ...runtime import tensors
 from ...runtime.plan import slot
+from ...runtime.record import record_problem
 from ...runtime.tensors import Layout, dense_strides, describe
 from .. import library
 from ..invariance import scopes
 from ..prepared import MAX_PLANS, Bound, announce, bind_launches, device_at, launch_failed
 from .layout import needing_copies
-from .plan import Call, plan_rows
+from .plan import Call, parameters, plan_rows, problem_of
 
 Result = tuple[Sequence[int], torch.dtype] | None
 """The shape and the dtype of a result, if it is wanted."""
@@ -89,6 +90,7 @@ def prepare(
     if max(math.prod(leading), n) > MAX_SIZE:
         raise ValueError(f"x has shape {(*leading, n)}; its rows and its width end at {MAX_SIZE}")
     device = device_at(place, "x")
+    file = record_file() if all(given[0].shape) else ""
     if device and (names := needing_copies(layouts)):
         return Prepared([op.inputs.index(x) for x in names], None, [])
 
@@ -98,16 +100,30 @@ def prepare(
             shape, dtype = tuple(result[0]), result[1]
             layouts[name] = Layout(Tensor, shape, dense_strides(shape), dtype, place, 0, False)
             allocators[i] = tensors.allocator(shape, layouts[name].strides, dtype, place)
-    if device is None:
+    if device is None and not file:
         return Prepared([], None, allocators)
     slots = enumerate((*op.inputs, *op.outputs, "partials"), 1)
     values = {name: slot(i) for i, name in slots if name in (*layouts, "partials")}
     kind, own = op.kernel(*given, *options)
     call = Call(kind, layouts, values | own, config, not any_order)
+    if file:
+        record_problem(file, problem_on_gpu(call))
+    if device is None:
+        return Prepared([], None, allocators)
     plan = plan_rows(device.row_dispatcher, call)
     if print_autotuning():
         announce(plan.problem, plan.config)
     return Prepared([], bind_launches(device, place, plan.launches, plan.scratch_bytes), allocators)
+
+
+def problem_on_gpu(call: Call) -> RowProblem:
+    """A CPU call may still have tensors that a GPU's would have copied."""
+    layouts = dict(call.layouts)
+    for name in needing_copies(layouts):
+        x = layouts[name]
+        layouts[name] = x._replace(strides=dense_strides(x.shape), misalignment=0, negated=False)
+    call = call._replace(layouts=layouts)
+    return problem_of(call, parameters(call))
 
 
 def register(schema: str, op: RowOp, record: Callable[..., Any] | None = None) -> Any:

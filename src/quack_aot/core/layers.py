@@ -1,0 +1,66 @@
+"""Packs as layers: those that `QUACK_AOT_PACKS` names, in order, and then the shipped one."""
+
+import warnings
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from .errors import PackError
+from .gpu import Gpu
+from .pack import MANIFEST, Pack
+from .table import Table
+
+
+class Layer(NamedTuple):
+    """A pack, as one GPU sees it."""
+
+    pack: Pack
+    table: Table | None
+    own: bool
+    """The table is that of this very model of GPU. Only the last layer lends another's."""
+
+    @classmethod
+    def of(cls, pack: Pack, gpu: Gpu, lends: bool) -> "Layer":
+        table = pack.nearest_table(gpu) if lends or gpu.slug in pack.gpus else None
+        own = table is not None and (table.gpu.name, table.gpu.sms) == (gpu.name, gpu.sms)
+        return cls(pack, table if own or lends else None, own)
+
+    def has_model(self, prefix: str) -> bool:
+        """For the group whose kernels' names start so."""
+        return self.table is not None and any(x.startswith(prefix) for x in self.table.kernels)
+
+
+def packs_in(folder: Path) -> list[Pack]:
+    """The folder's pack, or those of its subfolders, with only their manifests read."""
+    try:
+        children = sorted(folder.iterdir())
+    except OSError as error:
+        raise PackError(f"QUACK_AOT_PACKS names {folder}: {error.strerror}") from error
+    if folder / MANIFEST in children:
+        return [Pack(folder)]
+    visible = (x for x in children if x.is_dir() and not x.name.startswith("."))
+    if found := [x for x in visible if (x / MANIFEST).exists() or (x / "kernels").exists()]:
+        return [Pack(x) for x in found]
+    raise PackError(f"QUACK_AOT_PACKS names {folder}, but it and its subfolders have no {MANIFEST}")
+
+
+def open_packs(folders: Sequence[Path], arch: str, present: Collection[str] = ()) -> list[Pack]:
+    """The folders' packs for one architecture, each read and checked in full.
+
+    A folder must have a pack for one of the architectures `present`, if any is given.
+    """
+    opened = []
+    for folder in folders:
+        packs = packs_in(folder)
+        if present and not any(pack.arch.rstrip("af") in present for pack in packs):
+            raise PackError(
+                f"{packs[0].folder / MANIFEST} is for {packs[0].arch}, and this machine has only "
+                f"{', '.join(sorted(present))}: tune here, or take it out of QUACK_AOT_PACKS"
+            )
+        opened += [pack for pack in packs if pack.arch == arch]
+    for pack in opened:
+        pack.read_all()
+        for op in pack.outdated:
+            message = f"{pack.folder} has {op} kernels that this release no longer launches"
+            warnings.warn(f"{message}, so that op goes to the next pack: tune again", stacklevel=2)
+    return opened

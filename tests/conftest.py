@@ -8,8 +8,10 @@ from support import packs
 from support.emulator import emulate
 from support.fake_driver import Card, FakeDriver, Library, has_real_driver
 from support.operands import Operands
+from support.pretend import pretend_gpu
 from support.stand_in import StandIn, forget_devices
 
+from quack_aot.cli import main
 from quack_aot.core.gpu import ARCHS
 
 settings.register_profile("repeatable", derandomize=True, database=None, deadline=None)
@@ -66,3 +68,28 @@ def make(request):
     if request.param == "emulated":
         request.getfixturevalue("emulated")
     return Operands("cuda" if request.param == "cuda" else "cpu")
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs `quack-aot` and returns its output, or if it fails, its message."""
+
+    def command(line, *more):
+        monkeypatch.setattr("sys.argv", ["quack-aot", *line.split(), *map(str, more)])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        return ending.value.code or capsys.readouterr().out
+
+    return command
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+
+
+@pytest.fixture
+def pretended(emulated, monkeypatch):
+    """The harness runs on the emulator, and its races give made-up times."""
+    pretend_gpu(monkeypatch)

@@ -5,28 +5,8 @@ import torch
 from support import packs
 from support.fake_driver import Card
 
-from quack_aot.cli import main
 from quack_aot.core.rows import KINDS
 from quack_aot.harness import row_bench
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    """Runs `quack-aot` and returns its output, or if it fails, its message."""
-
-    def command(line, *more):
-        monkeypatch.setattr("sys.argv", ["quack-aot", *line.split(), *map(str, more)])
-        with pytest.raises(SystemExit) as ending:
-            main()
-        return ending.value.code or capsys.readouterr().out
-
-    return command
-
-
-@pytest.fixture
-def no_gpu(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
 
 
 def test_with_no_gpu_the_demo_says_so_and_shows_an_h100s_kernels(command, no_gpu):
@@ -77,7 +57,6 @@ def test_explain_takes_a_fused_epilogue_in_its_own_layout(command):
         ("bench --op softmax --M 8 --N 8 --K 8", "the shape of an --op is just --M and --N"),
         ("bench --op softmax --suite rows-backward", "--suite rows-backward has no softmax"),
         ("bench --suite rows --regret", "the ops on rows take only --compile"),
-        ("bench --suite rows,deep --csv x.csv", "--csv takes GEMMs or ops on rows, not both"),
         ("explain --M 8 --N 8 --K 8", "explain without --gpu needs a GPU"),
         ("explain --M 8 --N 8 --K 8 --gpu b200", "gpu is 'b200'"),
         ("verify", "verify needs a GPU"),

@@ -12,7 +12,7 @@ from ..core.problem import GemmProblem
 from ..core.settings import pack_folders
 from ..core.table import Table
 from . import options
-from .bench import run_suite
+from .bench import run_shapes
 
 if TYPE_CHECKING:
     from ..runtime.device import Device
@@ -30,11 +30,10 @@ def demo() -> None:
     """Run a few GEMMs, check them, and time them beside cuBLAS."""
     import torch
 
-    from ..harness.bench import Conditions
     from ..ops.explain import explain
 
     if torch.cuda.is_available():
-        run_suite(DEMO, Conditions())
+        run_shapes(DEMO)
         return
     print("PyTorch sees no GPU, so nothing is run or timed. An H100 would get these kernels:\n")
     for regime, problem in DEMO:

@@ -1,12 +1,9 @@
 """Options and checks that several commands share."""
 
-import contextlib
-import csv
 import enum
 import os
-from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -47,13 +44,12 @@ def layout_for(layout: Layout | None, epilogue: Epilogue | None) -> str:
     return str(layout.value) if layout else EPILOGUES[epilogue.value] if epilogue else "nt"
 
 
-@contextlib.contextmanager
-def csv_rows(path: Path | None, columns: str) -> Iterator[Callable[[Iterable[Any]], Any]]:
-    """A function that writes a row at once, so a run that is stopped keeps what it measured."""
-    with Path(path or os.devnull).open("w", buffering=1, newline="", encoding="utf-8") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(columns.split())
-        yield lambda row: writer.writerow(f"{x:.2f}" if isinstance(x, float) else x for x in row)
+def check_writable(path: Path) -> None:
+    """Raise the OSError now that writing it would, and leave it as it is."""
+    existed = os.path.lexists(path)
+    path.open("a").close()
+    if not existed:
+        path.unlink()
 
 
 def require_gpu(what: str) -> None:

@@ -78,7 +78,8 @@ def problem_of(row: Row) -> Problem:
             raise ValueError(f"{column} is {found!r}; it takes {', '.join(allowed)}")
         return None
 
-    m, n, dtype = row.size("m"), row.size("n"), word("dtype", DTYPES) or "bf16"
+    m = row.size("rows" if "rows" in row.cells and not row.cells.get("m") else "m")
+    n, dtype = row.size("n"), word("dtype", DTYPES) or "bf16"
     if "k" not in row.cells or (not row.cells["k"] and row.cells.get("op", "").lower() in KINDS):
         if not (kind := word("op", KINDS)):
             raise ValueError(f"op is empty; it takes {', '.join(KINDS)}")

@@ -10,10 +10,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 DELIMITERS = "\t;|, "
-SIZES = ("m", "n", "k", "batch")
+SIZES = ("m", "n", "k", "batch", "rows")
 COLUMNS = (*SIZES, "dtype", "layout", "epilogue", "store", "op", "form")
 HEAD_LINES = 100
 """The delimiter is told from these."""
+
+_ASIDE = re.compile(r"#(\s.*)?|```\w*|((grand |sub)?totals?|sum|average):?", re.IGNORECASE)
+"""What starts a row that is no shape."""
 
 
 class Row(NamedTuple):
@@ -23,7 +26,7 @@ class Row(NamedTuple):
     """The decimal marks that the file's sizes leave possible."""
 
     def size(self, column: str) -> int:
-        text, name = self.cells[column], column if column == "batch" else column.upper()
+        text, name = self.cells[column], column if column[1:] else column.upper()
         found = readings(text)
         values = sorted({found[x] for x in self.marks if x in found} or set(found.values()))
         if not values:
@@ -69,9 +72,8 @@ def split(line: str, delimiter: str) -> list[str]:
 def header_of(cells: list[str]) -> list[str] | None:
     """The columns' names, if the row is a header. A note, as in `M (tokens)`, does not count."""
     names = [re.split(r"[(\[]", x)[0].strip("#*:\ufeff \xa0").lower() for x in cells]
-    if not {"m", "k"} & set(names):
-        names = ["m" if x == "rows" else x for x in names]
-    return names if {"m", "n"} <= set(names) and {"k", "op"} & set(names) else None
+    enough = ({"m", "n", "k"}, {"op", "m", "n"}, {"op", "rows", "n"})
+    return names if any(x <= set(names) for x in enough) else None
 
 
 def find_delimiter(lines: list[str]) -> tuple[str, bool]:
@@ -86,9 +88,10 @@ def find_delimiter(lines: list[str]) -> tuple[str, bool]:
 
 
 def read_sheet(path: Path | str, lines: list[str]) -> list[Row]:
-    """Without a header, the columns are M, N and K. Titles, notes and comments are passed over."""
+    """Without a header, the columns are M, N and K. Titles, notes and totals are passed over."""
     delimiter, headed = find_delimiter(lines)
-    reader = csv.reader([*lines, ""], delimiter=delimiter, skipinitialspace=True)
+    ended = (f"{x}\n" for x in (*lines, ""))
+    reader = csv.reader(ended, delimiter=delimiter, skipinitialspace=True)
     names: list[str] = []
     rows: dict[tuple[tuple[str, str], ...], int] = {}
     while (line := reader.line_num + 1) <= len(lines):
@@ -100,7 +103,7 @@ def read_sheet(path: Path | str, lines: list[str]) -> list[Row]:
                 names = header
                 if twice := [x for x in COLUMNS if names.count(x) > 1]:
                     raise ValueError(f"two columns are called {twice[0]}")
-            elif any(cells) and not re.match(r"#(\s|#|$)|#\d", cells[0]):
+            elif any(cells) and not _ASIDE.fullmatch(next(filter(None, cells))):
                 named = name_cells(cells, names) if names else unnamed(cells, headed, bool(rows))
                 if any(named.get(x) for x in "mnk"):
                     check_commas(named, delimiter)

@@ -64,11 +64,16 @@ def run(trial: GemmTrial, conditions: Conditions) -> Result:
     options: Any = {"dynamic_scheduler": conditions.dynamic_scheduler}
     right = trial.is_right(None, **options)
     del trial.exact
-    chosen = explain(m, n, k, batch=batch, dtype=trial.dtype, layout=layout, epilogue=epilogue)
-    config, baselines = str(chosen.config), {BASELINE: trial.baseline(), **trial.other_baselines()}
+    # The layout may be read as another, or be repacked.
+    seen = explain(
+        m, n, k, batch=batch, dtype=trial.dtype, layout=layout, epilogue=epilogue
+    ).problem
+    assert isinstance(seen, GemmProblem)
+    seen = seen._replace(plain_store=seen.plain_store and problem.plain_store)
+    config = str(dispatcher_for(None).choose(seen, invariant=conditions.invariant).config)
+    baselines = {BASELINE: trial.baseline(), **trial.other_baselines()}
     calls = {**baselines, config: trial.ours(None, **options)}
-    assert isinstance(chosen.problem, GemmProblem)
-    best = fastest_baked(trial, chosen.problem) if conditions.regret else None
+    best = fastest_baked(trial, seen) if conditions.regret else None
     if best:
         calls.setdefault(best, trial.ours(best))
     first_s = None

@@ -4,6 +4,7 @@ import importlib.util
 import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from ..core.errors import QuackError
 
@@ -11,7 +12,7 @@ FORMATS = ("svg", "png", "pdf")
 MAX_LABELS = 200
 """With more rows, the plot grows no taller, and they lose their labels."""
 ROW_INCHES = 0.17
-STYLE = {"svg.fonttype": "none", "svg.hashsalt": "0", "font.size": 8, "text.parse_math": False}
+STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "0", "font.size": 8, "text.parse_math": False}
 UNDATED = {"svg": {"Date": None, "Creator": None}, "pdf": {"CreationDate": None}}
 
 Ratios = tuple[str, str, Mapping[str, float]]
@@ -43,7 +44,9 @@ def save_ratios(
     groups: dict[str, list[Ratios]] = {}
     for row in rows:
         groups.setdefault(row[0], []).append(row)
-    lines = [x for name, own in groups.items() for x in [(name, "", {})] * bool(name) + own]
+    lines: list[Ratios] = []
+    for name, own in groups.items():
+        lines += [(name, "", {}), *own] if name else own
     series = dict.fromkeys(name for _, _, ratios in rows for name in ratios)
     with rc_context(STYLE):
         height = ROW_INCHES * min(len(lines), MAX_LABELS) + 1.4

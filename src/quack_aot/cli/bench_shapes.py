@@ -1,0 +1,44 @@
+"""The shapes that `bench` runs, each with its regime."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..core.rows import RowProblem
+from ..core.shapes import Problem, nearest_timed, read_shapes
+from ..core.workloads import benchmark_suite, fused_suite, row_suite
+from .bench_steps import SUITES
+
+Shapes = Sequence[tuple[str, Problem]]
+
+
+def suite_shapes(suites: Sequence[str], dtype: str) -> Shapes:
+    gemms, rows = benchmark_suite() + fused_suite(), row_suite()
+    known = ["all", *dict(gemms), *dict(rows), *SUITES]
+    if unknown := [name for name in suites if name not in known]:
+        raise ValueError(f"--suite names {unknown[0]!r}; it takes {', '.join(known)}")
+    shapes = [
+        (name, x._replace(dtype=dtype))
+        for name, x in gemms
+        if name in suites or ("all" in suites and not x.epilogue)
+    ]
+    typed = [(name, RowProblem.plain(x.group.kind, *x[:2], dtype)) for name, x in rows]
+    return [*shapes, *((name, x) for name, x in typed if name in suites)]
+
+
+def file_shapes(path: Path) -> Shapes:
+    shapes: dict[tuple[str, Problem], None] = {}
+    for problem in read_shapes(path):
+        if isinstance(problem, RowProblem):
+            if (timed := nearest_timed(problem)) != problem:
+                print(f"{problem} is timed as the nearest that bench can make, {timed}")
+            shapes["rows", timed] = None
+        else:
+            shapes["fused" if problem.epilogue else "gemm", problem] = None
+    return list(shapes)
+
+
+def of_op(shapes: Shapes, kind: str, source: str) -> Shapes:
+    own = [(name, x) for name, x in shapes if isinstance(x, RowProblem) and x.group.kind == kind]
+    if not own:
+        raise ValueError(f"{source} has no {kind}")
+    return own

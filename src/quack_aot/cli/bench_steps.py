@@ -1,0 +1,65 @@
+"""The suites of `bench` that time no single shape: the host, a loss, and a model's steps."""
+
+import importlib.util
+from collections.abc import Sequence
+
+from ..core.errors import QuackError
+
+SUITES = ("host", "train", "infer", "linear-loss")
+
+
+def run_steps(suites: Sequence[str], compiled: bool) -> None:
+    if "linear-loss" in suites:
+        print_linear_loss(compiled)
+    if "all" in suites or "host" in suites:
+        print_host_times(compiled)
+    if steps := [x for x in ("train", "infer") if x in suites]:
+        print_model_steps(steps, compiled)
+
+
+def print_linear_loss(compiled: bool) -> None:
+    from ..harness.row_bench import LOSS_SIZES, bench_linear_loss
+
+    sides = bench_linear_loss(compiled, LOSS_SIZES)
+    title = "linear cross-entropy, forward and backward: {} tokens, hidden {}, vocabulary {}"
+    print(f"\n{title.format(*LOSS_SIZES)}\n{'':10}{'ms':>9}{'ratio':>7}{'peak MiB':>10}")
+    for name, x in sides.items():
+        ratio = sides["eager"].step_ms / x.step_ms
+        print(f"{name:<10}{x.step_ms:9.2f}{ratio:7.3f}{x.peak_bytes / 2**20:10.0f}")
+    if wrong := [name for name, x in sides.items() if not x.right]:
+        raise QuackError(f"linear cross-entropy differs between eager PyTorch and {wrong[0]}")
+
+
+def print_host_times(compiled: bool) -> None:
+    from ..harness import host
+
+    ours, theirs = host.repeated_call_us()
+    print(f"\nrepeated call: {ours:.1f} us; torch.mm {theirs:.1f} us; ratio {theirs / ours:.2f}")
+    for shape, bias in (((256, 256), False), ((4, 64, 256), False), ((4, 64, 256), True)):
+        ours, theirs, *more = host.linear_us(shape, bias, compiled and len(shape) == 2)
+        times = f"{ours:.1f} us; F.linear {theirs:.1f} us; ratio {theirs / ours:.2f}"
+        rival = "; torch.compile {:.1f} us, first result in {:.1f} s".format(*more) if more else ""
+        print(f"linear_func on {shape}{' with a bias' if bias else ''}: {times}{rival}")
+    print(f"call with a new M: {host.new_shape_us(1):.0f} us")
+    print(f"call with a new M that shares no choice: {host.new_shape_us(8):.0f} us")
+    print(f"import to first result: {host.first_result_s():.3f} s")
+
+
+def print_model_steps(steps: Sequence[str], compiled: bool) -> None:
+    if not importlib.util.find_spec("transformers"):
+        raise QuackError(f"--suite {steps[0]} needs transformers: pip install transformers")
+    from ..harness import model
+
+    llama = model.llama()
+    runs = [("training step", model.training_step, 4)] if "train" in steps else []
+    runs += [("decode step", model.decode_step, x) for x in (1, 16) if "infer" in steps]  # type: ignore[misc]
+    for title, run, batch in runs:
+        sides = run(llama, batch, compiled=compiled)
+        print(
+            f"\n{title}, batch {batch}\n{'':10}{'ms':>9}{'ratio':>7}{'peak MiB':>10}  first result"
+        )
+        for name, x in sides.items():
+            ratio, peak = sides[model.UNPATCHED].step_ms / x.step_ms, x.peak_bytes / 2**20
+            print(f"{name:<10}{x.step_ms:9.3f}{ratio:7.3f}{peak:10.1f}  {x.first_result_s:.2f} s")
+        if wrong := [name for name, x in sides.items() if not x.right]:
+            raise QuackError(f"the {wrong[0]} model's {title} differs from the unpatched one's")

@@ -1,0 +1,124 @@
+import csv
+import json
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+from quack_aot.core.shapes import read_shapes
+from quack_aot.harness import bench, plots
+from quack_aot.harness.gemm import GemmTrial
+
+GEMMS = [
+    "gemm_bf16_nt_16x64x128",
+    "gemm_bf16_nn_24x64x128_general",
+    "gemm_fp16_tn_24x63x128_l3_general",
+    "gemm_gated_bf16_nt_16x64x128",
+    "gemm_act_fp16_nt_16x64x128_l2_general",
+    "gemm_dgated_bf16_nn_16x64x128_general",
+]
+ROWS = ["rows_softmax_bf16_aligned_4x64_r2_w2_s0", "rows_rmsnorm_fp16_general_4x64_r4_w4_s0"]
+FAR = "rows_rmsnorm_fp16_general_4x64_r6_w4_s0"
+
+
+@pytest.fixture(autouse=True)
+def in_a_new_folder(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+
+def record(*names):
+    Path("record").write_text("".join(f"{x}\n" for x in names))
+
+
+def texts(path):
+    return {x.text for x in ElementTree.parse(path).findall(".//{*}text")}
+
+
+@pytest.mark.parametrize("where", ["pretended", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_bench_runs_every_kind_of_recorded_problem(command, request, monkeypatch, where):
+    if where == "pretended":
+        request.getfixturevalue(where)
+        monkeypatch.setattr(torch, "mm", lambda a, b, **_: a @ b)  # the CPU has no out_dtype
+    record(*GEMMS, *ROWS, FAR, *GEMMS)
+    printed = command("bench --shapes record --csv x.csv --json x.json")
+
+    assert f"{FAR} is timed as the nearest that bench can make, {ROWS[1]}" in printed
+    saved = json.loads(Path("x.json").read_text())
+    assert [x["problem"] for x in saved["rows"]] == GEMMS + ROWS and not saved["not_run"]
+    assert all(x["right"] is True and x["our_us"] > 0 for x in saved["rows"])
+    assert list(map(str, read_shapes("x.csv"))) == GEMMS + ROWS
+
+
+def test_the_plot_has_each_shape_and_rival(command, pretended, monkeypatch):
+    drawn = []
+    monkeypatch.setattr(bench, "compile_now", lambda function, *_: (function, 1.0))
+    monkeypatch.setattr("quack_aot.cli.bench_report.save_ratios", lambda *x: drawn.extend(x[2]))
+    record(GEMMS[0], GEMMS[4])
+    command("bench --shapes record --compile --plot x.svg")
+    assert drawn == [
+        ("gemm", GEMMS[0], {"cuBLAS": 0.5, "torch.compile": 1.5}),
+        ("fused", GEMMS[4], {"eager PyTorch": 0.5, "torch.compile": 1.5}),
+    ]
+
+
+def test_a_plots_text_stays_text():
+    rows = [("<g>", r"$\frac$", {"_a": 0.5}), ("", "b", {"_a": 9.0, "c": 1.0})]
+    plots.save_ratios(Path("x.svg"), "$1 & $2", rows)
+    assert texts("x.svg") >= {"<g>", r"$\frac$", "_a", "b", "c", "$1 & $2"}
+
+
+def failing_on_m_of_24(monkeypatch, error):
+    def is_right(self, *_, **__):
+        self.exact = None
+        if self.problem.m == 24 and error:
+            raise error
+        return self.problem.m != 24
+
+    monkeypatch.setattr(GemmTrial, "is_right", is_right)
+    record(GEMMS[0], "gemm_bf16_nt_24x64x128", "gemm_bf16_nt_32x64x128")
+
+
+@pytest.mark.parametrize(
+    ("error", "ending", "kept"),
+    [
+        (torch.OutOfMemoryError(), "could not run gemm_bf16_nt_24x64x128", [16, 32]),
+        (None, "wrong results on gemm_bf16_nt_24x64x128", [16, 24, 32]),
+        (KeyboardInterrupt(), "130", [16]),
+    ],
+)
+def test_a_run_that_fails_keeps_its_rows(command, pretended, monkeypatch, error, ending, kept):
+    failing_on_m_of_24(monkeypatch, error)
+    assert ending in str(command("bench --shapes record --csv x.csv --json x.json --plot x.svg"))
+    assert [x["m"] for x in json.loads(Path("x.json").read_text())["rows"]] == kept
+    assert [int(x["m"]) for x in csv.DictReader(Path("x.csv").read_text().splitlines())] == kept
+    assert GEMMS[0] in texts("x.svg")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--shapes none", "No such file"),
+        ("--shapes record --dtype fp16", "from the file alone"),
+        ("--shapes record --op softmax", "record has no softmax"),
+        ("--shapes record --csv ./record", "record is named twice"),
+        ("--shapes record --csv old.csv --json no/x.json", "No such file"),
+        ("--shapes record --json x.json --plot x.doc", "must end in one of .svg, .png, .pdf"),
+        ("--shapes record --csv old.csv --json x.json", "bench needs a GPU"),
+        ("--suite host --json x.json", "--suite host has none"),
+        ("--M 2000000000 --N 2000000000 --K 8", "which no GPU holds"),
+    ],
+)
+def test_a_mistake_is_found_before_the_gpu_and_spoils_no_file(command, no_gpu, line, message):
+    record(GEMMS[0])
+    Path("old.csv").write_text("old")
+    assert message in command(f"bench {line}")
+    assert {x.name: x.read_text() for x in Path().iterdir()} == {
+        "record": f"{GEMMS[0]}\n",
+        "old.csv": "old",
+    }
+
+
+def test_a_plot_without_matplotlib_names_the_extra(command, no_gpu, monkeypatch):
+    monkeypatch.setattr(plots, "can_plot", lambda: False)
+    assert "pip install 'quack-aot[plot]'" in command("bench --plot x.svg")

@@ -41,6 +41,11 @@ def test_explain_shows_a_splits_scratch(command):
     assert "parts of K 32" in printed and "scratch    0 " not in printed
 
 
+def test_explain_takes_an_op_on_rows(command):
+    printed = command("explain --op softmax --M 8 --N 50257 --dtype fp16 --gpu h100")
+    assert printed.startswith("rows_softmax_fp16_odd_8x50257") and "parts of K" not in printed
+
+
 def test_explain_takes_a_fused_epilogue_in_its_own_layout(command):
     printed = command("explain --M 4096 --N 4096 --K 1024 --epilogue dgated --gpu h100")
     assert printed.startswith("gemm_dgated_bf16_nn_4096x4096x1024") and "repack" not in printed
@@ -59,6 +64,7 @@ def test_explain_takes_a_fused_epilogue_in_its_own_layout(command):
         ("bench --suite rows --regret", "the ops on rows take only --compile"),
         ("explain --M 8 --N 8 --K 8", "explain without --gpu needs a GPU"),
         ("explain --M 8 --N 8 --K 8 --gpu b200", "gpu is 'b200'"),
+        ("explain --op softmax --M 8 --N 8 --K 8", "the shape of an --op is just --M and --N"),
         ("verify", "verify needs a GPU"),
         ("measure", "measure needs a GPU"),
         ("space --arch sm_75", "--arch is 'sm_75'"),

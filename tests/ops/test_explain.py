@@ -1,9 +1,13 @@
+import contextlib
+
 import pytest
 import torch
 from support import packs
 
-from quack_aot import UnsupportedDeviceError, explain, gemm
+from quack_aot import UnsupportedDeviceError, batch_invariant, explain, gemm
 from quack_aot.core.problem import LAYOUTS
+from quack_aot.core.rows import KINDS
+from quack_aot.harness.row_case import RowCase
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -17,6 +21,30 @@ def test_it_lists_what_gemm_launches(driver, stand_in, shape, layout):
     gemm(a, b)
     found = explain(m, n, k, dtype=torch.half, layout=layout, gpu="h100")
     assert found.launches == [record.kernel.name for record in driver.launches]
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "mode"),
+    [
+        ((300, 4096), torch.bfloat16, contextlib.nullcontext),
+        ((3, 50_257), torch.half, contextlib.nullcontext),
+        ((70, 128), torch.float32, contextlib.nullcontext),
+        ((2, 4096), torch.bfloat16, batch_invariant),
+    ],
+)
+@pytest.mark.parametrize("op", KINDS)
+def test_it_lists_what_an_op_on_rows_launches(
+    driver, stand_in, capsys, monkeypatch, op, shape, dtype, mode
+):
+    case = RowCase.make(op, shape, lambda shape, _: torch.empty(shape, dtype=dtype))
+    driver.launches.clear()
+    monkeypatch.setenv("QUACK_PRINT_AUTOTUNING", "1")
+    with mode():
+        case.launch(None)
+        found = explain(*shape, op=op, dtype=dtype, gpu="h100")
+    assert found.launches == [record.kernel.name for record in driver.launches]
+    assert f"{found.problem}: {found.config}\n" in capsys.readouterr().err
+    assert all(0 < found.predicted_us <= time_us for _, time_us in found.runners_up)
 
 
 def test_it_gives_the_choice_and_the_runners_up():
@@ -44,6 +72,12 @@ def test_an_empty_result_has_no_config():
     [
         ({"m": -1}, "m .*-1"),
         ({"k": 8.0}, r"k .*8\.0"),
+        ({"k": None}, "k .*None"),
+        ({"op": "sort"}, "op .*softmax.*sort"),
+        ({"op": "softmax"}, "k is 8, but softmax takes only"),
+        ({"op": "softmax", "k": None, "split_k": 2}, "split_k is 2"),
+        ({"op": "softmax", "k": None, "n": 2**40}, "width end at"),
+        ({"op": "softmax", "k": None, "dtype": torch.int8}, "int8"),
         ({"layout": "xx"}, "layout .*xx"),
         ({"dtype": torch.float32}, "float32"),
         ({"gpu": "abacus"}, "abacus.*h100"),

@@ -17,6 +17,8 @@ from quack_aot.core.table import Table
 COOPERATIVE = GemmConfig(cluster_m=2)
 PINGPONG = GemmConfig.parse("persistent_128x128x64_c2x1_s6_pingpong")
 """These two are baked for every dtype and layout, whatever the tables choose."""
+OLD_RELEASE = Path(__file__).parents[1] / "fixtures" / "release-0.1"
+"""Files as that release wrote them. Never write them again."""
 
 
 @functools.cache
@@ -55,6 +57,13 @@ def pack_with(folder: Path, *tables: Table) -> Pack:
     pack = shipped()
     write_pack(folder, pack.arch, [(x, pack.fatbin(x.name)) for x in pack.kernels.values()], tables)
     return Pack(folder)
+
+
+def user_pack(folder: Path, *tables: Table, arch=DEFAULT_ARCH) -> Path:
+    """Only the installed kernels that these tables name."""
+    pack, names = shipped(), sorted({"clear"}.union(*(x.named_kernels() for x in tables)))
+    write_pack(folder, arch, [(pack.kernels[x], pack.fatbin(x)) for x in names], tables)
+    return folder
 
 
 def ways() -> dict[str, dict]:

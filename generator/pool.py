@@ -3,11 +3,14 @@
 The standard pools cannot kill one task, and lose all of them when a worker dies.
 """
 
+import math
 import multiprocessing
+import pickle
 import signal
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple
 
@@ -15,6 +18,7 @@ Work = Callable[[Any, Callable[[Any], None]], Any]
 """`work(task, report)`. Each `report(step)` restarts the clock, and names what is about to run."""
 
 START_LIMIT_S = 300
+STEP_BYTES = 4096
 
 
 class Failure(NamedTuple):
@@ -26,17 +30,21 @@ class Failure(NamedTuple):
 
 
 def run_tasks(
-    work: Work, tasks: list[Any], workers: int, limit_s: float
+    work: Work, tasks: list[Any], workers: int, limit_s: float, until: float = math.inf
 ) -> Iterator[tuple[Any, Any]]:
-    """Yield (task, result or Failure) as tasks end. The caller may add to `tasks` meanwhile."""
+    """Yield (task, result or Failure) as tasks end. The caller may add to `tasks` meanwhile.
+
+    What has not ended by the monotonic time `until` is given up.
+    """
     busy: list[Worker] = []
     idle: list[Worker] = []
     try:
-        while tasks or busy:
+        while (tasks or busy) and time.monotonic() < until:
             while tasks and len(busy) < workers:
                 busy.append(idle.pop() if idle else Worker(work, limit_s))
                 busy[-1].give(tasks.pop(0))
-            wait([x.pipe for x in busy], min(x.deadline for x in busy) - time.monotonic())
+            soonest = min(until, *(x.deadline for x in busy))
+            wait([x.pipe for x in busy], soonest - time.monotonic())
             for worker in busy[:]:
                 ended, result = worker.poll()
                 if not ended:
@@ -53,17 +61,32 @@ def run_tasks(
 
 
 class Worker:
+    """Steps are noted in shared memory, so a parent that is busy never holds its worker up."""
+
     def __init__(self, work: Work, limit_s: float) -> None:
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=serve, args=(work, theirs), daemon=True)
-        self.process.start()
-        theirs.close()
         self.limit_s = limit_s
+        self._since, self._step = context.RawValue("d"), context.RawArray("c", STEP_BYTES)
+        arguments = work, theirs, self._since, self._step
+        self.process = context.Process(target=serve, args=arguments, daemon=True)
+        # It inherits the mask, so it never sees a Ctrl-C: the parent ends its workers.
+        resource_tracker.ensure_running()  # which would undo the mask
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        try:
+            self.process.start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        theirs.close()
+
+    @property
+    def deadline(self) -> float:
+        """Imports do not count against a task."""
+        return self._since.value + (self.limit_s if self._started else START_LIMIT_S)
 
     def give(self, task: Any) -> None:
-        self.task, self.step = task, None
-        self.deadline = time.monotonic() + START_LIMIT_S  # imports do not count against a task
+        self.task, self._started = task, False
+        self._since.value, self._step.raw = time.monotonic(), pickle.dumps(None)
         self.pipe.send(task)
 
     def poll(self) -> tuple[bool, Any]:
@@ -71,15 +94,18 @@ class Worker:
         try:
             while self.pipe.poll():
                 kind, value = self.pipe.recv()
-                if kind != "step":
-                    return True, value if kind == "result" else Failure(value, self.step)
-                self.step, self.deadline = value, time.monotonic() + self.limit_s
+                if kind != "started":
+                    return True, value if kind == "result" else self._failure(value)
+                self._started = True
         except (EOFError, ConnectionError):
             self.process.join()
-            return True, Failure(f"crashed with exit code {self.process.exitcode}", self.step)
+            return True, self._failure(f"crashed with exit code {self.process.exitcode}")
         if time.monotonic() > self.deadline:
-            return True, Failure(f"hung for {self.limit_s:g} s", self.step)
+            return True, self._failure(f"hung for {self.limit_s:g} s")
         return False, None
+
+    def _failure(self, reason: str) -> Failure:
+        return Failure(reason, pickle.loads(self._step.raw))
 
     def stop(self) -> None:
         self.process.kill()
@@ -87,14 +113,17 @@ class Worker:
         self.pipe.close()
 
 
-def serve(work: Work, pipe: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its workers
+def serve(work: Work, pipe: Connection, since: Any, last_step: Any) -> None:
+    def report(step: Any) -> None:
+        since.value, last_step.raw = time.monotonic(), pickle.dumps(step)
+
     try:
         while True:
             task = pipe.recv()
-            pipe.send(("step", None))
+            report(None)
+            pipe.send(("started", None))
             try:
-                message = "result", work(task, lambda step: pipe.send(("step", step)))
+                message = "result", work(task, report)
             except Exception as error:
                 message = "error", "".join(traceback.format_exception_only(error)).strip()
             pipe.send(message)

@@ -50,6 +50,7 @@ REQUIRED = (
 )
 
 
+@functools.lru_cache(maxsize=2**16)
 def group(name: str) -> str:
     return str(Group.split(name)[0])
 

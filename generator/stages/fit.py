@@ -8,13 +8,13 @@ clock drifts between races and only the order within one decides anything. What 
 still get wrong is left to `network`.
 """
 
-from collections.abc import Container, Sequence
+import functools
+import math
+import time
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import least_squares
-from scipy.sparse import csr_array
-from scipy.sparse.linalg import LinearOperator
 
 from quack_aot.core.cost import Array
 from quack_aot.core.errors import QuackError
@@ -23,13 +23,16 @@ from quack_aot.core.gpu import Gpu
 from ..ops import Model, Op, op_of
 from .folders import Folders
 from .network import Rows, train
+from .regression import Regression, spread_over
 from .timings import Race, current, read_races
 
-NOISE = 0.03
-"""Of a log time. Residuals beyond it count linearly."""
-SHARED_SPREAD, OWN_SPREAD, OFFSET_SPREAD = 0.3, 0.12, 0.04
-"""How far each kind of term is expected to stray from zero."""
-MAX_STEPS = 25
+REGRESSION_SHARE = 0.5
+"""Of a fit's time, if it is bounded and a network follows."""
+
+
+@functools.cache
+def packer(op: Op, gpu: Gpu) -> Callable[[str, str], bytes]:
+    return functools.cache(lambda kernel, x: op.pack_option(op.recipe(kernel, gpu.arch), x, gpu))
 
 
 class Fitted(NamedTuple):
@@ -40,10 +43,12 @@ class Fitted(NamedTuple):
     rows: dict[str, int]
     coefficients: Array
     network: Rows
+    shortlist: int = 0
+    """If not 0, `price` runs the network only on so many options: those of least estimate."""
 
     def pack(self, options: Sequence[tuple[str, str]]) -> bytes:
-        recipes = ((self.op.recipe(kernel, self.gpu.arch), option) for kernel, option in options)
-        return b"".join(self.op.pack_option(*x, self.gpu) for x in recipes)
+        pack = packer(self.op, self.gpu)
+        return b"".join([pack(*x) for x in options])
 
     def model(self, options: Sequence[tuple[str, str]]) -> Model:
         coefficients = self.coefficients[[self.rows[kernel] for kernel, _ in options]]
@@ -51,8 +56,20 @@ class Fitted(NamedTuple):
 
     def price(self, problems: Sequence[str], options: Sequence[tuple[str, str]]) -> Array:
         """Microseconds of each (kernel, option), with a row a problem."""
-        model = self.model(options)
-        return np.array([model.time_us(self.op.pack_problem(problem)) for problem in problems])
+        packed = [self.op.pack_problem(problem) for problem in problems]
+        if not (self.network and 0 < self.shortlist < len(options)):
+            return np.array(list(map(self.model(options).time_us, packed)))
+        records = np.frombuffer(self.pack(options), np.uint8).reshape(len(options), -1)
+        coefficients = self.coefficients[[self.rows[kernel] for kernel, _ in options]]
+        times = np.array(list(map(self._replace(network=[]).model(options).time_us, packed)))
+        for problem, row in zip(packed, times, strict=True):
+            best = row.argpartition(self.shortlist)[: self.shortlist]
+            if (best := best[row[best] < np.inf]).size:
+                model = self.op.model(records[best].tobytes(), coefficients[best], self.network)
+                corrected = model.time_us(problem)
+                row *= np.quantile(corrected / row[best], 0.9)  # the rest must not seem to gain
+                row[best] = corrected
+        return times
 
 
 def races_of(op: Op, races: Sequence[Race]) -> list[Race]:
@@ -76,39 +93,77 @@ def fit_gpu(folders: Folders, op: Op, gpu: Gpu) -> Fitted:
     return fit(op, gpu, kernels, current(races[gpu.slug]), start)
 
 
-def priors(op: Op, gpu: Gpu, kernels: Sequence[str]) -> tuple[Array, Array]:
+@functools.lru_cache(maxsize=8)
+def priors(op: Op, gpu: Gpu, kernels: tuple[str, ...]) -> tuple[Array, Array]:
     """Log coefficients and features, with a row a kernel."""
     rows = [op.prior(op.recipe(kernel, gpu.arch), gpu) for kernel in kernels]
     return np.log([x for x, _ in rows]), np.array([x for _, x in rows])
 
 
-def fit(
-    op: Op, gpu: Gpu, kernels: Sequence[str], races: Sequence[Race], start: Fitted | None = None
+def extend(
+    op: Op,
+    gpu: Gpu,
+    kernels: Sequence[str],
+    known: Mapping[str, Mapping[str, float]],
+    network: Rows,
 ) -> Fitted:
-    prior, features = priors(op, gpu, kernels)
+    """A table's model. Kernels that it lacks get what the shared weights make of its own."""
+    prior, features = priors(op, gpu, tuple(kernels))
+    places = [i for i, kernel in enumerate(kernels) if kernel in known]
+    values = [[known[kernels[i]][name] for name in op.COEFFICIENTS] for i in places]
+    own = np.log(values).reshape(-1, prior.shape[1]) - prior[places]
+    corrections = spread_over(features, places, own)
+    return Fitted(
+        op, gpu, {x: i for i, x in enumerate(kernels)}, np.exp(prior + corrections), network
+    )
+
+
+def fit(
+    op: Op,
+    gpu: Gpu,
+    kernels: Sequence[str],
+    races: Sequence[Race],
+    start: Fitted | None = None,
+    freedom: float = 1.0,
+    until: float = math.inf,
+) -> Fitted:
+    """With a `freedom` below 1, it stays nearer its start. `until` is a monotonic time."""
+    prior, features = priors(op, gpu, tuple(kernels))
     if start is not None:
-        prior += np.log(start.coefficients) - priors(op, start.gpu, kernels)[0]
+        prior = prior + np.log(start.coefficients) - priors(op, start.gpu, tuple(kernels))[0]
     places = {kernel: i for i, kernel in enumerate(kernels)}
     fitted = Fitted(op, gpu, places, np.exp(prior), start.network if start else [])
-    if not (rows := observations(op, places, races)):
+    rows = sorted(observations(op, places, races), key=lambda x: places[x.kernel])
+    if not (rows := [x for x, us in zip(rows, predict(fitted, rows), strict=True) if us < np.inf]):
         return fitted
 
-    options = [(x.kernel, x.option) for x in rows]
-    problems = b"".join(op.pack_problem(x.problem) for x in rows)
+    options, problems = [(x.kernel, x.option) for x in rows], pack_problems(op, rows)
     target, weights = np.log([x.us for x in rows]), np.array([x.weight for x in rows])
-    estimate = fitted._replace(network=[])
+    numbers, estimate = np.array([x.race for x in rows]), fitted._replace(network=[])
     # A teacher's network stays right only if the estimates go on leaving out what it adds.
-    known = np.log(
-        fitted.model(options).time_us(problems) / estimate.model(options).time_us(problems)
-    )
-    regression = Regression(estimate, rows, problems, target - known, weights, features)
-    estimate = estimate._replace(coefficients=np.exp(prior + regression.solve()))
+    wanted = target - np.log(predict(fitted, rows) / predict(estimate, rows))
+    seen, owners = np.unique([places[x.kernel] for x in rows], return_inverse=True)
+    packed = estimate.pack(options)
 
-    model, numbers = estimate.model(options), np.array([x.race for x in rows])
+    def errors(correction: Array) -> Array:
+        model = op.model(packed, np.exp(prior[seen] + correction)[owners], [])
+        return np.log(model.time_us(problems)) - wanted
+
+    regression = Regression(
+        errors, features[seen], prior.shape[1], owners, numbers, weights, freedom
+    )
+    now = time.monotonic()
+    shared, own = regression.solve(now + REGRESSION_SHARE * (until - now))
+    correction = features @ shared
+    correction[seen] += own
+    estimate = estimate._replace(coefficients=np.exp(prior + correction))
+
+    model, by_race = estimate.model(options), numbers.argsort(kind="stable")
     if (inputs := model.features(problems)) is None:
         return estimate
-    errors = target - np.log(model.time_us(problems))
-    return estimate._replace(network=train(inputs, errors, weights, numbers, fitted.network))
+    lesson = inputs, target - np.log(model.time_us(problems)), weights, numbers
+    inputs, left, weights, numbers = (x[by_race] for x in lesson)
+    return estimate._replace(network=train(inputs, left, weights, numbers, fitted.network, until))
 
 
 class Observation(NamedTuple):
@@ -132,74 +187,14 @@ def observations(op: Op, kernels: Container[str], races: Sequence[Race]) -> list
     return rows
 
 
-class Regression:
-    """The unknowns are the shared weights, the own terms and the offsets, each over its spread."""
+def pack_problems(op: Op, rows: Sequence[Observation]) -> bytes:
+    pack = functools.cache(op.pack_problem)
+    return b"".join([pack(x.problem) for x in rows])
 
-    def __init__(
-        self,
-        start: Fitted,
-        rows: list[Observation],
-        problems: bytes,
-        target: Array,
-        weights: Array,
-        features: Array,
-    ) -> None:
-        self.op, self.options = start.op, start.pack([(x.kernel, x.option) for x in rows])
-        self.problems, self.target, self.weight = problems, target, weights / NOISE
-        prior, places = np.log(start.coefficients), [start.rows[x.kernel] for x in rows]
-        self.seen, self.kernel = np.unique(places, return_inverse=True)
-        self.race = np.unique([x.race for x in rows], return_inverse=True)[1]
-        self.prior, self.features = prior[self.seen], features
-        self.by_kernel = csr_array((np.ones(len(rows)), (self.kernel, np.arange(len(rows)))))
-        sizes = features.shape[1] * prior.shape[1], self.prior.size, self.race.max() + 1
-        self.ends = np.cumsum(sizes)
 
-    def terms(self, x: Array) -> tuple[Array, Array]:
-        """Each kernel's correction, and each race's offset."""
-        shared, own, offsets = np.split(x, self.ends[:2])
-        correction = self.features @ (SHARED_SPREAD * shared.reshape(self.features.shape[1], -1))
-        correction[self.seen] += OWN_SPREAD * own.reshape(self.prior.shape)
-        return correction, OFFSET_SPREAD * offsets
-
-    def log_times(self, correction: Array) -> Array:
-        model = self.op.model(self.options, np.exp(self.prior + correction)[self.kernel], [])
-        return np.log(model.time_us(self.problems))
-
-    def residuals(self, x: Array) -> Array:
-        correction, offsets = self.terms(x)
-        errors = self.log_times(correction[self.seen]) + offsets[self.race] - self.target
-        return np.concatenate([self.weight * errors, x])
-
-    def jacobian(self, x: Array) -> LinearOperator:
-        correction, step = self.terms(x)[0][self.seen], 1e-5
-        base = self.log_times(correction)
-        nudges = step * np.eye(correction.shape[1])
-        slopes = np.array([self.log_times(correction + nudge) - base for nudge in nudges]).T / step
-
-        def forward(v: Array) -> Array:
-            change, offsets = self.terms(v.ravel())
-            errors = np.einsum("ij,ij->i", slopes, change[self.seen][self.kernel])
-            return np.concatenate([self.weight * (errors + offsets[self.race]), v.ravel()])
-
-        def backward(v: Array) -> Array:
-            errors, direct = np.split(v.ravel(), [len(base)])
-            errors = self.weight * errors
-            own = self.by_kernel @ (slopes * errors[:, None])
-            shared = self.features[self.seen].T @ own
-            offsets = np.bincount(self.race, errors)
-            parts = SHARED_SPREAD * shared, OWN_SPREAD * own, OFFSET_SPREAD * offsets
-            return direct + np.concatenate([part.ravel() for part in parts])
-
-        return LinearOperator((len(base) + len(x), len(x)), forward, backward, dtype=np.float64)
-
-    def solve(self) -> Array:
-        result = least_squares(
-            self.residuals,
-            np.zeros(self.ends[-1]),
-            self.jacobian,
-            loss="soft_l1",
-            max_nfev=MAX_STEPS,
-            ftol=1e-3,
-            tr_options={"maxiter": 200},
-        )
-        return self.terms(result.x)[0]
+def predict(fitted: Fitted, rows: Sequence[Observation]) -> Array:
+    """Microseconds, for each observation."""
+    if not rows:
+        return np.zeros(0)
+    model = fitted.model([(x.kernel, x.option) for x in rows])
+    return model.time_us(pack_problems(fitted.op, rows))

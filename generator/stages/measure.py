@@ -5,6 +5,7 @@ The races run in a worker process, so a candidate that hangs or faults costs onl
 
 import functools
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,9 +20,12 @@ from quack_aot.runtime.device import Device, use_pack
 from ..ops import op_of
 from ..pool import Failure, Work, run_tasks
 from .folders import Folders
-from .timings import Race, append_race, current, faults, read_races
+from .timings import Race, append_race, current, faults, read_races, standings
+from .turns import local_ordinal
 
 STEP_LIMIT_S = 20
+ANCHORS = 3
+"""So many of a problem's leaders run beside its new candidates, which ties the races together."""
 
 
 class Heat(NamedTuple):
@@ -31,11 +35,16 @@ class Heat(NamedTuple):
     problem: str
     options: dict[str, str]
     """Each with the hash of its cubin."""
+    kind: str = "time"
+    """`tuner.heats` has the others."""
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1)
 def open_device(pack: Path) -> Device:
-    return use_pack(0, pack)
+    import torch  # noqa: PLC0415
+
+    torch.cuda.set_device(local_ordinal())
+    return use_pack(local_ordinal(), pack)
 
 
 def run_heat(heat: Heat, report: Callable[[Any], None]) -> Race:
@@ -72,9 +81,7 @@ def measure(
             key = f"{result.step}@{heat.options[result.step]}"
             result = Race(heat.problem, None, {key: result.reason.splitlines()[0]})
         append_race(path, result)
-        for x in result.entries() if print_autotuning() else ():
-            outcome = x.result if isinstance(x.result, str) else f"{x.result:.2f} us"
-            console.print(f"{heat.problem} {x.option}: {outcome}")
+        announce(result)
         if seconds is not None and time.monotonic() - start > seconds:
             console.print(f"time is up, with {len(heats)} problems left; a rerun resumes")
             break
@@ -84,17 +91,28 @@ def measure(
     return found
 
 
+def announce(race: Race) -> None:
+    for x in race.entries() if print_autotuning() else ():
+        outcome = x.result if isinstance(x.result, str) else f"{x.result:.2f} us"
+        console.print(f"{race.problem} {x.option}: {outcome}")
+
+
 def plan_heats(folders: Folders, races: list[Race]) -> list[Heat]:
-    """A problem runs again, whole, if any of its candidates has no result for today's cubin."""
+    """The candidates that have no result for today's cubin, each problem's with its anchors."""
     kernels = Pack(folders.candidate_pack).kernels
-    known = {(race.problem, key) for race in races for key in race.us}
+    earlier = defaultdict(list)
+    for race in current(races, {name: x.short_hash for name, x in kernels.items()}):
+        earlier[race.problem].append(race)
     broken = {x.cubin for race in races if race.baseline_us is None for x in race.entries()}
     heats = []
     for problem, options in folders.load("prune")["candidates"].items():
         built = {x: kernels.get(op_of(problem).kernel_of(problem, x)) for x in options}
         hashes = {x: y.short_hash for x, y in built.items() if y and y.short_hash not in broken}
-        if any((problem, f"{x}@{cubin}") not in known for x, cubin in hashes.items()):
-            heats.append(Heat(folders.candidate_pack, problem, hashes))
+        known = {x.option for race in earlier[problem] for x in race.entries()}
+        if new := [x for x in hashes if x not in known]:
+            anchors = [x for x in standings(earlier[problem]) if x in hashes][:ANCHORS]
+            entered = {x: hashes[x] for x in (*anchors, *new)}
+            heats.append(Heat(folders.candidate_pack, problem, entered))
     return heats
 
 

@@ -1,5 +1,8 @@
 """Training the cost model's network on what its estimates got wrong."""
 
+import math
+import time
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -23,9 +26,17 @@ SHARED_ERROR = 0.9
 
 
 def train(
-    features: NDArray[np.float32], errors: Array, weights: Array, races: Array, start: Rows
+    features: NDArray[np.float32],
+    errors: Array,
+    weights: Array,
+    races: Array,
+    start: Rows,
+    until: float = math.inf,
 ) -> Rows:
-    """`errors` are log times over estimates, and `races` number them. Refines `start`, if any."""
+    """`errors` are log times over estimates, and `races` number them. Refines `start`, if any.
+
+    To end by the monotonic time `until`, it skips steps all along the schedule.
+    """
     x, y, w = (torch.tensor(a, dtype=torch.float32) for a in (features, errors, weights))
     race = torch.tensor(np.unique(races, return_inverse=True)[1])
     members = torch.arange(len(race)).split(race.bincount().tolist())
@@ -51,12 +62,15 @@ def train(
     optimiser = torch.optim.AdamW(network.parameters(), weight_decay=WEIGHT_DECAY, fused=True)
     rate = REFINING_RATE if start else LEARNING_RATE
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, rate, len(batches))
-    for batch in batches:
-        rows = torch.cat([members[i] for i in batch.tolist()])
-        wanted = y[rows].clamp(-MAX_CORRECTION, MAX_CORRECTION)
-        optimiser.zero_grad()
-        loss(network(x[rows])[:, 0] - wanted, w[rows], race[rows]).backward()
-        optimiser.step()
+    if (step_s := (until - time.monotonic()) / len(batches)) <= 0:
+        return start
+    for done, batch in enumerate(batches):
+        if not done or until - time.monotonic() > step_s * (len(batches) - done - 1):
+            rows = torch.cat([members[i] for i in batch.tolist()])
+            wanted = y[rows].clamp(-MAX_CORRECTION, MAX_CORRECTION)
+            optimiser.zero_grad()
+            loss(network(x[rows])[:, 0] - wanted, w[rows], race[rows]).backward()
+            optimiser.step()
         schedule.step()
     shift_inputs(layers[0], mean, spread)
     return dump(layers)

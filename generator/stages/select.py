@@ -1,9 +1,10 @@
 """Select: choose the kernels to ship and write the table. It reads timings, and needs no GPU."""
 
+import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -62,16 +63,8 @@ def select(
         table.networks.update({op_name: fitted.network} if fitted.network else {})
         table.estimated.extend([] if timed else [op_name])
         groups = by_group(op, op.problems(UNTIMED_PROBLEMS, -1))
-        for group, problems in track(groups.items(), "select"):
-            own = [race for race in timed if op.group(race.problem) == group]
-            rivals = [x for x in fitted.rows if op.group(x) == group and x in passed]
-            required = [x for x in op.required(group) if x not in broken]
-            cap = int((max_kernels or op.MAX_KERNELS) * op.GROUPS[group] + 1e-9)
-            chosen = choose_set(fitted, rivals, required, own, problems, cap)
-            menu = useful_options(fitted, chosen, [race.problem for race in own] + problems)
-            add_menu(table, fitted, menu)
-            for key, ranges in find_pins(fitted, menu, own).items():
-                table.pins.update(dict.fromkeys((key, *op.twins(key)), ranges))
+        for problems in track(groups.values(), "select"):
+            add_group(table, fitted, timed, problems, passed, broken, max_kernels)
 
     hashes, baked = old.verified | passed, {*table.kernels, *support.recipes(gpu.arch)}
     table.verified.update({x: y for x, y in hashes.items() if x in baked})
@@ -82,6 +75,28 @@ def select(
     contents = f"{len(table.kernels)} kernels and {len(table.pins)} pins"
     console.print(f"{gpu.name}: {contents}, from {len(races)} races")
     return table
+
+
+def add_group(
+    table: Table,
+    fitted: Fitted,
+    races: Sequence[Race],
+    untimed: list[str],
+    passed: Container[str],
+    broken: Container[str],
+    max_kernels: int | None = None,
+) -> None:
+    """Add the kernels and the pins for the group of the `untimed` problems, and their twins."""
+    op, group = fitted.op, fitted.op.group(untimed[0])
+    own = [race for race in races if op.group(race.problem) == group]
+    rivals = [x for x in fitted.rows if op.group(x) == group and x in passed]
+    required = [x for x in op.required(group) if x not in broken]
+    cap = int((max_kernels or op.MAX_KERNELS) * op.GROUPS[group] + 1e-9)
+    chosen = choose_set(fitted, rivals, required, own, untimed, cap)
+    menu = useful_options(fitted, chosen, [race.problem for race in own] + untimed)
+    add_menu(table, fitted, menu)
+    for key, ranges in find_pins(fitted, menu, own).items():
+        table.pins.update(dict.fromkeys((key, *op.twins(key)), ranges))
 
 
 def without(old: Table, ops: list[Op], gpu: Gpu) -> Table:
@@ -95,7 +110,12 @@ def without(old: Table, ops: list[Op], gpu: Gpu) -> Table:
 
 
 def options_of(op: Op, kernels: Sequence[str]) -> Menu:
-    return [(kernel, option) for kernel in kernels for option in op.options(kernel)]
+    return [x for kernel in kernels for x in _options_of(op, kernel)]
+
+
+@functools.cache
+def _options_of(op: Op, kernel: str) -> Menu:
+    return [(kernel, option) for option in op.options(kernel)]
 
 
 def useful_options(fitted: Fitted, kernels: list[str], problems: list[str]) -> Menu:

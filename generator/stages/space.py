@@ -1,24 +1,37 @@
 """Space: list every kernel, and for those that the hardware cannot hold, why."""
 
+import functools
 from collections import Counter
+from collections.abc import Mapping
 
-from quack_aot.core.progress import console, track
+from quack_aot.core.progress import console
 
-from ..ops import OPS, op_of
+from ..ops import OPS, Op
 from ..spaces.recipe import Pruned
 from .folders import Folders
 
 
-def enumerate_space(folders: Folders, arch: str) -> None:
+@functools.cache
+def space_of(op: Op, arch: str) -> dict[str, str | None]:
+    """Each kernel, with why it was pruned or None."""
     reasons: dict[str, str | None] = {}
-    for name in track([x for op in OPS.values() for x in op.kernels(arch)], "space"):
+    for name in op.kernels(arch):
         try:
-            op_of(name).recipe(name, arch)
+            op.recipe(name, arch)
             reasons[name] = None
         except Pruned as reason:
             reasons[name] = str(reason)
+    return reasons
+
+
+def count_limits(reasons: Mapping[str, str | None]) -> Counter[str]:
+    return Counter(reason.partition(":")[0] for reason in reasons.values() if reason)
+
+
+def enumerate_space(folders: Folders, arch: str) -> None:
+    reasons = {name: x for op in OPS.values() for name, x in space_of(op, arch).items()}
     folders.save("space", reasons)
-    limits = Counter(reason.partition(":")[0] for reason in reasons.values() if reason)
+    limits = count_limits(reasons)
     console.print(f"{len(reasons)} kernels for {arch}; {len(reasons) - limits.total()} fit")
     for limit, count in limits.most_common():
         console.print(f"  {count} pruned by {limit}")

@@ -1,11 +1,13 @@
 """Raw timings: a file a GPU model, a line a race, only ever appended to."""
 
 import json
-import os
-from collections.abc import Iterable, Iterator
+import math
+import statistics
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from quack_aot.core.files import append_line, read_lines
 from quack_aot.core.progress import console
 
 from ..ops import op_of
@@ -38,16 +40,12 @@ class Entry(NamedTuple):
 
 
 def append_race(path: Path, race: Race) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a+b") as file:
-        file.seek(max(0, file.seek(0, os.SEEK_END) - 1))
-        start = b"" if file.read() in (b"", b"\n") else b"\n"  # a kill tore the last line
-        file.write(start + json.dumps(race._asdict(), separators=(",", ":")).encode() + b"\n")
+    append_line(path, json.dumps(race._asdict(), separators=(",", ":")).encode())
 
 
 def read_races(path: Path) -> list[Race]:
     races = []
-    for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else (), 1):
+    for number, line in enumerate(read_lines(path), 1):
         try:
             race = Race(**json.loads(line))
             race.times()
@@ -59,10 +57,10 @@ def read_races(path: Path) -> list[Race]:
     return races
 
 
-def current(races: Iterable[Race]) -> list[Race]:
-    """The races without the results of cubins that were later replaced."""
+def current(races: Iterable[Race], cubins: Mapping[str, str] | None = None) -> list[Race]:
+    """The races without the results of cubins that were replaced, later or by one of `cubins`."""
     races = list(races)
-    latest = {x.kernel: x.cubin for race in races for x in race.entries()}
+    latest = {x.kernel: x.cubin for race in races for x in race.entries()} | dict(cubins or {})
     kept = [
         {f"{x.option}@{x.cubin}": x.result for x in race.entries() if latest[x.kernel] == x.cubin}
         for race in races
@@ -78,3 +76,21 @@ def faults(races: Iterable[Race]) -> dict[str, str]:
         for (problem, _), x in results.items()
         if isinstance(x.result, str)
     }
+
+
+def standings(races: Sequence[Race]) -> dict[str, float]:
+    """One problem's options, fastest first, with their times on the scale of its first race.
+
+    Each race is scaled by the options that it shares with those before it.
+    """
+    logs: dict[str, list[float]] = {}
+    for race in races:
+        times = {option: math.log(us) for option, us in race.times().items()}
+        shifts = [
+            x - statistics.fmean(logs[option]) for option, x in times.items() if option in logs
+        ]
+        shift = statistics.median(shifts or [0])
+        for option, x in times.items():
+            logs.setdefault(option, []).append(x - shift)
+    means = {option: math.exp(statistics.fmean(x)) for option, x in logs.items()}
+    return dict(sorted(means.items(), key=lambda item: item[1]))

@@ -1,7 +1,9 @@
 """Compiling many recipes, in a pool and through a cache of one file a key."""
 
 import functools
+import importlib.metadata
 import json
+import math
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -15,15 +17,23 @@ from quack_aot.core.settings import compile_workers
 
 from ..pool import Failure, Work, run_tasks
 from ..spaces.recipe import Recipe
-from .keys import cache_key
+from .keys import TOOLS, cache_key
 
 Built = tuple[Kernel, bytes]
 COMPILE_LIMIT_S = 180
 ATTEMPTS = 2
 
 
-def compile_recipe(traced: Path, recipe: Recipe, report: Callable[[Any], None]) -> Built:
+def has_compiler() -> bool:
+    return all(any(importlib.metadata.distributions(name=name)) for name in TOOLS)
+
+
+def compile_recipe(
+    traced: Path, polite: bool, recipe: Recipe, report: Callable[[Any], None]
+) -> Built:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the result must not depend on the GPUs present
+    if polite:  # a race beside it needs a core at once
+        os.setpriority(os.PRIO_PROCESS, 0, 19)
     from .build_one import build_one  # noqa: PLC0415  (only workers load the DSL)
 
     report(recipe.name)
@@ -36,8 +46,13 @@ def build(
     cold: bool = False,
     work: Work | None = None,
     limit_s: float = COMPILE_LIMIT_S,
+    until: float | None = None,
 ) -> tuple[dict[str, Built], dict[str, str]]:
-    """The kernels that compiled, and why each of the others did not, by name."""
+    """The kernels that compiled, and why each of the others did not, by name.
+
+    With `until`, a monotonic time, they go in order, at a low priority and with no progress bar.
+    What is not done by then is in neither result.
+    """
     built, failed, missing = {}, {}, []
     for recipe in recipes:
         if not cold and (cached := read_entry(cache / cache_key(recipe))):
@@ -45,10 +60,12 @@ def build(
         else:
             missing.append(recipe)
     label = f"compile {len(missing)} kernels, {len(built)} cached"
-    twins_last = sorted(missing, key=lambda recipe: recipe.bf16_twin is not None)
+    if until is None:
+        missing.sort(key=lambda recipe: recipe.bf16_twin is not None)
     with tempfile.TemporaryDirectory() as traced:
-        work = work or functools.partial(compile_recipe, Path(traced))
-        for recipe, result in track(with_retries(work, twins_last, limit_s), label, len(missing)):
+        work = work or functools.partial(compile_recipe, Path(traced), until is not None)
+        results = with_retries(work, missing, limit_s, math.inf if until is None else until)
+        for recipe, result in track(results, label, len(missing)) if until is None else results:
             if isinstance(result, Failure):
                 failed[recipe.name] = result.reason
             else:
@@ -58,9 +75,11 @@ def build(
     return dict(sorted(built.items())), failed
 
 
-def with_retries(work: Work, tasks: list[Recipe], limit_s: float) -> Iterator[tuple[Recipe, Any]]:
+def with_retries(
+    work: Work, tasks: list[Recipe], limit_s: float, until: float
+) -> Iterator[tuple[Recipe, Any]]:
     attempts = {recipe.name: ATTEMPTS for recipe in tasks}
-    for recipe, result in run_tasks(work, tasks, compile_workers(), limit_s):
+    for recipe, result in run_tasks(work, tasks, compile_workers(), limit_s, until):
         attempts[recipe.name] -= 1
         if isinstance(result, Failure) and attempts[recipe.name]:
             tasks.append(recipe)

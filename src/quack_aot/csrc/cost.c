@@ -190,7 +190,10 @@ static PyObject *price(PyObject *module, PyObject *args) {
     return NULL;
   }
   double *times = (double *)PyBytes_AsString(result);
+  /* The tuner prices long lists, while another thread must keep its GPU busy. */
+  PyThreadState *thread = in.shortlist ? NULL : PyEval_SaveThread();
   (in.shortlist ? price_shortlist : price_all)(&in, times);
+  if (thread) PyEval_RestoreThread(thread);
   return result;
 }
 

@@ -36,12 +36,16 @@ class Effort(NamedTuple):
 
 TUNING = Effort(graph_us=200, rounds=3)
 BENCHMARK = Effort(graph_us=3000, rounds=9)
+SECOND = Effort(graph_us=1000, rounds=7)
 SUSTAINED = Effort(graph_us=300_000, rounds=3)
 """Turns so long that each contestant runs at the clock that its own power allows."""
 
 
 class Trial(Protocol):
     """One problem, with its operands on the GPU."""
+
+    calls: int
+    """How many sets of operands it makes, if memory allows. It may be set before the first call."""
 
     @property
     def estimate_us(self) -> float:
@@ -169,3 +173,14 @@ def tuning_race(
             right[option] = trial.ours(option)
     times = race(right, trial.estimate_us, TUNING, report)
     return {x: float(f"{times[x]:.4g}") if x in times else "wrong" for x in (BASELINE, *options)}
+
+
+def race_twice(
+    contestants: Mapping[str, Call],
+    estimate_us: float,
+    report: Callable[[str], None] = lambda name: None,
+) -> dict[str, list[float]]:
+    """Each contestant runs as two, in one race. How far its two times differ is the noise."""
+    entries = {f"{copy}{name}": call for copy in "12" for name, call in contestants.items()}
+    times = race(entries, estimate_us, SECOND, lambda entry: report(entry[1:]))
+    return {name: [times[f"{copy}{name}"] for copy in "12"] for name in contestants}

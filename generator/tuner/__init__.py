@@ -1,0 +1,1 @@
+"""`quack-aot tune`: the stages in rounds, within a budget, from a GPU to a pack."""

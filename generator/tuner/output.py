@@ -1,0 +1,58 @@
+"""Updating a user's pack. What it has for other cards, ops, shapes and functions stays."""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from pathlib import Path
+
+from quack_aot.core.files import replacing_folder
+from quack_aot.core.gpu import Gpu
+from quack_aot.core.pack import MANIFEST, Pack, write_pack
+from quack_aot.core.table import Table
+
+from ..spaces import support
+from .stock import Stock
+
+
+def old_pack(out: Path, arch: str) -> Pack | None:
+    """Raises for a folder that is in the way, or a pack that is damaged."""
+    folder = out / arch
+    if (out / MANIFEST).exists():
+        raise ValueError(f"--out is {out}, which is itself a pack: name the folder above it")
+    if not folder.exists() or not any(folder.iterdir()):
+        return None
+    pack = Pack(folder)
+    pack.read_all()
+    return pack
+
+
+def update_pack(
+    out: Path,
+    gpu: Gpu,
+    stock: Stock,
+    change: Callable[[Table], Table],
+    more_kernels: Collection[str] = (),
+) -> Path:
+    """Replace `out/<arch>` with a pack in which the GPU's table is `change(old table)`.
+
+    It holds the kernels that its tables name, and `more_kernels`. Those of older functions'
+    winners stay too.
+    """
+    with replacing_folder(out / gpu.arch) as draft:
+        old = old_pack(out, gpu.arch)
+        tables = {slug: old.table(slug) for slug in old.gpus} if old else {}
+        before = tables.get(gpu.slug, Table(gpu, {}))
+        tables[gpu.slug] = table = change(before)
+
+        names = {*support.recipes(gpu.arch), *more_kernels}
+        names.update(*(x.named_kernels() for x in tables.values()))
+        winners = {y for x in tables.values() for own in x.functions.values() for y in own.values()}
+        configs = tuple(f"_{text.partition('+')[0]}" for text in winners)
+        names.update(x for x in (old.kernels if old else ()) if x.endswith(configs))
+        built = {x: (y, old.fatbin(x)) for x, y in old.kernels.items()} if old else {}
+        built = {x: stock.built(x) if x in stock.kernels else built[x] for x in sorted(names)}
+
+        gone = {*before.retired, *before.named_kernels()} - names
+        verified = {x: y for x, y in table.verified.items() if x in names}
+        tables[gpu.slug] = replace(table, retired=sorted(gone), verified=verified)
+        write_pack(draft, gpu.arch, built.values(), tables.values())
+    return out / gpu.arch

@@ -62,10 +62,10 @@ def train(
     optimiser = torch.optim.AdamW(network.parameters(), weight_decay=WEIGHT_DECAY, fused=True)
     rate = REFINING_RATE if start else LEARNING_RATE
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, rate, len(batches))
-    if (step_s := (until - time.monotonic()) / len(batches)) <= 0:
+    if (seconds := until - (began := time.monotonic())) <= 0:
         return start
     for done, batch in enumerate(batches):
-        if not done or until - time.monotonic() > step_s * (len(batches) - done - 1):
+        if not done or (time.monotonic() - began) / seconds < (done + 1) / len(batches):
             rows = torch.cat([members[i] for i in batch.tolist()])
             wanted = y[rows].clamp(-MAX_CORRECTION, MAX_CORRECTION)
             optimiser.zero_grad()

@@ -58,6 +58,8 @@ def test_a_newer_format_asks_for_an_upgrade(tmp_path):
         Pack(tmp_path)
     with pytest.raises(PackError, match=f"table has format {TABLE_FORMAT + 1}.*upgrade"):
         Table.from_json(json.dumps({"format": TABLE_FORMAT + 1}).encode(), "table")
+    with pytest.raises(PackError, match=r"table has the unknown field 'moods'.*newer release"):
+        Table.from_json(json.dumps({"format": TABLE_FORMAT, "moods": []}).encode(), "table")
 
 
 def test_a_card_gets_its_own_table_or_the_most_similar(tmp_path):

@@ -66,6 +66,9 @@ class Table:
         try:
             fields = json.loads(data)
             check_format(fields.pop("format"), TABLE_FORMAT, path)
+            if unknown := sorted(set(fields) - set(cls.__dataclass_fields__)):
+                newer = "it is damaged, or from a newer release"
+                raise PackError(f"{path} has the unknown field {unknown[0]!r}: {newer}")
             return cls(**{**fields, "gpu": Gpu.from_json(fields["gpu"])})
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise PackError(f"{path} is damaged: {error!r}") from error

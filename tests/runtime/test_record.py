@@ -74,7 +74,7 @@ def in_forks(function, count=1):
 
 
 def test_threads_and_forks_write_whole_lines_once_a_process(path):
-    names = [f"gemm_bf16_nt_{m}x16x32" for m in range(8, 208)]
+    names = [f"gemm_bf16_nt_{m}x16x32" for m in range(8, 2008)]
 
     def four_threads():
         barrier = threading.Barrier(4)

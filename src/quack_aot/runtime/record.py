@@ -1,9 +1,12 @@
 """`QUACK_AOT_RECORD`: each distinct problem of a process, as a line of a file.
 
-It takes no lock, which a fork could leave held: a line is one write to a file opened for appending.
+A line is one write to a file opened for appending. There is no lock in memory, which a fork could
+leave held.
 """
 
+import contextlib
 import errno
+import fcntl
 import os
 import warnings
 
@@ -33,6 +36,7 @@ def _is_first(*key: str) -> bool:
 def _append(path: str, line: bytes) -> None:
     descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
     try:
+        _flock(descriptor, fcntl.LOCK_EX)  # or the file may seem to end inside another's line
         size = os.fstat(descriptor).st_size
         if size and os.pread(descriptor, 1, size - 1) != b"\n":  # as an editor may leave it
             line = b"\n" + line
@@ -41,4 +45,10 @@ def _append(path: str, line: bytes) -> None:
             os.ftruncate(descriptor, os.lseek(descriptor, 0, os.SEEK_CUR) - written)
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     finally:
+        _flock(descriptor, fcntl.LOCK_UN)  # a child forked meanwhile shares the descriptor
         os.close(descriptor)
+
+
+def _flock(descriptor: int, operation: int) -> None:
+    with contextlib.suppress(OSError):  # some shared file systems have no locks
+        fcntl.flock(descriptor, operation)

@@ -1,0 +1,1 @@
+"""`@autotune`: a user's own configs for a function that calls our ops, and how they are tuned."""

@@ -272,6 +272,16 @@ def test_a_pack_may_be_replaced_while_a_process_uses_it(layers, driver, tmp_path
     shutil.rmtree(tmp_path / "pack")
     gemm(*operands())
     assert driver.launches[-1].kernel.name == PROBLEM.group.kernel(PINGPONG)
+    with pytest.raises(ValueError, match="not baked"):
+        gemm(*operands(), config=replace(PINGPONG, stages=99))
+
+
+def test_a_config_that_a_retune_dropped_warns_and_runs_the_tables_choice(layers, driver, tmp_path):
+    dropped = replace(PINGPONG, stages=1)
+    layers(user_pack(tmp_path, pinning(GEMV, retired=[PROBLEM.group.kernel(dropped)])))
+    with pytest.warns(UserWarning, match="no longer baked"):
+        gemm(*operands(), config=dropped)
+    assert driver.launches[-1].kernel.name == PROBLEM.group.kernel(GEMV)
 
 
 def test_use_pack_ignores_the_variable(layers, tmp_path):

@@ -209,8 +209,8 @@ class Dispatcher:
             config = replace(config, split_k=split_k, cluster_k=None)
         if choice := self.find(problem.group, config):
             return choice
-        retired = [name for slug in self.pack.gpus for name in self.pack.table(slug).retired]
-        for name in retired:
+        tables = (x.pack.table(slug) for x in self.layers for slug in x.pack.gpus)
+        for name in (name for table in tables for name in table.retired):
             if name.startswith(problem.group.kernel("")) and config.on(parse_kernel_name(name)[1]):
                 message = f"config {config} is no longer baked; running the table's choice"
                 warnings.warn(message, stacklevel=7)  # the caller of `gemm`

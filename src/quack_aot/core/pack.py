@@ -48,7 +48,7 @@ class Pack:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._held: dict[str, bytes] = {}
+        self._held: dict[str, bytes] | None = None
         self._lenders: dict[str, Pack] = {}
         path = folder / MANIFEST
         try:
@@ -73,8 +73,7 @@ class Pack:
     def fatbin(self, name: str) -> bytes:
         if name in self._lenders:
             return self._lenders[name].fatbin(name)
-        file = f"kernels/{name}.fatbin"
-        return self._held.get(name) or self._read(file, self.kernels[name].fatbin_sha256)
+        return self._read(f"kernels/{name}.fatbin", self.kernels[name].fatbin_sha256)
 
     def home(self, name: str) -> Path:
         """The folder that holds a kernel."""
@@ -86,8 +85,10 @@ class Pack:
         return table.without(self._left_out) if self._left_out else table
 
     def read_all(self) -> None:
-        """Check every file now. The kernels are kept, as a retune may rewrite the folder."""
-        self._held = {name: self.fatbin(name) for name in self.kernels}
+        """Check every file now. They are kept, as a retune may replace the folder."""
+        self._held = {}
+        for name in self.kernels:
+            self.fatbin(name)
         for slug in self.gpus:
             if missing := sorted(self.table(slug).named_kernels() - set(self.kernels)):
                 path = self.folder / "tables" / f"{slug}.json"
@@ -112,6 +113,8 @@ class Pack:
         return self.table(slug) if slug else None
 
     def _read(self, name: str, sha256: str | None = None) -> bytes:
+        if self._held and name in self._held:
+            return self._held[name]
         path = self.folder / name
         try:
             data = path.read_bytes()
@@ -119,6 +122,8 @@ class Pack:
             raise PackError(f"cannot read {path}: {error.strerror}") from error
         if sha256 is not None and digest(data) != sha256:
             raise PackError(f"{path} is damaged: it does not match its hash in {MANIFEST}")
+        if self._held is not None:
+            self._held[name] = data
         return data
 
 

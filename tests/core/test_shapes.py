@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from quack_aot import explain
-from quack_aot.core import shapes
+from quack_aot.core import shapes, sheet
 from quack_aot.core.problem import EPILOGUES, GemmProblem
 from quack_aot.core.rows import RowProblem
 from quack_aot.core.workloads import benchmark_suite, fused_suite
@@ -143,6 +143,12 @@ def test_a_records_torn_last_line_gets_a_warning(read):
 def test_a_file_past_the_limit_is_refused_unread():
     with pytest.raises(ValueError, match="over the limit of 16 MiB"):
         shapes.read_shapes("/dev/zero")
+
+
+def test_a_csv_stops_at_its_limit_of_distinct_shapes(read, monkeypatch):
+    monkeypatch.setattr(sheet, "MAX_ROWS", 2)
+    with pytest.raises(ValueError, match="line 4: the limit is 2 distinct shapes"):
+        read("1,8,8\n2,8,8\n1,8,8\n3,8,8\n")
 
 
 @pytest.mark.parametrize(

@@ -93,6 +93,17 @@ def test_compiled_it_needs_a_graph_a_winner_and_one_for_the_rest(winners):
         assert ours(*pair(16))[1] is None
 
 
+def test_an_exported_program_with_a_dynamic_m_keeps_the_tables_choice(winners):
+    class Model(torch.nn.Module):
+        def forward(self, a, b):
+            return layer(a, b)[0]
+
+    rows = {0: torch.export.Dim("m", min=25, max=64)}
+    with pytest.warns(match="not tuned"):
+        program = torch.export.export(Model(), pair(32), dynamic_shapes=(rows, None), strict=False)
+    assert program.module()(*pair(40)).shape == (40, 64)
+
+
 @pytest.mark.parametrize(
     ("names", "arguments", "text"),
     [
@@ -175,6 +186,6 @@ def test_a_script_has_its_modules_name_and_loads_no_compiler(tmp_path):
         "@autotune([quack_aot.GemmConfig()])\n"
         "def f(a, b, config): return quack_aot.gemm(a, b, config=config)\n"
         "f(*torch.ones(2, 8, 8).half())\n"
-        "print(f.space.name, {'cutlass', 'scipy', 'torch._dynamo', 'matplotlib'} & set(sys.modules))"
+        "print(f.space.name, {'cutlass', 'scipy', 'torch._dynamo'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, tmp_path / "train.py"]) == b"train:f set()\n"

@@ -12,6 +12,7 @@ from typing import NamedTuple
 DELIMITERS = "\t;|, "
 SIZES = ("m", "n", "k", "batch", "rows")
 COLUMNS = (*SIZES, "dtype", "layout", "epilogue", "store", "op", "form")
+MAX_ROWS = 50_000
 HEAD_LINES = 100
 """The delimiter is told from these."""
 
@@ -108,6 +109,8 @@ def read_sheet(path: Path | str, lines: list[str]) -> list[Row]:
                 if any(named.get(x) for x in "mnk"):
                     check_commas(named, delimiter)
                     rows.setdefault(tuple(named.items()), line)
+            if len(rows) > MAX_ROWS:
+                raise ValueError(f"the limit is {MAX_ROWS} distinct shapes")
     sizes = [readings(text) for row in rows for name, text in row if name in SIZES]
     marks = "".join(x for x in ".," if all(x in found for found in sizes if found))
     marks = "." if delimiter == "," and "." in marks else marks

@@ -78,9 +78,11 @@ class Track:
     def capture(self, call: Call, calls: int) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin(self.pool)  # `torch.cuda.graph` would collect garbage each time
-        for i in range(calls):
-            call(i)
-        graph.capture_end()
+        try:
+            for i in range(calls):
+                call(i)
+        finally:  # a call that runs out of memory must not leave the stream capturing
+            graph.capture_end()
         return graph
 
     def replay(self, graph: torch.cuda.CUDAGraph) -> Callable[[], float]:

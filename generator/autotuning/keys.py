@@ -32,7 +32,8 @@ class Key(NamedTuple):
 
 def key_of(names: Sequence[str], arguments: Mapping[str, Any]) -> Key:
     """The named arguments, then every tensor's dtype and order, which decide the kernels' group."""
-    sizes, rest = {}, []
+    sizes: dict[str, Any] = {}
+    rest = []
     if any(name in DERIVED and name not in arguments for name in names):
         derived = product_sizes(arguments)
         if derived is None:
@@ -46,7 +47,7 @@ def key_of(names: Sequence[str], arguments: Mapping[str, Any]) -> Key:
         x = arguments[name]
         if isinstance(x, Tensor):
             sizes.update({f"{name}.{i}": size for i, size in enumerate(x.shape)})
-        elif isinstance(x, int) and not isinstance(x, (bool, enum.Enum)):
+        elif isinstance(x, (int, torch.SymInt)) and not isinstance(x, (bool, enum.Enum)):
             sizes[name] = x
         else:
             rest.append(f"{name}={spelling(name, x)}")

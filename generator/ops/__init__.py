@@ -1,6 +1,6 @@
 """What the stages need to know of each op. Its name starts its kernels' and problems' names."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol, cast
 
 import numpy as np
@@ -27,7 +27,7 @@ class Model(Protocol):
         """The inputs of the network that corrects it, with a row an option. None if it has none."""
 
 
-class Op(Protocol):
+class Op(Hashable, Protocol):
     """A kernel is compiled. An option is a kernel with launch arguments, which is what is timed."""
 
     COEFFICIENTS: Sequence[str]

@@ -9,13 +9,15 @@ from ..toolchain.cache import build
 from .folders import Folders
 
 
-def compile_candidates(folders: Folders, cold: bool = False) -> None:
+def compile_candidates(folders: Folders, cold: bool = False, twins: bool = False) -> None:
+    """With `twins`, a table that is chosen from this pack can serve every dtype."""
     pruned = folders.load("prune")
     kernels = {
         op_of(problem).kernel_of(problem, option)
         for problem, options in pruned["candidates"].items()
         for option in options
     }
+    kernels.update(*(op_of(x).twins(x) for x in list(kernels) if twins))
     recipes = recipes_with_support(kernels, pruned["arch"])
     built, failed = build(recipes, folders.cubins, cold or force_cache_update())
     write_pack(folders.candidate_pack, pruned["arch"], built.values())

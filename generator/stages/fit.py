@@ -130,7 +130,9 @@ def fit(
     """With a `freedom` below 1, it stays nearer its start. `until` is a monotonic time."""
     prior, features = priors(op, gpu, tuple(kernels))
     if start is not None:
-        prior = prior + np.log(start.coefficients) - priors(op, start.gpu, tuple(kernels))[0]
+        prior = prior + np.log(
+            start.coefficients / np.exp(priors(op, start.gpu, tuple(kernels))[0])
+        )
     places = {kernel: i for i, kernel in enumerate(kernels)}
     fitted = Fitted(op, gpu, places, np.exp(prior), start.network if start else [])
     rows = sorted(observations(op, places, races), key=lambda x: places[x.kernel])
@@ -161,9 +163,9 @@ def fit(
     model, by_race = estimate.model(options), numbers.argsort(kind="stable")
     if (inputs := model.features(problems)) is None:
         return estimate
-    lesson = inputs, target - np.log(model.time_us(problems)), weights, numbers
-    inputs, left, weights, numbers = (x[by_race] for x in lesson)
-    return estimate._replace(network=train(inputs, left, weights, numbers, fitted.network, until))
+    left = (target - np.log(model.time_us(problems)))[by_race]
+    lesson = inputs[by_race], left, weights[by_race], numbers[by_race]
+    return estimate._replace(network=train(*lesson, fitted.network, until))
 
 
 class Observation(NamedTuple):

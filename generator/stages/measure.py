@@ -51,6 +51,7 @@ def run_heat(heat: Heat, report: Callable[[Any], None]) -> Race:
     from quack_aot.harness.timer import BASELINE, tuning_race  # noqa: PLC0415  (it loads torch)
 
     open_device(heat.pack)
+    report(BASELINE)  # from here on, a failure is this problem's and not the GPU's
     trial = op_of(heat.problem).trial(heat.problem)
     results = tuning_race(trial, list(heat.options), report)
     baseline_us = results.pop(BASELINE)

@@ -1,6 +1,8 @@
 """The generator's stages, and `verify`, which runs in its workers."""
 
+import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,7 +11,9 @@ import typer
 from ..core.errors import QuackError
 from ..core.gpu import ARCHS, DEFAULT_ARCH, Gpu
 from ..core.pack import Pack
+from ..core.progress import console
 from ..generator.stages.folders import Folders
+from ..generator.stages.turns import gpu_turn, gpu_uuid, local_ordinal
 from . import options
 
 if TYPE_CHECKING:
@@ -25,7 +29,13 @@ def present_device(what: str) -> "Device":
     from ..runtime.device import get_device
 
     options.require_gpu(what)
-    return get_device(0)
+    return get_device(local_ordinal())
+
+
+def whole_turn() -> AbstractContextManager[None]:
+    """No tuner runs a race on the GPU meanwhile."""
+    say_once = functools.cache(lambda: console.print("waiting for a tuner that has the GPU"))
+    return gpu_turn(gpu_uuid(local_ordinal()), say_once)
 
 
 def target_gpu(folders: Folders, name: str | None, stage: str) -> Gpu:
@@ -62,11 +72,15 @@ def prune(
     prune(folders, target_gpu(folders, gpu, "prune"), problems, top_k, seed, kernels, baked, only)
 
 
-def compile_(cold: Cold = False, build: Build = BUILD) -> None:
+def compile_(
+    cold: Cold = False,
+    twins: Annotated[bool, typer.Option("--twins", help="Also their fp16 twins.")] = False,
+    build: Build = BUILD,
+) -> None:
     """Compile the candidates into a pack."""
     from ..generator.stages.compile import compile_candidates
 
-    compile_candidates(Folders(build, TABLES), cold)
+    compile_candidates(Folders(build, TABLES), cold, twins)
 
 
 def measure(
@@ -78,7 +92,10 @@ def measure(
     """Check and time the candidates on GPU 0."""
     from ..generator.stages.measure import measure
 
-    if faults := measure(Folders(build, tables), present_device("measure").gpu, cold, seconds):
+    gpu = present_device("measure").gpu
+    with whole_turn():
+        faults = measure(Folders(build, tables), gpu, cold, seconds)
+    if faults:
         raise QuackError(f"{len(faults)} kernels were wrong, hung or faulted; the rest were timed")
 
 
@@ -117,7 +134,8 @@ def verify(
 
     device = present_device("verify")
     opened = Pack(pack) if pack else device.pack
-    faults = verify.verify(opened)
+    with whole_turn():
+        faults = verify.verify(opened)
     for name, fault in faults.items():
         print(f"{name}: {fault}")
     if record:

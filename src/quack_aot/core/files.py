@@ -83,14 +83,21 @@ def locked(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def replacing_folder(folder: Path) -> Iterator[Path]:
-    """A draft to fill, which then takes the folder's place. Other writers wait meanwhile."""
+def holding_folder(folder: Path) -> Iterator[tuple[Path, Path]]:
+    """No other process replaces it meanwhile. Gives two free names beside it."""
     draft, aside, lock = (folder.with_name(f".{folder.name}.{x}") for x in ("new", "old", "lock"))
     with locked(lock):
-        if aside.exists() and not folder.exists():  # a kill fell between the renames below
+        if aside.exists() and not folder.exists():  # a kill fell between two renames
             aside.rename(folder)
         for stale in (draft, aside):
             shutil.rmtree(stale, ignore_errors=True)
+        yield draft, aside
+
+
+@contextlib.contextmanager
+def replacing_folder(folder: Path) -> Iterator[Path]:
+    """A draft to fill, which then takes the folder's place."""
+    with holding_folder(folder) as (draft, aside):
         try:
             yield draft
             if not folder.exists():

@@ -1,0 +1,108 @@
+"""Tuning for a user's shapes. Each gets a pin: the new winner, or what held its place."""
+
+import time
+
+from ..ops import OPS, op_of
+from ..ops.problems import timed_as
+from ..stages.timings import standings
+from .finals import Duel, Pair, duels, play_off, race_again
+from .goal import Outcome, Row, with_pins
+from .heats import Reading
+from .plan_shapes import ShapesPlanner
+from .rounds import search
+from .session import Session
+from .study import Study
+
+FINALS = {True: (0.5, 0.5), False: (5.0, 0.8)}
+"""By whether time is the objective: the seconds that a shape's finals take; their most of all."""
+SETTLING_S = 2
+FINALS_AT_ONCE = 8
+
+
+class ShapesGoal:
+    def __init__(self, session: Session) -> None:
+        self.session, shapes = session, session.job.shapes
+        self.timed = {x: timed_as(x) for x in shapes}
+        self.old = {x: session.old_choice(x) for x in shapes}
+        ops = {op_of(x) for x in shapes}
+        self.studies = [Study(session, name) for name, op in OPS.items() if op in ops]
+
+    def search(self) -> None:
+        session, budget = self.session, self.session.budget
+        shape_s, most = FINALS[session.job.objective == "time"]
+        finals_s = SETTLING_S + shape_s * len(self.old) / session.crew.lanes
+        old = {self.timed[x]: option for x, option in self.old.items()}
+        planner = ShapesPlanner(session, self.studies, old)
+        search(session, planner, budget.end - min(finals_s, most * budget.left_s))
+
+    def promise(self, shape: str) -> float:
+        times = standings(self.session.ledger.by_problem[self.timed[shape]][:])
+        return times.get(self.old[shape], float("inf")) / min(times.values()) if times else 0
+
+    def finish(self) -> Outcome:
+        """A few shapes at a time, so that those with most to gain are done if time runs out."""
+        session, budget = self.session, self.session.budget
+        session.crew.cancel()
+        until, step = budget.end, FINALS_AT_ONCE * session.crew.lanes
+        session.crew.wait(until)
+        promises = {x: self.promise(x) for x in self.old}
+        raced = sorted(filter(promises.get, self.old), key=promises.__getitem__, reverse=True)
+        leaders: dict[str, dict[str, Reading]] = {}
+        pairs: dict[str, Pair] = {}
+        for some in (raced[i : i + step] for i in range(0, len(raced), step)):
+            if time.monotonic() > until:
+                break
+            session.activity = "second races"
+            ranked = play_off(session, list(dict.fromkeys(self.timed[x] for x in some)), until)
+            leaders.update({x: ranked[self.timed[x]] for x in some})
+            kernels = [self.kernel(x, y) for x in some for y in (self.old[x], *leaders[x])]
+            session.fetch(kernels, until)
+            while unchecked := self.unchecked(some, leaders):
+                session.check(unchecked, until)
+                if self.unchecked(some, leaders) == unchecked:
+                    break
+            new = {x: self.winner(x, leaders[x]) for x in some}
+            pairs.update({x: Pair(self.timed[x], self.old[x], y) for x, y in new.items() if y})
+            race_again(session, [pairs[x] for x in some if x in pairs], until)
+
+        found = duels(session, pairs.values())
+        rows = [self.row(x, pairs.get(x), found, leaders.get(x, {})) for x in self.old]
+        kept = ("replaced", "kept") if session.job.out else ("replaced",)
+        pins = {x.problem: x.after for x in rows if x.outcome in kept}
+        pins = {x: y for x, y in pins.items() if session.has_passed(self.kernel(x, y))}
+        notes = [f"{x} was timed as {y}" for x, y in self.timed.items() if x != y]
+        return Outcome((lambda table: with_pins(table, pins)) if pins else None, rows, notes)
+
+    @staticmethod
+    def kernel(shape: str, option: str) -> str:
+        return op_of(shape).kernel_of(shape, option)
+
+    def winner(self, shape: str, leaders: dict[str, Reading]) -> str | None:
+        """The first of them that may be written."""
+        table = None if self.session.job.out else self.session.before.table
+        kernels = {x: self.kernel(shape, x) for x in leaders}
+        allowed = (x for x, y in kernels.items() if table is None or y in table.kernels)
+        return next((x for x in allowed if self.session.has_passed(kernels[x])), None)
+
+    def unchecked(self, shapes: list[str], leaders: dict[str, dict[str, Reading]]) -> list[str]:
+        """Of each shape's old choice, and its first leader with no fault."""
+        sound = self.session.ledger.sound
+        wanted = [
+            self.kernel(x, option)
+            for x in shapes
+            for option in (*sound(x, [self.old[x]]), *list(sound(x, leaders[x]))[:1])
+        ]
+        return [x for x in wanted if not self.session.has_passed(x)]
+
+    def row(
+        self, shape: str, pair: Pair | None, found: dict[Pair, Duel], leaders: dict[str, Reading]
+    ) -> Row:
+        old, skipped = self.old[shape], self.timed[shape] in self.session.ledger.skipped
+        if pair and pair.new == old:
+            return Row(shape, "kept", old, old, leaders[old], leaders[old])
+        if pair is None or (duel := found.get(pair)) is None:
+            failed = skipped or bool(leaders and not self.session.ledger.sound(shape, leaders))
+            return Row(shape, "failed" if failed else "out of time", old, old)
+        if duel.verdict.wins:
+            return Row(shape, "replaced", old, pair.new, duel.old, duel.new, duel.verdict.noise)
+        return Row(shape, "kept", old, old, duel.old, duel.old, duel.verdict.noise)

@@ -1,0 +1,184 @@
+"""What a user asked of the tuner, and what one run of it works with."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from quack_aot.core.dispatch import Dispatcher
+from quack_aot.core.errors import QuackError
+from quack_aot.core.files import holding_folder, locked, remove_old_drafts
+from quack_aot.core.gpu import Gpu
+from quack_aot.core.layers import open_packs
+from quack_aot.core.pack import Pack, shipped_packs
+from quack_aot.core.settings import pack_folders
+from quack_aot.core.table import Table
+
+from ..ops import OPS, op_of
+from ..ops.problems import Chooser
+from ..pool import Work
+from ..stages.folders import Folders
+from ..stages.measure import STEP_LIMIT_S
+from ..stages.turns import try_lock
+from .budget import Budget
+from .crew import Crew, Lane
+from .heats import CHECK, run_any_heat
+from .ledger import Ledger
+from .output import old_pack
+from .stock import Stock
+
+
+@dataclass(frozen=True)
+class Job:
+    """The command's options; docs/tuning.md describes them."""
+
+    folders: Folders
+    out: Path | None
+    """With None, the table goes to `folders.tables`."""
+    shapes: Sequence[str] = ()
+    ops: Sequence[str] = ()
+    objective: str = "time"
+    cold: bool = False
+    from_nothing: bool = False
+    candidates: Path | None = None
+    max_problems: int | None = None
+    seed: int | None = None
+
+
+class Machine(NamedTuple):
+    gpu: Gpu
+    uuid: str
+    has_compiler: bool
+    run_heat: Work = run_any_heat
+    compile: Work | None = None
+    limit_s: float = STEP_LIMIT_S
+
+
+@contextlib.contextmanager
+def scratch_folder(cache: Path) -> Iterator[Path]:
+    """It is locked while in use, so the next run can tell that its tuner was killed."""
+    runs = cache / "tune" / "runs"
+    with locked(runs / "lock"):
+        for old in runs.glob("run-*"):
+            with contextlib.suppress(OSError):
+                handle = os.open(old, os.O_RDONLY)
+                if try_lock(handle):
+                    shutil.rmtree(old, ignore_errors=True)
+                os.close(handle)
+        folder = Path(tempfile.mkdtemp(prefix="run-", dir=runs))
+        try_lock(handle := os.open(folder, os.O_RDONLY))
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        os.close(handle)
+
+
+class Session:
+    """Making one checks the job, and measures nothing."""
+
+    def __init__(
+        self, job: Job, machine: Machine, budget: Budget, lanes: Sequence[Lane], scratch: Path
+    ) -> None:
+        self.job, self.budget, self.scratch = job, budget, scratch
+        self.activity, folders, arch = "starting", job.folders, machine.gpu.arch
+        self.base = shipped = Pack(shipped_packs()[arch])
+        self.ahead = packs_ahead(job.out, arch) if job.out else []
+        offered = [Pack(job.candidates)] if job.candidates else []
+        cubins = folders.cubins if machine.has_compiler else None
+        self.stock = Stock([shipped, *offered, *self.ahead], cubins, job.cold, machine.compile)
+        if not job.out and (table := folders.table(machine.gpu)):
+            self.base = self.draft("before", table)
+        self.before = Dispatcher(self.base, machine.gpu, self.ahead)
+        self.gpu, self.old_choice = self.before.gpu, Chooser(self.before)
+        self.check_destination()
+        for folder in (folders.cubins, folders.timings(self.gpu).parent):
+            remove_old_drafts(folder)
+
+        self.hidden: set[str] = set()
+        """Kernels that only an earlier tuning chose, until this one asks for them."""
+        if job.from_nothing and (offered or cubins):
+            required = {x for op in OPS.values() for y in op.GROUPS for x in op.required(y)}
+            self.hidden = set(self.stock.kernels).difference(
+                required, *(x.kernels for x in offered)
+            )
+        self.ledger = Ledger(folders, self.gpu, self.stock, job.cold)
+        self.hidden -= {x.kernel for race in self.ledger.races for x in race.entries()}
+        self.crew = Crew(lanes, self.ledger, scratch, [shipped.table(x) for x in shipped.gpus])
+
+    def check_destination(self) -> None:
+        job, gpu = self.job, self.gpu
+        cards = [(job.folders.timings(gpu).parent, x) for x in job.folders.gpus()]
+        if job.out:
+            old = next((x for x in self.ahead if x.folder == job.out / gpu.arch), None)
+            cards += [(job.out, x) for x in (old.gpus.values() if old else ())]
+            table = old.table(gpu.slug) if old and gpu.slug in old.gpus else None
+        else:
+            table = job.folders.table(gpu)
+        for folder, card in cards:
+            if card.slug == gpu.slug and card.sms != gpu.sms:
+                raise QuackError(
+                    f"{folder} is for an {card.name} with {card.sms} SMs, and this one has "
+                    f"{gpu.sms}: use another folder"
+                )
+        if table and table.objective != job.objective:
+            raise ValueError(
+                f"the table in {job.out or job.folders.tables} was tuned for {table.objective}; "
+                f"one for {job.objective} needs another --out"
+            )
+        if gpu.slug not in [x.slug for x in job.folders.gpus()]:
+            job.folders.save_gpu(gpu)
+
+    def draft(self, name: str, table: Table) -> Pack:
+        """A pack of one table, for dispatch to choose from."""
+        self.stock.fetch(names := table.named_kernels(), self.budget.end)
+        if missing := sorted(names - set(self.stock.kernels)):
+            raise QuackError(f"{missing[0]} is in the table, and not baked: run `pip install .`")
+        return Pack(self.stock.write(self.scratch / name, names, [table]))
+
+    def is_ready(self, kernel: str) -> bool:
+        hindered = kernel in self.hidden or kernel in self.ledger.faults
+        return kernel in self.stock.kernels and not hindered
+
+    def may_compile(self, kernel: str) -> bool:
+        hindered = kernel in self.stock.failed or kernel in self.ledger.faults
+        return self.stock.cubins is not None and not hindered and not self.is_ready(kernel)
+
+    def fetch(self, kernels: Sequence[str], until: float) -> None:
+        self.stock.fetch(kernels, until)
+        self.hidden.difference_update(kernels)
+
+    def has_passed(self, kernel: str) -> bool:
+        """Whether this very cubin got its edge cases right on this model of GPU."""
+        if kernel not in self.stock.kernels or kernel in self.ledger.faults:
+            return False
+        known = any(x.has_verified(self.stock.kernels[kernel]) for x in self.before.own_tables)
+        return known or bool(self.ledger.find(CHECK, *check_of(kernel)))
+
+    def start_checks(self, kernels: Iterable[str]) -> None:
+        """They go ahead of all other heats."""
+        unchecked = [x for x in dict.fromkeys(kernels) if not self.has_passed(x)]
+        self.crew.submit(CHECK, map(check_of, unchecked), first=True)
+
+    def check(self, kernels: Iterable[str], until: float) -> None:
+        if time.monotonic() < until:
+            self.start_checks(kernels)
+        self.crew.wait(until)
+        self.crew.cancel()
+
+
+def check_of(kernel: str) -> tuple[str, list[str]]:
+    return kernel, [kernel.removeprefix(f"{op_of(kernel).group(kernel)}_")]
+
+
+def packs_ahead(out: Path, arch: str) -> list[Pack]:
+    """The layers, with `out` first. QUACK_AOT_PACKS may name it before it exists."""
+    own = out.resolve(), (out / arch).resolve()
+    others = open_packs([x for x in pack_folders() if x.resolve() not in own], arch)
+    with holding_folder(out / arch):  # which also shows that it can be written
+        return [*filter(None, [old_pack(out, arch)]), *others]

@@ -1,0 +1,97 @@
+"""One op's cost model while it is tuned, and how far it can be trusted for each kernel."""
+
+import random
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from quack_aot.core.cost import Array
+
+from ..ops import OPS, op_of
+from ..ops.sampling import original
+from ..stages.fit import extend, fit, observations, predict
+from ..stages.select import Menu, options_of
+from ..stages.space import space_of
+from ..stages.timings import Race
+from .session import Session
+
+SHORTLIST = 256
+RACES_PER_S = 400
+"""A fit takes a sample of so many races for each second that it has."""
+OWN_FREEDOM = 0.3
+"""This card's own table has seen far more races than a budget buys, so a fit stays near it."""
+DOUBTS = {"own": 0.04, "lent": 0.08, "unknown": 0.12}
+"""Of a kernel's log time before it has raced: one of this card's table, another's, or none."""
+DOUBT_TIMINGS = 4
+"""That guess counts as so many timings."""
+
+
+class Study:
+    def __init__(self, session: Session, name: str) -> None:
+        self.session, self.name, self.op = session, name, OPS[name]
+        op, job, table = self.op, session.job, session.before.table
+        self.space = space_of(op, session.gpu.arch)
+        known = {} if job.from_nothing or table is None else table.kernels
+        self.known = [x for x in known if op_of(x) is op and x == original(x)]
+        """The kernels of the table that it starts from."""
+        kernels = [*(x for x, pruned in self.space.items() if not pruned), *self.known]
+        if not job.out and job.shapes and not job.from_nothing:
+            kernels = self.known  # a whole table can pin only its own kernels
+        elif session.stock.cubins is None:
+            at_hand = {original(x) for x in session.stock.kernels if x not in session.hidden}
+            kernels = [x for x in kernels if x in at_hand]
+        self.kernels = list(dict.fromkeys(kernels))
+
+        self.start, self.freedom = None, 1.0
+        self.first_doubt = np.full(len(self.kernels), DOUBTS["unknown"])
+        if table and self.known and name not in table.estimated:
+            self.start = extend(op, table.gpu, self.kernels, known, table.networks.get(name, []))
+            self.freedom = OWN_FREEDOM if session.before.own_table else 1.0
+            doubt = DOUBTS["own" if session.before.own_table else "lent"]
+            self.first_doubt[[x in known for x in self.kernels]] = doubt
+        self.fitted = fit(op, session.gpu, self.kernels, [], self.start)._replace(
+            shortlist=SHORTLIST
+        )
+        self.doubt, self._fitted_races = self.first_doubt, 0
+        self._groups: dict[str, list[str]] = {}
+        for kernel in self.kernels:
+            self._groups.setdefault(op.group(kernel), []).append(kernel)
+
+    def races(self) -> list[Race]:
+        """A twin's count as its original's."""
+        own = (x for x in self.session.ledger.races[:] if op_of(x.problem) is self.op)
+        return [x._replace(problem=original(x.problem)) for x in own if x.baseline_us is not None]
+
+    def kernels_of(self, problem: str) -> list[str]:
+        return self._groups.get(self.op.group(original(problem)), [])
+
+    def menu(self, kernels: Sequence[str]) -> tuple[Menu, Array]:
+        """Their options, each with the doubt of its price."""
+        options = options_of(self.op, kernels)
+        return options, self.doubt[[self.fitted.rows[kernel] for kernel, _ in options]]
+
+    def refit(self, until: float) -> None:
+        """If there are new races."""
+        races, op, seconds = self.races(), self.op, until - time.monotonic()
+        if len(races) == self._fitted_races or seconds <= 0:
+            return
+        most = int(RACES_PER_S * max(1, seconds))
+        sample = random.Random(0).sample(races, most) if len(races) > most else races
+        fitted = fit(op, self.session.gpu, self.kernels, sample, self.start, self.freedom, until)
+        self.fitted, self._fitted_races = fitted._replace(shortlist=SHORTLIST), len(races)
+        self.doubt = self._doubt(sample)
+
+    def _doubt(self, races: list[Race]) -> Array:
+        """High for a kernel that has hardly raced, and for one whose races the model gets wrong."""
+        rows = observations(self.op, self.fitted.rows, races)
+        errors = np.log(predict(self.fitted, rows) / [x.us for x in rows])
+        legal = np.isfinite(errors)
+        rows, errors = [x for x, keep in zip(rows, legal, strict=True) if keep], errors[legal]
+        if not rows:
+            return self.first_doubt
+        race = np.unique([x.race for x in rows], return_inverse=True)[1]
+        errors -= (np.bincount(race, errors) / np.bincount(race))[race]
+        kernel, count = [self.fitted.rows[x.kernel] for x in rows], len(self.kernels)
+        squares = np.bincount(kernel, errors**2, count) + DOUBT_TIMINGS * self.first_doubt**2
+        return np.asarray(np.sqrt(squares / (np.bincount(kernel, minlength=count) + DOUBT_TIMINGS)))

@@ -1,0 +1,115 @@
+"""`tune`: from the GPU present to a pack."""
+
+import enum
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ..core.gpu import ARCHS
+from ..core.pack import shipped_packs
+from ..core.settings import force_cache_update
+from . import options, stages
+
+if TYPE_CHECKING:
+    from ..generator.tuner.session import Machine
+
+OUT = Path("tuned")
+Objective = enum.Enum("Objective", {x: x for x in ("time", "energy", "edp")})  # type: ignore[misc]
+
+
+def path_option(text: str) -> typer.models.OptionInfo:
+    return typer.Option(help=text, show_default=False)
+
+
+def tune(
+    shapes: Annotated[
+        Path | None, path_option("A record, or a CSV of M, N, K. Default: a whole cost model.")
+    ] = None,
+    out: Annotated[Path | None, path_option(f"The pack's folder. Default: {OUT}.")] = None,
+    tables: Annotated[
+        Path | None, path_option("In a checkout: write the table here, and no pack.")
+    ] = None,
+    op: Annotated[list[str] | None, typer.Option(help="Only this op: gemm or rows.")] = None,
+    budget: Annotated[str, typer.Option(help="The whole command's time: 90s, 10m, 1h.")] = "10m",
+    objective: Annotated[Objective, typer.Option(help="edp is energy times time.")] = Objective[
+        "time"
+    ],
+    cold: stages.Cold = False,
+    from_nothing: Annotated[
+        bool, typer.Option("--from-nothing", help="Start from the priors, not from a table.")
+    ] = False,
+    candidates: Annotated[
+        Path | None, path_option("A pack of more kernels, as `compile` writes it.")
+    ] = None,
+    problems: Annotated[
+        int | None, typer.Option(min=1, help="End the search once each op has raced so many.")
+    ] = None,
+    cache: Annotated[
+        Path | None, path_option("Cubins and timings. Default: ~/.cache/quack_aot, or build.")
+    ] = None,
+) -> None:
+    """Tune for the GPU present, and write a pack for QUACK_AOT_PACKS."""
+    from ..generator.tuner.budget import Budget, parse_budget
+
+    clock = Budget(parse_budget(budget))  # the imports count too
+    from ..generator.ops import named_ops
+    from ..generator.stages.folders import Folders
+    from ..generator.tuner import run
+    from ..generator.tuner.session import Job
+
+    if out and tables:
+        raise ValueError("--out writes a pack and --tables a checkout's table: give one of them")
+    if tables and not tables.is_dir():
+        raise ValueError(f"--tables is {tables}, which is no folder")
+    if shapes and problems:
+        raise ValueError("--problems counts the problems that are drawn, and --shapes draws none")
+    ops = list(named_ops(op or ()))
+    cache = cache or (stages.BUILD if tables else default_cache())
+    job = Job(
+        Folders(cache, tables or cache / "tables"),
+        None if tables else out or OUT,
+        shapes_of(shapes, ops) if shapes else (),
+        ops,
+        objective.value,
+        cold or force_cache_update(),
+        from_nothing,
+        candidates,
+        problems,
+    )
+    run.tune(job, present_machine(objective.value), clock)
+
+
+def default_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "quack_aot"
+
+
+def shapes_of(path: Path, ops: Sequence[str]) -> list[str]:
+    from ..core.shapes import read_shapes
+    from ..generator.ops.problems import dispatched
+
+    names = dict.fromkeys(map(dispatched, read_shapes(path)))
+    if not (own := [x for x in names if x.partition("_")[0] in ops]):
+        raise ValueError(f"{path} has no shape of {' or '.join(ops)}")
+    return own
+
+
+def present_machine(objective: str = "time") -> "Machine":
+    """It opens only the shipped pack: QUACK_AOT_PACKS may name the one that is still to come."""
+    from ..generator.stages.turns import gpu_uuid, local_ordinal
+    from ..generator.toolchain.cache import has_compiler
+    from ..generator.tuner.session import Machine
+    from ..runtime.device import Device
+    from ..runtime.driver import open_driver
+
+    options.require_gpu("tune")
+    ordinal = local_ordinal()
+    arch = ARCHS.get(open_driver().properties(ordinal).capability, "")
+    gpu, uuid = Device(ordinal, shipped_packs().get(arch)).gpu, gpu_uuid(ordinal)
+    if objective != "time":
+        from ..harness.energy import open_meter
+
+        open_meter(uuid)
+    return Machine(gpu, uuid, has_compiler())

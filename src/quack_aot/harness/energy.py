@@ -1,0 +1,96 @@
+"""A call's energy, from the board's own counter, while the call repeats with no pause.
+
+The counter moves only every 20 to 100 ms. So the power is its slope between moments at which it
+was seen to move, and never over a window of our own choosing.
+"""
+
+import ctypes
+import functools
+import math
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+from ..core.errors import QuackError
+from .timer import BENCHMARK, Call, shared_track
+
+SETTLE_S = 0.15
+"""A tick this early still holds what ran before."""
+WINDOW_S, MIN_TICKS = 0.3, 4
+LIMIT_S = 5
+LAP_US, QUEUED_LAPS = 15_000, 3
+"""So much work is queued that a slow read of the counter leaves the GPU no pause."""
+
+Meter = Callable[[], int]
+"""Millijoules since the driver was loaded."""
+
+
+@functools.cache
+def open_meter(uuid: str) -> Meter:
+    """By UUID, as NVML numbers the GPUs in its own order and ignores CUDA_VISIBLE_DEVICES."""
+    try:
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError as error:
+        raise QuackError(f"measuring energy needs the driver's NVML: {error}") from error
+    nvml.nvmlErrorString.restype = ctypes.c_char_p
+
+    def call(name: str, *args: object) -> None:
+        if status := getattr(nvml, name)(*args):
+            cause = nvml.nvmlErrorString(status).decode()
+            raise QuackError(f"cannot read the energy of {uuid}: {name}: {cause}")
+
+    handle, millijoules = ctypes.c_void_p(), ctypes.c_ulonglong()
+    call("nvmlInit_v2")
+    call("nvmlDeviceGetHandleByUUID", uuid.encode(), ctypes.byref(handle))
+
+    def read() -> int:
+        call("nvmlDeviceGetTotalEnergyConsumption", handle, ctypes.byref(millijoules))
+        return millijoules.value
+
+    read()
+    return read
+
+
+def power_w(
+    meter: Meter, feed: Callable[[], None], clock: Callable[[], float] = time.perf_counter
+) -> float:
+    """`feed` keeps the GPU busy."""
+    start, last = clock(), meter()
+    times: list[float] = []
+    joules: list[float] = []
+    while len(times) < MIN_TICKS or times[-1] - times[0] < WINDOW_S:
+        feed()
+        before, last, now = last, meter(), clock() - start
+        if now > LIMIT_S:
+            raise QuackError(f"the energy counter moved {len(times)} times in {LIMIT_S} s")
+        if last != before and now > SETTLE_S:
+            times.append(now)
+            joules.append(last / 1000)
+    return statistics.linear_regression(times, joules).slope
+
+
+def sustained(call: Call, estimate_us: float, meter: Meter) -> tuple[float, float]:
+    """Microseconds and microjoules a call, at the clock that its own power allows."""
+    track, calls = shared_track(), BENCHMARK.calls(estimate_us)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(track.stream):
+        call(0)
+        graph = track.capture(call, calls)
+        track.replay(graph)()  # the first replay uploads it
+        replays = math.ceil(LAP_US / track.replay(graph)())
+        ends: list[torch.cuda.Event] = []
+
+        def feed() -> None:
+            if len(ends) < QUEUED_LAPS or ends[-QUEUED_LAPS].query():
+                for _ in range(replays):
+                    graph.replay()
+                ends.append(torch.cuda.Event(enable_timing=True))
+                ends[-1].record(track.stream)
+
+        watts = power_w(meter, feed)
+        ends[-1].synchronize()
+    settled = ends[len(ends) // 3 :]
+    us = 1000 * settled[0].elapsed_time(settled[-1]) / ((len(settled) - 1) * replays * calls)
+    return us, watts * us

@@ -74,6 +74,12 @@ def test_a_model_takes_its_own_group_and_comes_before_later_pins(layers, tmp_pat
     assert chosen(layout="nn")[1] == chosen(epilogue="act")[1] == packs.shipped().folder
 
 
+def test_explain_says_when_a_model_prices_energy(layers, tmp_path):
+    layers(user_pack(tmp_path, modelling(PROBLEM.group.kernel(PINGPONG), objective="energy")))
+    assert "objective  energy" in str(explain(100, 256, 512, gpu="h100"))
+    assert explain(100, 256, 512, layout="nn", gpu="h100").objective == "time"
+
+
 def test_what_a_model_cannot_run_goes_to_the_next_layer(layers, tmp_path):
     (first,) = layers(user_pack(tmp_path, modelling(PROBLEM.group.kernel(GEMV))))
     assert chosen() == (GEMV, first)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from support import packs
-from support.operands import assert_exact, check, exact
+from support.operands import Operands, assert_exact, check, exact
 from support.stand_in import forget_devices
 
 from quack_aot import GemmConfig, SplitKMode, explain, gemm_act, trace_kernel
@@ -13,7 +13,9 @@ from quack_aot.core.pack import Pack
 from quack_aot.core.problem import GemmProblem
 from quack_aot.core.rows import RowProblem
 from quack_aot.core.shapes import read_shapes
-from quack_aot.runtime.device import function_winners, use_pack
+from quack_aot.generator import autotune
+from quack_aot.generator.autotuning import decorator
+from quack_aot.runtime.device import use_pack
 
 FOLDER = packs.OLD_RELEASE / "pack" / "sm_90a"
 PERSISTENT = GemmConfig.parse("persistent_128x128x64_c2x2_s6_pingpong")
@@ -66,8 +68,16 @@ def test_its_pins_and_its_model_choose():
     assert chosen(5, gpu="h200") is chosen(4, dtype=torch.half) is None
 
 
-def test_its_function_has_its_winner(driver):
-    assert function_winners(0, "my_model:project") == {"M=16,N=1024,K=512": f"{SPLIT}+k2"}
+@pytest.mark.filterwarnings("error")
+def test_its_function_gets_its_winners(driver, monkeypatch):
+    def project(a, b, config=None):
+        return config
+
+    project.__module__, project.__qualname__ = "my_model", "project"
+    project = autotune([SPLIT, PERSISTENT])(project)
+    monkeypatch.setattr(decorator, "ordinal_of", lambda _: 0)
+    winners = [project(*Operands("cpu").pair(m, 1024, 512)) for m in (16, 32)]
+    assert winners == [replace(SPLIT, split_k=2), None]
 
 
 def test_its_record_is_read():

@@ -55,6 +55,7 @@ def tune(
     from ..generator.tuner.budget import Budget, parse_budget
 
     clock = Budget(parse_budget(budget))  # the imports count too
+    os.environ.pop("QUACK_AOT_RECORD", None)  # the tuner's problems are no part of a workload
     from ..generator.ops import named_ops
     from ..generator.stages.folders import Folders
     from ..generator.tuner import run

@@ -8,7 +8,14 @@ from ..core.rows import KINDS
 from ..runtime.tensors import Layout
 from . import fused_call
 from .explain_rows import explain_rows
-from .explanation import RUNNERS_UP, Explanation, check_sizes, dispatcher_for, table_name
+from .explanation import (
+    RUNNERS_UP,
+    Explanation,
+    check_sizes,
+    dispatcher_for,
+    objective_of,
+    table_name,
+)
 from .gemm_call import Request, check_request, check_tensors, normalise
 from .gemm_plan import plan_gemm
 from .invariance import scopes
@@ -91,4 +98,5 @@ def explain(
         plan.parts,
         plan.scratch_bytes,
         pack,
+        objective_of(dispatcher, plan.problem),
     )

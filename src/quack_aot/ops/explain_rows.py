@@ -5,7 +5,14 @@ import torch
 from ..core.row_dispatch import RowDispatcher, rounded
 from ..core.rows import KINDS, MAX_SIZE
 from ..runtime.tensors import Layout, dense_strides
-from .explanation import RUNNERS_UP, Explanation, check_sizes, dispatcher_for, table_name
+from .explanation import (
+    RUNNERS_UP,
+    Explanation,
+    check_sizes,
+    dispatcher_for,
+    objective_of,
+    table_name,
+)
 from .invariance import scopes
 from .rows.checks import check_floats
 from .rows.plan import INVARIANT_ROWS, Call, plan_rows
@@ -43,4 +50,5 @@ def explain_rows(op: str, m: int, n: int, dtype: torch.dtype, gpu: str | None) -
         1,
         plan.scratch_bytes,
         pack,
+        objective_of(shared, plan.problem),
     )

@@ -36,6 +36,8 @@ class Explanation:
     scratch_bytes: int
     pack: Path | None = None
     """The one whose table made the choice, or that holds a forced kernel."""
+    objective: str = "time"
+    """That of the cost model. Unless it is time, the predictions are scores scaled to times."""
 
     def __str__(self) -> str:
         borrowed = "" if self.table == self.gpu else f", with the table of {self.table}"
@@ -48,6 +50,8 @@ class Explanation:
             "parts of K": self.split_k,
             "scratch": f"{self.scratch_bytes} bytes",
         }
+        if self.objective != "time":
+            rows["objective"] = f"{self.objective}: predictions are its scores, scaled to times"
         if isinstance(self.problem, RowProblem):
             del rows["parts of K"]
         lines += [f"  {name:<11}{value}" for name, value in rows.items()]
@@ -66,6 +70,11 @@ def table_name(dispatcher: Dispatcher, folder: Path | None) -> str:
     tables = (x.table for x in dispatcher.layers if x.table and x.pack.folder == folder)
     table = next(tables, dispatcher.table)
     return table.gpu.name if table else "none"
+
+
+def objective_of(dispatcher: Dispatcher, problem: GemmProblem | RowProblem) -> str:
+    tables = (x.table for x in dispatcher.layers if x.table and x.has_model(f"{problem.group}_"))
+    return next((table.objective for table in tables), "time")
 
 
 def dispatcher_for(gpu: str | None) -> Dispatcher:

@@ -107,8 +107,11 @@ def test_a_relative_name_outlasts_a_change_of_folder(monkeypatch, path):
     assert len(path.read_text().splitlines()) == 2
 
 
-@pytest.mark.parametrize(("name", "cause"), [("absent/x", "No such file"), ("", "Is a directory")])
+@pytest.mark.parametrize(
+    ("name", "cause"), [("shapes.txt/a/b", "Not a dir"), ("", "Is a directory")]
+)
 def test_a_file_that_cannot_be_written_warns_once_and_the_ops_run(monkeypatch, path, name, cause):
+    path.touch()
     monkeypatch.setenv("QUACK_AOT_RECORD", str(path.parent / name))
     with pytest.warns(RuntimeWarning, match=f"QUACK_AOT_RECORD's {path.parent}.*{cause}") as caught:
         assert (call() == 32).all() and (call(9) == 32).all()
@@ -119,7 +122,7 @@ def test_a_full_disk_leaves_no_part_of_a_line(path):
     def fill():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (2 * len(FIRST), 2 * len(FIRST)))
-        with pytest.warns(RuntimeWarning, match="No space"):
+        with pytest.warns(RuntimeWarning, match="too large"):
             record_problem(str(path), "gemm_bf16_nt_9x16x32")
 
     call()

@@ -50,8 +50,10 @@ def remove_old_drafts(folder: Path) -> None:
 def append_line(path: Path, line: bytes) -> None:
     """Many processes may append at once. A line that does not fit the disk is taken back."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with naming(path), path.open("a+b", buffering=0) as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+    with naming(path), path.open("a+b", buffering=0) as file, contextlib.ExitStack() as end:
+        with contextlib.suppress(OSError):  # some shared file systems have no locks
+            fcntl.flock(file, fcntl.LOCK_EX)
+            end.callback(fcntl.flock, file, fcntl.LOCK_UN)  # a child forked meanwhile shares it
         size = file.seek(0, os.SEEK_END)
         file.seek(max(0, size - 1))
         start = b"" if file.read() in (b"", b"\n") else b"\n"  # a kill tore the last line

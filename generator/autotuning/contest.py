@@ -13,8 +13,6 @@ from . import tasks
 from .errands import Ask, Journal
 from .space import TABLE
 
-PASSED = "passed"
-
 
 @dataclass
 class Contest:
@@ -24,10 +22,10 @@ class Contest:
     """Those of each config that is still in."""
     table: Sequence[str] = ()
     left_out: dict[str, str] = field(default_factory=dict)
-    us: dict[str, float] = field(default_factory=dict)
-    """From the first race."""
+    scores: dict[str, float] = field(default_factory=dict)
+    """From the first race, under the objective. Less is better."""
     old: str = TABLE
-    second_us: dict[str, list[float]] = field(default_factory=dict)
+    second: dict[str, list[float]] = field(default_factory=dict)
     winner: str | None = None
     """None until the key is tuned."""
 
@@ -42,14 +40,14 @@ class Contest:
 
     @property
     def best(self) -> str:
-        return min(self.us, key=self.us.__getitem__)
+        return min(self.scores, key=self.scores.__getitem__)
 
 
 class Referee:
     """It asks the worker only for what the journal lacks. Cubins' hashes are part of that."""
 
     def __init__(self, ask: Ask, journal: Journal, stock: Stock, source: str) -> None:
-        """`source` stands for the function's code."""
+        """`source` stands for the function's code and the objective."""
         self.ask, self.journal, self.stock, self.source = ask, journal, stock, source
 
     def edge_fault(self, kernel: str) -> str | None:
@@ -58,8 +56,8 @@ class Referee:
             found = self.ask(tasks.check_edges, kernel)
             if isinstance(found, Failure):
                 found = blame(found, [kernel])
-            verdict = self.journal.put(what, found or PASSED)
-        return None if verdict == PASSED else verdict
+            verdict = self.journal.put(what, found)
+        return None if verdict == tasks.PASSED else verdict
 
     def entry(self, contest: Contest, option: str) -> object:
         if option == TABLE:
@@ -87,15 +85,15 @@ class Referee:
                     contest.drop(option, fault)
             if (first := self.race(tasks.first_race, contest, list(contest.kernels))) is None:
                 continue
-            contest.us = {x: y for x, y in first.items() if not isinstance(y, str)}
-            contest.old = old if old and old in contest.us else TABLE
+            contest.scores = {x: y for x, y in first.items() if not isinstance(y, str)}
+            contest.old = old if old and old in contest.scores else TABLE
             pair = [contest.old, contest.best]
             second = {} if pair[0] == pair[1] else self.race(tasks.second_race, contest, pair)
             if second is not None:
                 break
-        for option in set(first) - set(contest.us):
+        for option in set(first) - set(contest.scores):
             contest.drop(option, first[option])
-        contest.second_us, contest.winner = second, contest.old
+        contest.second, contest.winner = second, contest.old
 
 
 def blame(failure: Failure, suspects: Sequence[str]) -> str:

@@ -3,13 +3,15 @@
 import contextlib
 import functools
 import json
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from quack_aot.core.files import append_line, digest, read_lines
 
-from ..pool import Failure, run_tasks
+from ..pool import Failure
+from ..tuner.crew import LocalLane
 from .tasks import Setup, serve
 
 STEP_LIMIT_S = 60
@@ -22,18 +24,20 @@ Ask = Callable[..., Any]
 @contextlib.contextmanager
 def worker(setup: Setup, until: float) -> Iterator[Ask]:
     """Its process starts with the first task, and again after a failure."""
-    waiting: list[Any] = []
-    results: Any = run_tasks(serve, waiting, 1, STEP_LIMIT_S, until)
+    lane: Any = LocalLane(serve, setup.uuid, STEP_LIMIT_S)
+
+    def check_time() -> None:
+        if time.monotonic() > until:
+            raise TimeoutError
 
     def ask(task: Callable[..., Any], *arguments: Any) -> Any:
-        waiting.append(functools.partial(task, setup, *arguments))
-        for _, result in results:
-            if isinstance(result, Failure):
-                return result._replace(reason=result.reason.removeprefix("RuntimeError: "))
-            return result
-        raise TimeoutError
+        check_time()
+        result = lane.run(functools.partial(task, setup, *arguments), check_time)
+        if isinstance(result, Failure):
+            return result._replace(reason=result.reason.removeprefix("RuntimeError: "))
+        return result
 
-    with contextlib.closing(results):
+    with contextlib.closing(lane):
         yield ask
 
 

@@ -1,53 +1,74 @@
 """What came of tuning a function, as text and as a plot."""
 
+import contextlib
 import statistics
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from quack_aot.core.files import replace_file
 from quack_aot.core.settings import print_autotuning
-from quack_aot.harness.plots import save_ratios
+from quack_aot.harness.plots import can_plot, save_ratios
 
 from .contest import Contest
 from .space import TABLE
+
+UNITS = {"time": "us", "energy": "uJ", "edp": "uJ us"}
 
 
 def keys(count: int) -> str:
     return f"{count} key{'s' * (count != 1)}"
 
 
-def times_us(contest: Contest) -> tuple[float, float]:
-    """Before and after, from the second race if there was one."""
+def before_and_after(contest: Contest) -> tuple[float, float]:
+    """From the second race if there was one."""
     assert contest.winner is not None
-    us = {x: statistics.geometric_mean(pair) for x, pair in contest.second_us.items()} or contest.us
-    return us[contest.old], us[contest.winner]
+    second = {x: statistics.geometric_mean(pair) for x, pair in contest.second.items()}
+    scores = second or contest.scores
+    return scores[contest.old], scores[contest.winner]
 
 
 @dataclass
 class Outcome:
     function: str
     gpu: str
-    contests: list[Contest]
-    failed: dict[str, str]
+    objective: str
+    contests: list[Contest] = field(default_factory=list)
+    failed: dict[str, str] = field(default_factory=dict)
     """Why a shape or a key was not tuned."""
-    out: Path
     unfinished: bool = False
 
     @property
     def tuned(self) -> list[Contest]:
         return [x for x in self.contests if x.winner]
 
+    def kernels(self) -> list[str]:
+        """Those of the configs that are still in."""
+        return list(dict.fromkeys(z for x in self.contests for y in x.kernels.values() for z in y))
+
+    @contextlib.contextmanager
+    def timed(self) -> Iterator[None]:
+        """A block that ends when its time is up."""
+        try:
+            yield
+        except TimeoutError:
+            self.unfinished = True
+
     def __str__(self) -> str:
-        width = max([3, *(len(x.key) for x in self.tuned)])
+        width, unit = max([3, *(len(x.key) for x in self.tuned)]), UNITS[self.objective]
         lines = [f"{self.function} on {self.gpu}: {keys(len(self.tuned))} tuned"]
         if self.tuned:
-            lines += ["", f"{'key':<{width}}{'before us':>11}{'after us':>10}{'ratio':>7}  winner"]
+            lines += [
+                "",
+                f"{'key':<{width}}{f'before {unit}':>14}{f'after {unit}':>14}{'ratio':>7}  winner",
+            ]
         for x in self.tuned:
-            before, after = times_us(x)
+            before, after = before_and_after(x)
             winner = "the table's choice" if x.winner == TABLE else str(x.winner)
             winner += "" if x.winner == x.best else f"; {x.best} did not win the second race"
-            lines += [f"{x.key:<{width}}{before:11.1f}{after:10.1f}{before / after:7.2f}  {winner}"]
-            lines += [f"  {name}: {us:.2f} us" for name, us in x.us.items() if print_autotuning()]
+            lines += [f"{x.key:<{width}}{before:14.1f}{after:14.1f}{before / after:7.2f}  {winner}"]
+            lines += [f"  {name}: {y:.2f}" for name, y in x.scores.items() if print_autotuning()]
         left_out = Counter(item for x in self.contests for item in x.left_out.items())
         lines += ["", "Left out:"] if left_out else []
         lines += [f"  {x}, on {keys(count)}: {why}" for (x, why), count in left_out.items()]
@@ -58,11 +79,16 @@ class Outcome:
         for why, (first, *more) in causes.items():
             lines += [f"  {first}{f' and {len(more)} more' if more else ''}: {why}"]
         if self.unfinished:
-            lines += ["", "The budget ran out. The same command resumes."]
-        if self.tuned:
-            lines += ["", f"To use the winners, put {self.out.resolve()} in QUACK_AOT_PACKS."]
-        return "\n".join(lines)
+            lines += ["", "It stopped early. A rerun resumes; it may need a larger --budget."]
+        return "\n".join(lines) + "\n"
 
-    def plot(self, path: Path) -> None:
-        rows = [("", x.key, {"tuned": (us := times_us(x))[0] / us[1]}) for x in self.tuned]
-        save_ratios(path, f"{self.function} on {self.gpu}", rows, "time before over time after")
+    def save(self, folder: Path, stem: str, scratch: Path) -> None:
+        paths = [folder / f"{stem}.{x}" for x in ("txt", "svg")[: 1 + can_plot()]]
+        replace_file(paths[0], str(self).encode())
+        if can_plot():
+            pairs = {x.key: before_and_after(x) for x in self.tuned}
+            rows = [("", key, {self.objective: old / new}) for key, (old, new) in pairs.items()]
+            title = f"{self.function} on {self.gpu}"
+            save_ratios(draft := scratch / "plot.svg", title, rows, "before over after")
+            replace_file(paths[1], draft.read_bytes())
+        print(f"The report is in {', '.join(map(str, paths))}")

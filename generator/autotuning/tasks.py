@@ -13,18 +13,21 @@ import torch
 from quack_aot.core.config import GemmConfig
 from quack_aot.core.dispatch import Choice, Dispatcher
 from quack_aot.core.problem import GemmProblem, Group
-from quack_aot.harness.timer import SECOND, TUNING, race, race_twice
+from quack_aot.harness import energy
+from quack_aot.harness.timer import BENCHMARK, SECOND, TUNING, Call, race, race_twice
 from quack_aot.ops import fused_run, gemm_run
 from quack_aot.runtime.device import get_device
 
 from ..ops import gemm
 from ..spaces.recipe import Pruned
+from ..tuner.heats import Reading
 from .filling import fill
 from .keys import key_of
 from .space import TABLE, Space
 from .target import described, load_space
 from .trial import Arguments, FunctionTrial, make_arguments
 
+PASSED = "passed"
 Report = Callable[[Any], None]
 
 
@@ -32,11 +35,17 @@ class Setup(NamedTuple):
     target: str
     packs: Sequence[Path]
     """The layers ahead of the shipped pack."""
+    objective: str
+    uuid: str
 
     def open(self) -> Space:
         os.environ["QUACK_AOT_PACKS"] = os.pathsep.join(map(str, self.packs))
         os.environ.pop("QUACK_AOT_RECORD", None)
         return load_space(self.target)
+
+    def sustained_score(self, call: Call, estimate_us: float) -> float:
+        figures = energy.sustained(call, estimate_us, energy.open_meter(self.uuid))
+        return Reading(*figures).score(self.objective)
 
 
 class Survey(NamedTuple):
@@ -134,17 +143,19 @@ def overhear(
     return heard
 
 
-def check_edges(setup: Setup, kernel: str, report: Report) -> str | None:
+def check_edges(setup: Setup, kernel: str, report: Report) -> str:
     setup.open()
     report(kernel)
-    return gemm.first_fault(kernel)
+    return gemm.first_fault(kernel) or PASSED
 
 
 def first_race(
     setup: Setup, problems: Sequence[GemmProblem], options: Sequence[str], report: Report
 ) -> dict[str, float | str]:
-    """The microseconds of the table's choice and of each option, or why it was not timed."""
-    trial = FunctionTrial(setup.open(), problems, TUNING)
+    """The score of the table's choice and of each option, or why it was not timed."""
+    trial = FunctionTrial(
+        setup.open(), problems, TUNING if setup.objective == "time" else BENCHMARK
+    )
     report(TABLE)
     if not trial.is_right(TABLE):
         raise ValueError("two calls on the same inputs differ, so no config can be checked")
@@ -159,11 +170,26 @@ def first_race(
         except ValueError as error:
             wrong[option] = described(error)
     del trial.expected
-    return {**race(calls, trial.estimate_us, TUNING, report), **wrong}
+    if setup.objective == "time":
+        return {**race(calls, trial.estimate_us, TUNING, report), **wrong}
+    report(TABLE)  # a counter that fails is no config's fault
+    scores: dict[str, float | str] = {**wrong}
+    for option, call in calls.items():
+        scores[option] = setup.sustained_score(call, trial.estimate_us)
+        report(TABLE)
+    return scores
 
 
 def second_race(
     setup: Setup, problems: Sequence[GemmProblem], options: Sequence[str], report: Report
 ) -> dict[str, list[float]]:
-    trial = FunctionTrial(setup.open(), problems, SECOND)
-    return race_twice({x: trial.ours(x) for x in options}, trial.estimate_us, report)
+    trial = FunctionTrial(
+        setup.open(), problems, SECOND if setup.objective == "time" else BENCHMARK
+    )
+    calls = {x: trial.ours(x) for x in options}
+    if setup.objective == "time":
+        return race_twice(calls, trial.estimate_us, report)
+    pairs: dict[str, list[float]] = {x: [] for x in options}
+    for option in (*options, *reversed(options)):
+        pairs[option].append(setup.sustained_score(calls[option], trial.estimate_us))
+    return pairs

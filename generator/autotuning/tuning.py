@@ -1,26 +1,23 @@
 """`quack-aot tune module:function`: survey, compile, check, race, and write the winners."""
 
 import inspect
-import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from quack_aot.core.dispatch import Dispatcher
 from quack_aot.core.errors import QuackError
 from quack_aot.core.files import digest
 from quack_aot.core.gpu import Gpu
-from quack_aot.core.layers import open_packs
 from quack_aot.core.pack import Pack, shipped_packs
 from quack_aot.core.problem import GemmProblem
 from quack_aot.core.progress import console, track
-from quack_aot.core.settings import pack_folders
-from quack_aot.core.shapes import Problem
 from quack_aot.core.table import Table
 
 from ..pool import Failure
-from ..toolchain.cache import has_compiler
 from ..tuner.budget import Budget
-from ..tuner.output import old_pack, update_pack
+from ..tuner.output import how_to_use, update_pack
+from ..tuner.session import Job, Machine, check_destination, packs_ahead, scratch_folder
 from ..tuner.stock import Stock
 from ..tuner.verdict import judge, usual_noise
 from . import tasks
@@ -36,47 +33,45 @@ SURVEY_SHARE = COMPILE_SHARE = 0.6
 
 
 def tune_function(
-    target: str,
-    shapes: Sequence[Problem],
-    gpu: Gpu,
-    out: Path,
-    cache: Path,
-    budget: Budget,
-    cold: bool = False,
+    target: str, shapes: Sequence[GemmProblem], job: Job, machine: Machine, budget: Budget
 ) -> Outcome:
-    """Add the winner of each of the shapes' keys to the pack in `out`."""
-    space, old = load_space(target), old_pack(out, gpu.arch)
-    if not (problems := [x for x in shapes if isinstance(x, GemmProblem)]):
-        raise ValueError(f"tuning {target} needs --shapes with at least one GEMM")
-    others = [x for x in pack_folders() if x.resolve() not in (out.resolve(), old and old.folder)]
-    layers = [old.folder, *others] if old else others
-    shipped = Pack(shipped_packs()[gpu.arch])
-    cubins = cache / "cubins" if has_compiler() else None
-    stock = Stock([shipped, *open_packs(layers, gpu.arch)], cubins, cold)
-    journal = Journal(
-        cache / "functions" / gpu.slug / f"{space.name.replace(':', '.')}.jsonl", cold
-    )
-    before = old.table(gpu.slug).functions if old and gpu.slug in old.gpus else {}
-    outcome = Outcome(space.name, gpu.name, [], {}, out)
+    """Add the winner of each of the shapes' keys to the job's pack, and print the report.
 
-    try:
-        with worker(tasks.Setup(target, layers), budget.after(SURVEY_SHARE)) as ask:
-            survey_all(ask, problems, outcome)
-    except TimeoutError:
-        outcome.unfinished = True
-    fetch_kernels(stock, outcome, budget.after(COMPILE_SHARE))
-    new = sorted({x for each in outcome.contests for y in each.kernels.values() for x in y})
-    new = [x for x in new if x not in shipped.kernels]
-    try:
-        with tempfile.TemporaryDirectory(prefix="quack-aot-") as folder:
-            setup = tasks.Setup(target, [stock.write(Path(folder), new), *layers])
-            with worker(setup, budget.end) as ask:
-                referee = Referee(ask, journal, stock, source_of(space))
-                race_all(referee, new, before.get(space.name, {}), outcome)
-    except TimeoutError:
-        outcome.unfinished = True
-    settle(outcome.contests)
-    write_winners(outcome, gpu, stock, new)
+    After a Ctrl-C it writes those that it has, and then raises KeyboardInterrupt.
+    """
+    assert job.out is not None
+    space, shipped = load_space(target), Pack(shipped_packs()[machine.gpu.arch])
+    ahead = packs_ahead(job.out, shipped.arch)
+    gpu = Dispatcher(shipped, machine.gpu, ahead).gpu
+    check_destination(job, gpu, ahead)
+    cubins = job.folders.cubins if machine.has_compiler else None
+    stock = Stock([shipped, *ahead], cubins, job.cold, machine.compile)
+    name = space.name.replace(":", ".")
+    journal = Journal(job.folders.build / "functions" / gpu.slug / f"{name}.jsonl", job.cold)
+    own = [x for x in ahead if x.folder == job.out / gpu.arch and gpu.slug in x.gpus]
+    before = own[0].table(gpu.slug).functions.get(space.name, {}) if own else {}
+    setup = tasks.Setup(target, [x.folder for x in ahead], job.objective, machine.uuid)
+    outcome, interrupted = Outcome(space.name, gpu.name, job.objective), False
+
+    with scratch_folder(job.folders.build) as scratch:
+        try:
+            with outcome.timed(), worker(setup, budget.after(SURVEY_SHARE)) as ask:
+                survey_all(ask, shapes, outcome)
+            fetch_kernels(stock, outcome, budget.after(COMPILE_SHARE))
+            new = [x for x in outcome.kernels() if x not in shipped.kernels]
+            setup = setup._replace(packs=[stock.write(scratch / "pack", new), *setup.packs])
+            with outcome.timed(), worker(setup, budget.end) as ask:
+                referee = Referee(ask, journal, stock, f"{job.objective} {source_of(space)}")
+                race_all(referee, new, before, outcome)
+        except KeyboardInterrupt:
+            interrupted = outcome.unfinished = True
+        settle(outcome.contests)
+        print(outcome, flush=True)
+        if outcome.tuned:
+            write_winners(outcome, job.out, gpu, stock, shipped)
+            outcome.save(job.out, f"report-{gpu.slug}-{name}", scratch)
+    if interrupted:
+        raise KeyboardInterrupt
     return outcome
 
 
@@ -109,8 +104,7 @@ def survey_all(ask: Ask, problems: Sequence[GemmProblem], outcome: Outcome) -> N
 
 
 def fetch_kernels(stock: Stock, outcome: Outcome, until: float) -> None:
-    wanted = dict.fromkeys(x for each in outcome.contests for y in each.kernels.values() for x in y)
-    if (lacking := [x for x in wanted if x not in stock.kernels]) and stock.cubins:
+    if (lacking := [x for x in outcome.kernels() if x not in stock.kernels]) and stock.cubins:
         console.print(f"compiling {len(lacking)} kernels, unless they are cached")
         stock.fetch(lacking, until)
     why = "not baked, and there is no compiler: pip install 'quack-aot[tune]'"
@@ -135,21 +129,20 @@ def race_all(referee: Referee, new: list[str], before: dict[str, str], outcome: 
 
 def settle(contests: Sequence[Contest]) -> None:
     """The best of a first race wins only if it took the second by more than the noise."""
-    usual = usual_noise(pair for x in contests for pair in x.second_us.values())
+    usual = usual_noise(pair for x in contests for pair in x.second.values())
     for x in contests:
-        if x.second_us and judge(x.second_us[x.old], x.second_us[x.best], usual).wins:
+        if x.second and judge(x.second[x.old], x.second[x.best], usual).wins:
             x.winner = x.best
 
 
-def write_winners(outcome: Outcome, gpu: Gpu, stock: Stock, checked: list[str]) -> None:
+def write_winners(outcome: Outcome, out: Path, gpu: Gpu, stock: Stock, shipped: Pack) -> None:
     winners = {x.key: x.winner for x in outcome.contests if x.winner}
     kernels = {name for x in outcome.contests for name in x.kernels.get(x.winner or "", ())}
-    passed = {x: stock.kernels[x].short_hash for x in checked if x in kernels}
+    passed = {x: stock.kernels[x].short_hash for x in kernels if x not in shipped.kernels}
 
     def add(table: Table) -> Table:
-        own = table.functions.get(outcome.function, {}) | winners
-        functions = table.functions | {outcome.function: own}
-        return replace(table, functions=functions, verified=table.verified | passed)
+        own = {outcome.function: table.functions.get(outcome.function, {}) | winners}
+        functions, verified = table.functions | own, table.verified | passed
+        return replace(table, functions=functions, verified=verified, objective=outcome.objective)
 
-    if winners:
-        update_pack(outcome.out, gpu, stock, add, kernels)
+    print(how_to_use(update_pack(out, gpu, stock, add, kernels)))

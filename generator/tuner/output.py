@@ -1,5 +1,6 @@
 """Updating a user's pack. What it has for other cards, ops, shapes and functions stays."""
 
+import shlex
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
@@ -56,3 +57,8 @@ def update_pack(
         tables[gpu.slug] = replace(table, retired=sorted(gone), verified=verified)
         write_pack(draft, gpu.arch, built.values(), tables.values())
     return out / gpu.arch
+
+
+def how_to_use(pack: Path) -> str:
+    setting = shlex.quote(str(pack.parent.resolve()))
+    return f"The pack is in {pack}. To use it: export QUACK_AOT_PACKS={setting}"

@@ -1,7 +1,6 @@
 """One run of the tuner, from its job to its report."""
 
 import contextlib
-import shlex
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -23,7 +22,7 @@ from .crew import LocalLane
 from .for_model import ModelGoal
 from .for_shapes import ShapesGoal
 from .goal import Goal
-from .output import update_pack
+from .output import how_to_use, update_pack
 from .report import write_report
 from .session import Job, Machine, Session, scratch_folder
 from .team import Team, is_launched
@@ -93,9 +92,7 @@ def write(session: Session, change: Callable[[Table], Table]) -> str:
         return replace(table, verified=verified, objective=job.objective)
 
     if job.out:
-        folder = update_pack(job.out, gpu, stock, stamped)
-        setting = shlex.quote(str(job.out.resolve()))
-        return f"The pack is in {folder}. To use it: export QUACK_AOT_PACKS={setting}"
+        return how_to_use(update_pack(job.out, gpu, stock, stamped))
     with locked(session.ledger.folder / "table.lock"):
         old = job.folders.table(gpu) or borrowed(session)
         check_coverage(table := stamped(old))

@@ -96,7 +96,7 @@ class Session:
             self.base = self.draft("before", table)
         self.before = Dispatcher(self.base, machine.gpu, self.ahead)
         self.gpu, self.old_choice = self.before.gpu, Chooser(self.before)
-        self.check_destination()
+        check_destination(job, self.gpu, self.ahead)
         for folder in (folders.cubins, folders.timings(self.gpu).parent):
             remove_old_drafts(folder)
 
@@ -110,29 +110,6 @@ class Session:
         self.ledger = Ledger(folders, self.gpu, self.stock, job.cold)
         self.hidden -= {x.kernel for race in self.ledger.races for x in race.entries()}
         self.crew = Crew(lanes, self.ledger, scratch, [shipped.table(x) for x in shipped.gpus])
-
-    def check_destination(self) -> None:
-        job, gpu = self.job, self.gpu
-        cards = [(job.folders.timings(gpu).parent, x) for x in job.folders.gpus()]
-        if job.out:
-            old = next((x for x in self.ahead if x.folder == job.out / gpu.arch), None)
-            cards += [(job.out, x) for x in (old.gpus.values() if old else ())]
-            table = old.table(gpu.slug) if old and gpu.slug in old.gpus else None
-        else:
-            table = job.folders.table(gpu)
-        for folder, card in cards:
-            if card.slug == gpu.slug and card.sms != gpu.sms:
-                raise QuackError(
-                    f"{folder} is for an {card.name} with {card.sms} SMs, and this one has "
-                    f"{gpu.sms}: use another folder"
-                )
-        if table and table.objective != job.objective:
-            raise ValueError(
-                f"the table in {job.out or job.folders.tables} was tuned for {table.objective}; "
-                f"one for {job.objective} needs another --out"
-            )
-        if gpu.slug not in [x.slug for x in job.folders.gpus()]:
-            job.folders.save_gpu(gpu)
 
     def draft(self, name: str, table: Table) -> Pack:
         """A pack of one table, for dispatch to choose from."""
@@ -170,6 +147,29 @@ class Session:
             self.start_checks(kernels)
         self.crew.wait(until)
         self.crew.cancel()
+
+
+def check_destination(job: Job, gpu: Gpu, ahead: Sequence[Pack]) -> None:
+    cards = [(job.folders.timings(gpu).parent, x) for x in job.folders.gpus()]
+    if job.out:
+        old = next((x for x in ahead if x.folder == job.out / gpu.arch), None)
+        cards += [(job.out, x) for x in (old.gpus.values() if old else ())]
+        table = old.table(gpu.slug) if old and gpu.slug in old.gpus else None
+    else:
+        table = job.folders.table(gpu)
+    for folder, card in cards:
+        if card.slug == gpu.slug and card.sms != gpu.sms:
+            raise QuackError(
+                f"{folder} is for an {card.name} with {card.sms} SMs, and this one has "
+                f"{gpu.sms}: use another folder"
+            )
+    if table and table.objective != job.objective:
+        raise ValueError(
+            f"the table in {job.out or job.folders.tables} was tuned for {table.objective}; "
+            f"one for {job.objective} needs another --out"
+        )
+    if gpu.slug not in [x.slug for x in job.folders.gpus()]:
+        job.folders.save_gpu(gpu)
 
 
 def check_of(kernel: str) -> tuple[str, list[str]]:

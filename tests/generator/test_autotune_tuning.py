@@ -1,6 +1,8 @@
 """`quack-aot tune module:function`, with its tasks run in this process on the emulator."""
 
+import os
 import re
+import subprocess
 import sys
 import warnings
 from pathlib import Path
@@ -16,14 +18,16 @@ import quack_aot
 from quack_aot import GemmConfig
 from quack_aot.core.pack import Pack
 from quack_aot.core.problem import GemmProblem, Group
-from quack_aot.generator.autotuning import decorator, errands, tasks, tuning
+from quack_aot.generator.autotuning import decorator, errands, report, tasks, tuning
 from quack_aot.generator.autotuning.filling import fill
 from quack_aot.generator.autotuning.target import load_space
 from quack_aot.generator.autotuning.trial import agree
 from quack_aot.generator.pool import Failure
 from quack_aot.generator.spaces.recipe import Pruned
+from quack_aot.generator.stages.folders import Folders
 from quack_aot.generator.tuner import stock
 from quack_aot.generator.tuner.budget import Budget
+from quack_aot.generator.tuner.session import Job, Machine
 
 GUIDE = Path(__file__).parents[2] / "docs/own-shapes.md"
 BIG = "persistent_128x256x64_c2x1_s4"
@@ -64,14 +68,17 @@ def lab(pretended, driver, monkeypatch):
     """`us` has the options' times, and `second_us` those of second races. Any other takes 10."""
     lab = SimpleNamespace(us={}, second_us={}, races=[], checked=[], faults={}, hangs=None)
 
-    def run_tasks(work, waiting, *_):
-        forget_devices()
-        while waiting:
-            task, steps = waiting.pop(), [None]
+    class Lane:
+        def __init__(self, work, *_):
+            forget_devices()
+            self.work, self.close = work, forget_devices
+
+        def run(self, task, _):
+            steps = [None]
             try:
-                yield task, work(task, steps.append)
+                return self.work(task, steps.append)
             except Exception as error:
-                yield task, Failure(f"RuntimeError: {error}", steps[-1])
+                return Failure(f"RuntimeError: {error}", steps[-1])
 
     def race(calls, *arguments):
         for name, call in calls.items():
@@ -92,21 +99,27 @@ def lab(pretended, driver, monkeypatch):
         built = {x: (pack.kernels[y]._replace(name=x), pack.fatbin(y)) for x, y in twins.items()}
         return built, {x: "ptxas said no" for x in names if x not in built}
 
-    def tune(*shapes, target="layers:f", cold=False):
+    def machine(*_):
+        return Machine(packs.h100(), "GPU-0", lab.compiler)
+
+    def tune(*shapes, budget=None, **options):
         forget_module()
         monkeypatch.setenv("QUACK_AOT_PACKS", "")
-        places = packs.h100(), Path("out"), Path("cache")
-        return tuning.tune_function(target, shapes or [SHAPE], *places, Budget(600), cold)
+        job = Job(Folders(Path("cache"), Path("cache/tables")), Path("out"), **options)
+        return tuning.tune_function(
+            "layers:f", shapes or [SHAPE], job, machine(), budget or Budget(600)
+        )
 
-    monkeypatch.setattr(errands, "run_tasks", run_tasks)
+    monkeypatch.setattr("quack_aot.cli.tune.present_machine", machine)
+    monkeypatch.setattr(errands, "LocalLane", Lane)
     monkeypatch.setattr(tasks, "race", race)
     monkeypatch.setattr(tasks, "race_twice", race_twice)
     monkeypatch.setattr(
         tasks.gemm, "first_fault", lambda x: lab.checked.append(x) or lab.faults.get(x)
     )
     monkeypatch.setattr(stock, "build", build)
-    monkeypatch.setattr(tuning, "has_compiler", lambda: True)
-    lab.tune = tune
+    monkeypatch.setattr(report, "save_ratios", lambda path, *_: path.touch())
+    lab.tune, lab.compiler = tune, True
     return lab
 
 
@@ -118,19 +131,24 @@ def winners():
     return out_pack().table(packs.h100().slug).functions
 
 
-def test_the_guides_example_is_tuned_and_then_runs_its_winner(lab, monkeypatch):
+def write_example():
     Path("layers.py").write_text(re.search(r"```python\n(.*?)```", GUIDE.read_text(), re.S)[1])
-    monkeypatch.setattr(tuning, "has_compiler", lambda: False)
-    lab.us = {f"{PINGPONG}+k4": 5.0}
-    report = str(lab.tune(SHAPE._replace(k=512), SHAPE, target="layers:project"))
+    Path("shapes.csv").write_text("M,N,K\n16,64,512\n16,64,128\n")
+    return re.search(r"quack-aot (tune layers:.*)", GUIDE.read_text())[1] + " --cache cache"
+
+
+def test_the_guides_example_is_tuned_and_then_runs_its_winner(lab, command, monkeypatch):
+    lab.us, lab.compiler = {f"{PINGPONG}+k4": 5.0}, False
+    report = command(write_example())
     assert re.search(
         rf"K=512; x=bf16:n weight=bf16:n bias=bf16:n +10.0 +5.0 +2.00  {PINGPONG}", report
     )
     assert re.search(r"K=128.* 1.00  the table's choice", report)
     assert "128x256_c2x1+k4, on 1 key: early_config_prune" in report
+    assert sorted(x.suffix for x in Path("my-pack").glob("report-*")) == [".svg", ".txt"]
 
     forget_devices()
-    monkeypatch.setenv("QUACK_AOT_PACKS", "out")
+    monkeypatch.setenv("QUACK_AOT_PACKS", "my-pack")
     monkeypatch.setattr(decorator, "ordinal_of", lambda _: 0)
     with quack_aot.trace_kernel("project") as launches, warnings.catch_warnings():
         warnings.filterwarnings("error", ".*not tuned")
@@ -207,7 +225,6 @@ def test_a_config_that_fails_is_reported_and_the_run_goes_on(
 ):
     write(config, PINGPONG, body=change.get("body", "gemm(a, b, config=config)"))
     vars(lab).update(change, us={str(PINGPONG): 5.0, config: 1.0})
-    monkeypatch.setattr(tuning, "has_compiler", lambda: change.get("compiler", True))
     (line,) = [x for x in str(lab.tune(SHAPE, SHAPE._replace(m=24))).splitlines() if reason in x]
     assert "on 2 keys" in line
     assert list(winners()["layers:f"].values()) == [str(PINGPONG)] * 2
@@ -218,7 +235,7 @@ def test_a_function_that_writes_its_arguments_is_checked_on_those(lab):
     inputs = "inputs=lambda a, b: dict(a=a, b=b, out=a.new_zeros(len(a), b.shape[1]))"
     write(BIG, PINGPONG, body=body, options=inputs, parameters="a, b, out")
     (contest,) = lab.tune().contests
-    assert list(contest.left_out) == [BIG] and list(contest.us) == ["table", str(PINGPONG)]
+    assert list(contest.left_out) == [BIG] and list(contest.scores) == ["table", str(PINGPONG)]
 
 
 def test_a_key_of_many_shapes_is_timed_on_a_spread_of_them(lab):
@@ -240,7 +257,7 @@ def test_a_key_of_many_shapes_is_timed_on_a_spread_of_them(lab):
 def test_a_function_that_cannot_be_tuned_gets_its_cause_and_no_pack(lab, change, reason):
     write(PINGPONG, **change)
     assert re.search(reason, str(lab.tune()))
-    assert not Path("out").exists()
+    assert not Path("out/sm_90a").exists()
 
 
 @pytest.mark.parametrize(
@@ -282,3 +299,63 @@ def test_results_agree_in_all_but_their_last_bits():
     hole[3, 3] = torch.nan
     assert agree(x.bfloat16().float(), x) and agree(hole, hole)
     assert not any(agree(y, x) for y in (one, hole, 1.02 * x, x[1:]))
+
+
+def test_a_run_that_is_stopped_writes_what_it_has_and_resumes(lab, monkeypatch):
+    write(PINGPONG)
+    shapes, race = [SHAPE, SHAPE._replace(m=24)], tasks.race
+    outcome = lab.tune(*shapes, budget=Budget(0))
+    assert "A rerun resumes" in str(outcome) and not outcome.tuned
+
+    def once(*arguments):
+        if lab.races:
+            raise KeyboardInterrupt
+        return race(*arguments)
+
+    monkeypatch.setattr(tasks, "race", once)
+    with pytest.raises(KeyboardInterrupt):
+        lab.tune(*shapes)
+    assert winners() == {"layers:f": {KEY: "table"}}
+    monkeypatch.setattr(tasks, "race", race)
+    assert len(lab.tune(*shapes).tuned) == len(lab.races) == 2
+
+
+def test_for_energy_the_thriftiest_wins_and_needs_a_pack_of_its_own(lab, monkeypatch):
+    def sustained(call, *_):
+        with quack_aot.trace_kernel("call") as launches:
+            call(0)
+        return (20.0, 1.0) if launches[-1].kernel.endswith(BIG) else (10.0, 1.5)
+
+    monkeypatch.setattr(tasks.energy, "open_meter", lambda _: None)
+    monkeypatch.setattr(tasks.energy, "sustained", sustained)
+    write(PINGPONG, BIG)
+    assert re.search(rf"before uJ.*\n.* 1.5 +1.0 +1.50  {BIG}", str(lab.tune(objective="energy")))
+    with pytest.raises(ValueError, match="was tuned for energy"):
+        lab.tune()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("", "needs --shapes, with at least one GEMM"),
+        ("--shapes shapes.csv --op gemm", "a function takes none of"),
+        ("--shapes shapes.csv", "no key of layers:f was tuned"),
+    ],
+)
+def test_the_command_fails_if_it_tunes_nothing(lab, command, line, message):
+    write_example(), write("256x256")
+    assert message in command(f"tune layers:f --cache cache {line}")
+
+
+@pytest.mark.gpu
+def test_the_guides_example_on_a_gpu(command, monkeypatch):
+    report = command(write_example())
+    assert "2 keys tuned" in report and "differs" not in report, report
+    script = (
+        "import torch, layers\n"
+        "x, w, b = (torch.ones(x, device='cuda').bfloat16() for x in ((16, 512), (64, 512), 64))\n"
+        "assert (layers.project(x, w, b) == 1).all()"
+    )
+    monkeypatch.setenv("QUACK_AOT_PACKS", "my-pack")
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+    subprocess.run([sys.executable, "-W", "error:layers:", "-c", script], check=True)

@@ -14,7 +14,8 @@ from ..core.settings import force_cache_update
 from . import options, stages
 
 if TYPE_CHECKING:
-    from ..generator.tuner.session import Machine
+    from ..generator.tuner.budget import Budget
+    from ..generator.tuner.session import Job, Machine
 
 OUT = Path("tuned")
 Objective = enum.Enum("Objective", {x: x for x in ("time", "energy", "edp")})  # type: ignore[misc]
@@ -25,6 +26,9 @@ def path_option(text: str) -> typer.models.OptionInfo:
 
 
 def tune(
+    function: Annotated[
+        str | None, typer.Argument(help="module:function, to race the configs of its @autotune.")
+    ] = None,
     shapes: Annotated[
         Path | None, path_option("A record, or a CSV of M, N, K. Default: a whole cost model.")
     ] = None,
@@ -67,12 +71,16 @@ def tune(
         raise ValueError(f"--tables is {tables}, which is no folder")
     if shapes and problems:
         raise ValueError("--problems counts the problems that are drawn, and --shapes draws none")
+    if function and (tables or op or from_nothing or candidates or problems):
+        raise ValueError(
+            "a function takes none of --tables, --op, --from-nothing, --candidates and --problems"
+        )
     ops = list(named_ops(op or ()))
     cache = cache or (stages.BUILD if tables else default_cache())
     job = Job(
         Folders(cache, tables or cache / "tables"),
         None if tables else out or OUT,
-        shapes_of(shapes, ops) if shapes else (),
+        shapes_of(shapes, ops) if shapes and not function else (),
         ops,
         objective.value,
         cold or force_cache_update(),
@@ -80,7 +88,25 @@ def tune(
         candidates,
         problems,
     )
-    run.tune(job, present_machine(objective.value), clock)
+    if function:
+        run_function(function, shapes, job, clock)
+    else:
+        run.tune(job, present_machine(objective.value), clock)
+
+
+def run_function(target: str, shapes: Path | None, job: "Job", clock: "Budget") -> None:
+    from ..core.errors import QuackError
+    from ..core.problem import GemmProblem
+    from ..core.shapes import read_shapes
+    from ..generator.autotuning.tuning import tune_function
+    from ..generator.tuner.team import is_launched
+
+    if not (own := [x for x in (read_shapes(shapes) if shapes else ()) if type(x) is GemmProblem]):
+        raise ValueError(f"tuning {target} needs --shapes, with at least one GEMM")
+    if is_launched():
+        raise ValueError("a function is tuned by one process: run it without torchrun")
+    if not tune_function(target, own, job, present_machine(job.objective), clock).tuned:
+        raise QuackError(f"no key of {target} was tuned")
 
 
 def default_cache() -> Path:

@@ -51,11 +51,12 @@ def key_of(names: Sequence[str], arguments: Mapping[str, Any]) -> Key:
             sizes[name] = x
         else:
             rest.append(f"{name}={spelling(name, x)}")
+    autocast = torch.is_autocast_enabled("cuda")
     for name, x in arguments.items():
         if isinstance(x, Tensor):
-            rest.append(f"{name}={dtype_name(x.dtype)}:{order_of(x)}")
-    if torch.is_autocast_enabled("cuda"):
-        rest.append(f"autocast={dtype_name(torch.get_autocast_dtype('cuda'))}")
+            cast = autocast and (x.dtype in DTYPE_NAMES or x.dtype == torch.float32)
+            dtype = torch.get_autocast_dtype("cuda") if cast else x.dtype
+            rest.append(f"{name}={dtype_name(dtype)}:{order_of(x)}")
     return Key(sizes, " ".join(rest))
 
 

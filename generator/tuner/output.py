@@ -36,12 +36,15 @@ def update_pack(
     """Replace `out/<arch>` with a pack in which the GPU's table is `change(old table)`.
 
     It holds the kernels that its tables name, and `more_kernels`. Those of older functions'
-    winners stay too.
+    winners stay too, and any that no table named: a function may derive configs from its winner.
     """
     with replacing_folder(out / gpu.arch) as draft:
         old = old_pack(out, gpu.arch)
         tables = {slug: old.table(slug) for slug in old.gpus} if old else {}
         before = tables.get(gpu.slug, Table(gpu, {}))
+        unnamed = set(old.kernels if old else ()).difference(
+            *(x.named_kernels() for x in tables.values())
+        )
         tables[gpu.slug] = table = change(before)
 
         names = {*support.recipes(gpu.arch), *more_kernels}
@@ -49,6 +52,7 @@ def update_pack(
         winners = {y for x in tables.values() for own in x.functions.values() for y in own.values()}
         configs = tuple(f"_{text.partition('+')[0]}" for text in winners)
         names.update(x for x in (old.kernels if old else ()) if x.endswith(configs))
+        names.update(unnamed if winners else ())
         built = {x: (y, old.fatbin(x)) for x, y in old.kernels.items()} if old else {}
         built = {x: stock.built(x) if x in stock.kernels else built[x] for x in sorted(names)}
 

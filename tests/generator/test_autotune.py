@@ -75,6 +75,17 @@ def test_the_callers_config_and_batch_invariance_come_first(winners):
         assert layer(*pair(16))[1] is None
 
 
+def test_under_autocast_the_key_has_the_dtype_that_the_ops_get(winners, monkeypatch):
+    monkeypatch.setattr(decorator, "autocasting", lambda: True)
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda _: True)
+    monkeypatch.setattr(torch, "get_autocast_dtype", lambda _: torch.bfloat16)
+    look_up = decorator.look_up_for(layer.space)
+    assert look_up(pair(16, torch.float32), {}) == SPLIT
+    monkeypatch.setattr(torch, "get_autocast_dtype", lambda _: torch.float16)
+    with pytest.warns(match="a=fp16:n b=fp16:t"):
+        assert look_up(pair(16, torch.float32), {}) is None
+
+
 @pytest.mark.filterwarnings("error")
 def test_on_the_cpu_there_is_nothing_to_say():
     assert layer(*pair(3))[1] is None

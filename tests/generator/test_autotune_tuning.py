@@ -176,6 +176,15 @@ def test_a_later_run_keeps_what_the_pack_has(lab):
     assert f"gemm_bf16_nt_{NEW}" in out_pack().kernels
 
 
+def test_a_kernel_of_a_config_that_the_function_changes_is_baked_and_kept(lab):
+    write(BIG, body=f"gemm(a, b, config=config and GemmConfig.parse({NEW!r}))")
+    lab.us = {BIG: 5.0}
+    lab.tune()
+    lab.us = {}
+    lab.tune(SHAPE._replace(m=24))
+    assert [x for x in out_pack().kernels if x.startswith("gemm_")] == [f"gemm_bf16_nt_{NEW}"]
+
+
 def test_a_rerun_measures_nothing_twice_unless_it_is_cold_or_the_file_changed(lab):
     write(NEW)
     lab.us = {NEW: 5.0}

@@ -145,7 +145,7 @@ def fit(
     # A teacher's network stays right only if the estimates go on leaving out what it adds.
     wanted = target - np.log(predict(fitted, rows) / predict(estimate, rows))
     seen, owners = np.unique([places[x.kernel] for x in rows], return_inverse=True)
-    packed = estimate.pack(options)
+    packed, features = estimate.pack(options), features[:, features[seen].any(axis=0)]
 
     def errors(correction: Array) -> Array:
         model = op.model(packed, np.exp(prior[seen] + correction)[owners], [])

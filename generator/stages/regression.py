@@ -17,7 +17,9 @@ NOISE = 0.03
 SHARED_SPREAD, OWN_SPREAD, OFFSET_SPREAD = 0.3, 0.12, 0.04
 """How far each kind of term is expected to stray from zero."""
 MAX_STEPS, MAX_PASSES = 25, 20
-MIN_PROGRESS = 2e-4
+REUSES = 4
+"""So many steps share an inverse."""
+MIN_PROGRESS = 5e-4
 NUDGE = 1e-5
 
 Indices = NDArray[np.intp]
@@ -70,9 +72,9 @@ class Regression:
         x, offsets = np.zeros(self.shape), np.zeros(self.races.max() + 1)
         errors = self.errors(self.corrections(x))
         loss = self.loss(x, errors, offsets)
-        for _ in range(MAX_STEPS):
+        for count in range(MAX_STEPS):
             began, before = time.monotonic(), loss
-            step, offsets_for = self.step(x, errors, offsets)
+            step, offsets_for = self.step(x, errors, offsets, count % REUSES == 0)
             for length in 0.5 ** np.arange(8):
                 tried = x + length * step
                 left = self.errors(self.corrections(tried))
@@ -84,7 +86,7 @@ class Regression:
         return self.shared_spread * x[: self.split], self.own_spread * x[self.split :]
 
     def step(
-        self, x: Array, errors: Array, offsets: Array
+        self, x: Array, errors: Array, offsets: Array, afresh: bool
     ) -> tuple[Array, Callable[[Array], Array]]:
         """The next step, and a function from errors to the offsets that suit them."""
         corrections, nudges = self.corrections(x), NUDGE * np.eye(self.shape[1])
@@ -106,9 +108,10 @@ class Regression:
         def curvature(v: Array) -> Array:
             return gradient(np.einsum("ij,ij->i", slopes, self.corrections(v)[self.kernels]), v)
 
-        blocks = np.split(slopes * np.sqrt(weights)[:, None], self.starts[1:])
-        inverse = self.inverse(np.array([y.T @ y for y in blocks]), pull)
-        return conjugate_gradients(curvature, inverse, -gradient(errors, x)), offsets_for
+        if afresh:
+            blocks = np.split(slopes * np.sqrt(weights)[:, None], self.starts[1:])
+            self.guess = self.inverse(np.array([y.T @ y for y in blocks]), pull)
+        return conjugate_gradients(curvature, self.guess, -gradient(errors, x)), offsets_for
 
     def inverse(self, blocks: Array, pull: Array) -> Callable[[Array], Array]:
         """Of the curvature with no offsets. Each kernel's own terms are eliminated first."""
@@ -120,7 +123,7 @@ class Regression:
         own = np.linalg.inv(spread**2 * blocks + pull[count:, :, None] * np.eye(width))
         coupling = spread * own @ blocks
         rest = (blocks - spread * blocks @ coupling).reshape(len(blocks), -1)
-        sums = np.array([(features.T * column) @ rest for column in features.T])
+        sums = np.einsum("ki,kj->ijk", features, features).reshape(count**2, -1) @ rest
         whole = sums.reshape(count, count, width, width).transpose(0, 2, 1, 3)
         shared = np.linalg.inv(whole.reshape(count * width, -1) + np.diag(pull[:count].ravel()))
 

@@ -12,8 +12,8 @@ from typing import Protocol
 
 from quack_aot.core.errors import QuackError
 from quack_aot.core.progress import console
-from quack_aot.core.table import Table
 
+from ..ops import op_of
 from ..pool import Failure, Work, Worker
 from ..stages.measure import STEP_LIMIT_S, Heat
 from ..stages.timings import Race
@@ -25,7 +25,6 @@ POLL_S = 0.05
 SWITCH_S = 1e-4
 """With Python's 5 ms, each of a thread's system calls would cost its GPU as much."""
 FIRST_HEAT_S = 0.08
-KEPT_PACKS = 3
 
 Result = Race | Readings | Failure
 Entry = tuple[str, Sequence[str]]
@@ -75,15 +74,15 @@ class LocalLane:
 class Crew:
     """A context manager. What goes wrong in a thread is raised by the next `wait`."""
 
-    def __init__(
-        self, lanes: Sequence[Lane], ledger: Ledger, scratch: Path, tables: Sequence[Table]
-    ) -> None:
-        """`tables` go in the candidates' pack, for a trial that runs an op to make its operands."""
-        self.ledger, self.lanes, self.scratch, self.tables = ledger, len(lanes), scratch, tables
+    def __init__(self, lanes: Sequence[Lane], ledger: Ledger, scratch: Path) -> None:
+        self.ledger, self.lanes, self.scratch = ledger, len(lanes), scratch
         self.busy_s = 0.0
         """Over all lanes."""
-        self._heat_s, self._running, self._closed = FIRST_HEAT_S, 0, False
+        self._heat_s, self._closed = FIRST_HEAT_S, False
+        self._running: list[Path] = []
+        """The pack of each heat that is running."""
         self._queue: deque[Heat] = deque()
+        self._groups: set[str] = set()
         self._packs: list[Path] = []
         self._error: BaseException | None = None
         self._changed = threading.Condition()
@@ -107,15 +106,18 @@ class Crew:
     @property
     def pending(self) -> int:
         with self._changed:
-            return len(self._queue) + self._running
+            return len(self._queue) + len(self._running)
 
     def races_in(self, seconds: float) -> int:
         return int(self.lanes * seconds / self._heat_s)
 
     def submit(self, kind: str, entries: Iterable[Entry], first: bool = False) -> None:
         """But for races, a heat whose result is known is left out."""
-        ledger, pack = self.ledger, self._pack()
-        new = (x for x in entries if kind == TIME or not ledger.find(kind, *x))
+        ledger = self.ledger
+        if not (new := [x for x in entries if kind == TIME or not ledger.find(kind, *x)]):
+            return
+        self._groups.update(f"{op_of(problem).group(problem)}_" for problem, _ in new)
+        pack = self._pack()
         heats = [Heat(pack, x, ledger.sound(x, options), kind) for x, options in new]
         with self._changed:
             self._queue = deque([*heats, *self._queue] if first else [*self._queue, *heats])
@@ -141,11 +143,14 @@ class Crew:
         self.cancel()
 
     def _pack(self) -> Path:
-        """Of the whole stock, which only grows."""
-        stock = self.ledger.stock
-        if (folder := self.scratch / f"candidates-{len(stock.kernels)}") not in self._packs:
-            self._packs.append(stock.write(folder, stock.kernels, self.tables))
-            for old in self._packs[:-KEPT_PACKS]:
+        """Of the stock's kernels in all groups so far, so each holds all that the last did."""
+        stock, groups = self.ledger.stock, tuple(self._groups)
+        names = [x for x in stock.kernels if x.startswith(groups)]
+        if (folder := self.scratch / f"candidates-{len(names)}") not in self._packs:
+            self._packs.append(stock.write(folder, names))
+            with self._changed:
+                unused = [x for x in self._packs[:-1] if x not in self._running]
+            for old in unused:
                 shutil.rmtree(old, ignore_errors=True)
         return folder
 
@@ -159,15 +164,15 @@ class Crew:
                 with self._changed:
                     self._changed.wait_for(lambda: self._queue or self._closed)
                     self._check()
-                    heat = self._queue.popleft()
-                    self._running += 1
+                    heat = self._queue.popleft()._replace(pack=self._packs[-1])
+                    self._running.append(heat.pack)
                 again: Heat | None = heat
                 try:
                     again = self._run(lane, heat)
                 finally:
                     with self._changed:
                         self._queue.extendleft([again] if again else [])
-                        self._running -= 1
+                        self._running.remove(heat.pack)
                         self._changed.notify_all()
         except Gone as reason:
             if reason.args:
@@ -183,7 +188,7 @@ class Crew:
     def _run(self, lane: Lane, heat: Heat) -> Heat | None:
         """Returns the heat if it must run again, without a kernel that hung or faulted."""
         ledger, problem, began = self.ledger, heat.problem, time.monotonic()
-        heat = heat._replace(pack=self._packs[-1], options=ledger.sound(problem, heat.options))
+        heat = heat._replace(options=ledger.sound(problem, heat.options))
         if not heat.options or problem in ledger.skipped:
             return None
         result = lane.run(heat, self._check)

@@ -9,20 +9,20 @@ from quack_aot.core.table import Table
 
 from ..ops import named_ops, op_of
 from ..ops.problems import Chooser
-from ..stages.fit import fit
-from ..stages.timings import Race
 from .finals import Duel, Pair, duels, play_off, race_again
 from .goal import Outcome, Row, with_pins
-from .heats import OBJECTIVES
 from .models import choose_model, with_model, writable
 from .plan_sample import SamplePlanner
+from .power import scored_races
 from .rounds import in_turns, refit, search
 from .session import Session
-from .study import OWN_FREEDOM, SHORTLIST, Study
+from .study import Study
 from .verdict import Verdict, overall
 
-FINISH_S, FINISH_SHARES = 90, (0.12, 0.4)
-"""What is kept for the last fit, the checks and the second race; its least and most of all."""
+FINISH_S, FINISH_SHARES = 70, (0.12, 0.45)
+"""What is kept for the last fit and the second race; the least and most of the budget."""
+CHECK_S = 0.06
+"""And for each kernel that may need a check."""
 TIMED_SHARE, ENERGY_FINISH_SHARE = 0.3, 0.35
 """Of a budget for energy: the short races, which find the leaders; the finish."""
 FIT_SHARE, SELECT_SHARE, CHECK_SHARE, SECOND_SHARE = 0.4, 0.25, 0.65, 0.9
@@ -41,7 +41,8 @@ class ModelGoal:
         planner = SamplePlanner(session, self.studies)
         if session.job.objective == "time":
             least, most = (share * budget.seconds for share in FINISH_SHARES)
-            search(session, planner, budget.end - min(max(FINISH_S, least), most))
+            finish_s = FINISH_S + CHECK_S * sum(map(unchecked, self.studies)) / session.crew.lanes
+            search(session, planner, budget.end - min(max(finish_s, least), most))
             return
         search(session, planner, budget.after(TIMED_SHARE))
         session.crew.cancel()
@@ -55,10 +56,14 @@ class ModelGoal:
         session, budget = self.session, self.session.budget
         session.activity = "last fit"
         session.start_checks(in_turns(map(likely_kernels, self.studies)))
-        refit(self.studies, budget.after(FIT_SHARE))
+        lessons = {
+            x: x.races() if session.job.objective == "time" else scored_races(x)
+            for x in self.studies
+        }
+        refit(lessons, budget.after(FIT_SHARE))
         session.activity, models, notes = "choosing kernels", {}, []
-        for study in self.studies:
-            if races := self.lessons(study):
+        for study, races in lessons.items():
+            if races:
                 seconds = SELECT_SHARE * budget.left_s / len(self.studies)
                 models[study] = choose_model(study, races, seconds)
             else:
@@ -98,26 +103,6 @@ class ModelGoal:
 
         return Outcome(change if adopted else None, rows, notes)
 
-    def lessons(self, study: Study) -> list[Race]:
-        """The races to choose by. For energy, the model is fitted again, to the leaders' scores.
-
-        Those are scaled so that the fastest leader's is its time, and the prices stay near times.
-        """
-        session, objective, races = self.session, self.session.job.objective, study.races()
-        if objective == "time":
-            return races
-        scored, root = [], 1 / sum(OBJECTIVES[objective])
-        for problem, read in play_off(session, list({x.problem: 0 for x in races}), 0).items():
-            if read:
-                first = min(read.values())
-                ratios = {x: y.score(objective) / first.score(objective) for x, y in read.items()}
-                us: dict[str, float | str] = {x: first.us * y**root for x, y in ratios.items()}
-                scored.append(Race(problem, first.us, us))
-        until = session.budget.after(FIT_SHARE / 2)
-        fitted = fit(study.op, session.gpu, study.kernels, scored, study.fitted, OWN_FREEDOM, until)
-        study.fitted = fitted._replace(shortlist=SHORTLIST)
-        return scored
-
     def pairs(self, study: Study, model: Table) -> list[Pair]:
         """Problems that the fit never saw, with what dispatch runs today and what it would."""
         session = self.session
@@ -138,6 +123,10 @@ class ModelGoal:
                 f"on {len(pairs)} unseen problems, old {self.session.job.objective} over new is "
                 f"{math.exp(verdict.gain):.3f}, with a noise of {verdict.noise:.1%}"
             )
+            if self.session.job.objective != "time":
+                both = [(x.old, x.new) for x in map(found.get, pairs) if x and x.old]
+                logs = [math.log(old.us / new.us) for old, new in both]
+                score += f"; old time over new is {math.exp(sum(logs) / len(pairs)):.3f}"
         if self.session.job.from_nothing:
             return True, f"the model made from nothing is written whatever its score; {score}"
         is_better = len(pairs) >= MIN_CHECKED and verdict.wins
@@ -157,6 +146,13 @@ class ModelGoal:
             kernels = {x: y for x, y in kernels.items() if y in model.kernels}
         session.check(kernels.values(), session.budget.after(0.3))
         return {x.problem: x.old for x, kernel in kernels.items() if session.has_passed(kernel)}
+
+
+def unchecked(study: Study) -> int:
+    if not study.known:
+        return study.op.MAX_KERNELS
+    kernels = (name for x in study.known for name in (x, *study.op.twins(x)))
+    return sum(not study.session.has_passed(x) for x in kernels)
 
 
 def likely_kernels(study: Study) -> list[str]:

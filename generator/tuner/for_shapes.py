@@ -26,6 +26,12 @@ class ShapesGoal:
         self.old = {x: session.old_choice(x) for x in shapes}
         ops = {op_of(x) for x in shapes}
         self.studies = [Study(session, name) for name, op in OPS.items() if op in ops]
+        for shape, timed in self.timed.items():
+            if timed != shape and not self.can_run(timed, self.old[shape]):
+                session.ledger.skipped[timed] = f"it stands for {shape}, and cannot run its choice"
+
+    def can_run(self, problem: str, option: str) -> bool:
+        return all(x.can_run(problem, option) for x in self.studies if x.op is op_of(problem))
 
     def search(self) -> None:
         session, budget = self.session, self.session.budget
@@ -54,7 +60,8 @@ class ShapesGoal:
                 break
             session.activity = "second races"
             ranked = play_off(session, list(dict.fromkeys(self.timed[x] for x in some)), until)
-            leaders.update({x: ranked[self.timed[x]] for x in some})
+            for x in some:
+                leaders[x] = {y: z for y, z in ranked[self.timed[x]].items() if self.can_run(x, y)}
             kernels = [self.kernel(x, y) for x in some for y in (self.old[x], *leaders[x])]
             session.fetch(kernels, until)
             while unchecked := self.unchecked(some, leaders):

@@ -25,7 +25,7 @@ class Row(NamedTuple):
 
 class Outcome(NamedTuple):
     change: Callable[[Table], Table] | None
-    """From the table that is there to the one to write. None if there is nothing to write."""
+    """From the table that is there to the one to write. None if nothing was gained."""
     rows: list[Row]
     notes: list[str]
 

@@ -31,7 +31,9 @@ def choose_model(study: Study, races: list[Race], seconds: float) -> Table:
         group = op.group(problems[0])
         if any(op.group(x) == group for x in passed) or not broken.issuperset(op.required(group)):
             add_group(table, fitted, races[-count:], problems, passed, broken)
-    if study.known and session.before.own_table and session.job.objective == "time":
+    if session.job.objective != "time":
+        table.pins.clear()  # they would rest on estimates of power
+    elif study.known and session.before.own_table:
         assert session.before.table is not None
         for key, ranges in session.before.table.pins.items():  # the new model will hide them
             if op_of(key) is op:

@@ -28,6 +28,7 @@ RACE_US, OPTION_CALLS = 40_000, 6
 WISH_PROBLEMS = 48
 WISH_SHARE, STOCK_SHARE = 0.5, 4
 """Of the kernels that a table may have in a group: how many a round adds; how many may race."""
+COMPILING_ROUNDS = 3
 COMPILING_SHARE = 0.7
 """Of the search. A kernel that came later would race too seldom to be trusted."""
 
@@ -48,7 +49,10 @@ class SamplePlanner:
             wanted = math.ceil(
                 min(count, MAX_RACES * self.session.crew.lanes) * op.MAX_KERNELS / total
             )
-            if (wanted := min(wanted, limit - len(asked)) if limit else wanted) <= 0:
+            if limit:  # kernels that are still to be compiled must get their turn
+                rounds = COMPILING_ROUNDS if self.session.stock.cubins else 1
+                wanted = min(wanted, limit - len(asked), math.ceil(limit / rounds))
+            if wanted <= 0:
                 continue
             drawn = op.problems(max(MIN_DRAWN, DRAWN * wanted), self.seeds.getrandbits(48))
             groups = by_group(op, [x for x in drawn if x not in asked])

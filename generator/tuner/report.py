@@ -61,7 +61,7 @@ def summary_lines(rows: Sequence[Row], energy: bool) -> Iterator[str]:
         yield f"{name} before over after, as a geometric mean: {mean:.3f} ({1 / mean - 1:+.1%})"
     if energy and (pairs := [(x.old, x.new) for x in rows if x.old and x.new]):
         us, uj = (sum((new[i] or 0) - (old[i] or 0) for old, new in pairs) for i in (0, 1))
-        yield f"one call of each saves {-uj / 1e6:.4g} J, and costs {us:+.1f} us"
+        yield f"one call of each saves {0 - uj / 1e6:.4g} J, and takes {us:+.1f} us"
 
 
 def pruned_lines(session: Session, studies: Sequence[Study]) -> Iterator[str]:

@@ -2,11 +2,12 @@
 
 import itertools
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 from quack_aot.core.progress import console
 
+from ..stages.timings import Race
 from .crew import Entry
 from .heats import TIME
 from .session import Session
@@ -38,27 +39,31 @@ def in_turns(lists: Iterable[Sequence[T]]) -> list[T]:
     return [x for _, x in sorted(placed, key=lambda pair: pair[0])]
 
 
-def refit(studies: Sequence[Study], until: float) -> None:
+def refit(lessons: Mapping[Study, list[Race]], until: float) -> None:
     """The smallest op goes first, and leaves the time that it does not need."""
-    left = sorted(studies, key=lambda x: x.op.MAX_KERNELS)
+    left = sorted(lessons, key=lambda x: x.op.MAX_KERNELS)
     for i, study in enumerate(left):
         share, now = (
             study.op.MAX_KERNELS / sum(x.op.MAX_KERNELS for x in left[i:]),
             time.monotonic(),
         )
-        study.refit(now + share * (until - now))
+        study.refit(lessons[study], now + share * (until - now))
 
 
 def search(session: Session, planner: Planner, until: float) -> None:
     """Heats that are still queued at that time stay so."""
     crew, stock, start = session.crew, session.stock, time.monotonic()
-    round_s, planning_s = FIRST_ROUND_S, 0.0
+    round_s, planning_s, seen = FIRST_ROUND_S, 0.0, 0
     for number in itertools.count(1):
         if (began := time.monotonic()) + planning_s >= until:
             crew.wait(until)
             return
         settled, session.activity = not crew.pending, f"round {number}: fitting"
-        refit(planner.studies, began + FIT_SHARE * min(round_s, until - began))
+        if seen != (seen := len(session.ledger.races)):
+            refit(
+                {x: x.races() for x in planner.studies},
+                began + FIT_SHARE * min(round_s, until - began),
+            )
         wanted = crew.races_in(min(round_s + 2 * planning_s, until - began + planning_s))
         session.activity, ready = f"round {number}: pruning", len(stock.kernels)
         heats, wishes = planner.plan(

@@ -60,7 +60,7 @@ def tune(job: Job, machine: Machine, budget: Budget) -> None:
                 session.crew.cancel()
                 budget.shorten(INTERRUPTED_S)
             outcome = goal.finish()
-        result = write(session, outcome.change) if outcome.change else "Nothing was written"
+        result = write(session, outcome.change)
         print(write_report(session, goal.studies, outcome, job.out or session.ledger.folder))
         print(result, flush=True)
         if interrupted:
@@ -80,19 +80,22 @@ def showing_progress(session: Session) -> Iterator[None]:
         yield
 
 
-def write(session: Session, change: Callable[[Table], Table]) -> str:
-    """Returns what to tell the user."""
+def write(session: Session, change: Callable[[Table], Table] | None) -> str:
+    """Returns what to tell the user. A pack is written even if empty, so that it can be named."""
     job, gpu, stock = session.job, session.gpu, session.stock
 
     def stamped(old: Table) -> Table:
-        table = change(old)
+        table = change(old) if change else old
         check_numbers(table)
         passed = filter(session.has_passed, table.named_kernels())
         verified = table.verified | {x: stock.kernels[x].short_hash for x in passed}
         return replace(table, verified=verified, objective=job.objective)
 
     if job.out:
-        return how_to_use(update_pack(job.out, gpu, stock, stamped))
+        news = "" if change else "Nothing was gained. "
+        return news + how_to_use(update_pack(job.out, gpu, stock, stamped))
+    if not change:
+        return "Nothing was gained, so the table stays as it was"
     with locked(session.ledger.folder / "table.lock"):
         old = job.folders.table(gpu) or borrowed(session)
         check_coverage(table := stamped(old))

@@ -65,13 +65,14 @@ def scratch_folder(cache: Path) -> Iterator[Path]:
     runs = cache / "tune" / "runs"
     with locked(runs / "lock"):
         for old in runs.glob("run-*"):
-            with contextlib.suppress(OSError):
-                handle = os.open(old, os.O_RDONLY)
+            with contextlib.suppress(OSError), contextlib.ExitStack() as end:
+                end.callback(os.close, handle := os.open(old, os.O_RDONLY))
                 if try_lock(handle):
                     shutil.rmtree(old, ignore_errors=True)
-                os.close(handle)
         folder = Path(tempfile.mkdtemp(prefix="run-", dir=runs))
-        try_lock(handle := os.open(folder, os.O_RDONLY))
+        handle = os.open(folder, os.O_RDONLY)
+        with contextlib.suppress(OSError):  # with no locks, no folder is ever taken for a stale one
+            try_lock(handle)
     try:
         yield folder
     finally:
@@ -109,7 +110,7 @@ class Session:
             )
         self.ledger = Ledger(folders, self.gpu, self.stock, job.cold)
         self.hidden -= {x.kernel for race in self.ledger.races for x in race.entries()}
-        self.crew = Crew(lanes, self.ledger, scratch, [shipped.table(x) for x in shipped.gpus])
+        self.crew = Crew(lanes, self.ledger, scratch)
 
     def draft(self, name: str, table: Table) -> Pack:
         """A pack of one table, for dispatch to choose from."""
@@ -163,7 +164,7 @@ def check_destination(job: Job, gpu: Gpu, ahead: Sequence[Pack]) -> None:
                 f"{folder} is for an {card.name} with {card.sms} SMs, and this one has "
                 f"{gpu.sms}: use another folder"
             )
-    if table and table.objective != job.objective:
+    if table and table.objective != job.objective and (table.named_kernels() or table.functions):
         raise ValueError(
             f"the table in {job.out or job.folders.tables} was tuned for {table.objective}; "
             f"one for {job.objective} needs another --out"

@@ -53,7 +53,7 @@ class Study:
         self.fitted = fit(op, session.gpu, self.kernels, [], self.start)._replace(
             shortlist=SHORTLIST
         )
-        self.doubt, self._fitted_races = self.first_doubt, 0
+        self.doubt = self.first_doubt
         self._groups: dict[str, list[str]] = {}
         for kernel in self.kernels:
             self._groups.setdefault(op.group(kernel), []).append(kernel)
@@ -71,15 +71,21 @@ class Study:
         options = options_of(self.op, kernels)
         return options, self.doubt[[self.fitted.rows[kernel] for kernel, _ in options]]
 
-    def refit(self, until: float) -> None:
-        """If there are new races."""
-        races, op, seconds = self.races(), self.op, until - time.monotonic()
-        if len(races) == self._fitted_races or seconds <= 0:
+    def can_run(self, problem: str, option: str) -> bool:
+        problem = original(problem)
+        kernel = self.op.kernel_of(problem, option)
+        if kernel not in self.fitted.rows:
+            return True
+        return bool(self.fitted.price([problem], [(kernel, option)])[0, 0] < np.inf)
+
+    def refit(self, races: list[Race], until: float) -> None:
+        op, seconds = self.op, until - time.monotonic()
+        if not races or seconds <= 0:
             return
         most = int(RACES_PER_S * max(1, seconds))
         sample = random.Random(0).sample(races, most) if len(races) > most else races
         fitted = fit(op, self.session.gpu, self.kernels, sample, self.start, self.freedom, until)
-        self.fitted, self._fitted_races = fitted._replace(shortlist=SHORTLIST), len(races)
+        self.fitted = fitted._replace(shortlist=SHORTLIST)
         self.doubt = self._doubt(sample)
 
     def _doubt(self, races: list[Race]) -> Array:

@@ -9,6 +9,7 @@ import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 DRAFT_AGE_S = 600
 """A draft this old was left by a process that was killed."""
@@ -47,13 +48,19 @@ def remove_old_drafts(folder: Path) -> None:
                 draft.unlink()
 
 
+@contextlib.contextmanager
+def holding(file: IO[bytes], mode: int = fcntl.LOCK_EX) -> Iterator[None]:
+    with contextlib.ExitStack() as end:
+        with contextlib.suppress(OSError):  # some shared file systems have no locks
+            fcntl.flock(file, mode)
+            end.callback(fcntl.flock, file, fcntl.LOCK_UN)  # a child forked meanwhile shares it
+        yield
+
+
 def append_line(path: Path, line: bytes) -> None:
     """Many processes may append at once. A line that does not fit the disk is taken back."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with naming(path), path.open("a+b", buffering=0) as file, contextlib.ExitStack() as end:
-        with contextlib.suppress(OSError):  # some shared file systems have no locks
-            fcntl.flock(file, fcntl.LOCK_EX)
-            end.callback(fcntl.flock, file, fcntl.LOCK_UN)  # a child forked meanwhile shares it
+    with naming(path), path.open("a+b", buffering=0) as file, holding(file):
         size = file.seek(0, os.SEEK_END)
         file.seek(max(0, size - 1))
         start = b"" if file.read() in (b"", b"\n") else b"\n"  # a kill tore the last line
@@ -70,8 +77,7 @@ def read_lines(path: Path) -> list[bytes]:
     """What `append_line` has written; nothing if there is no file."""
     if not path.exists():
         return []
-    with path.open("rb") as file:
-        fcntl.flock(file, fcntl.LOCK_SH)
+    with path.open("rb") as file, holding(file, fcntl.LOCK_SH):
         return file.read().splitlines()
 
 
@@ -79,8 +85,7 @@ def read_lines(path: Path) -> list[bytes]:
 def locked(path: Path) -> Iterator[None]:
     """Wait until no other process is in such a block. The file stays."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("ab") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+    with path.open("ab") as file, holding(file):
         yield
 
 

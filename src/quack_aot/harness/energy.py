@@ -83,7 +83,7 @@ def sustained(call: Call, estimate_us: float, meter: Meter) -> tuple[float, floa
         ends: list[torch.cuda.Event] = []
 
         def feed() -> None:
-            if len(ends) < QUEUED_LAPS or ends[-QUEUED_LAPS].query():
+            for _ in range(QUEUED_LAPS - sum(not x.query() for x in ends[-QUEUED_LAPS:])):
                 for _ in range(replays):
                     graph.replay()
                 ends.append(torch.cuda.Event(enable_timing=True))

@@ -1,0 +1,151 @@
+"""Measure how good the tuner is. docs/tuning.md has the commands. A rerun resumes."""
+
+import contextlib
+import math
+import statistics
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import typer
+
+from quack_aot.cli.tune import present_machine
+from quack_aot.core.dispatch import Dispatcher
+from quack_aot.core.gpu import DEFAULT_ARCH
+from quack_aot.core.pack import Pack, shipped_packs
+from quack_aot.core.workloads import benchmark_suite
+from quack_aot.generator.ops import gemm
+from quack_aot.generator.ops.problems import Chooser, floor_us
+from quack_aot.generator.stages.folders import Folders
+from quack_aot.generator.stages.space import space_of
+from quack_aot.generator.stages.timings import standings
+from quack_aot.generator.tuner.budget import Budget, parse_budget
+from quack_aot.generator.tuner.crew import LocalLane
+from quack_aot.generator.tuner.finals import Pair, duels, play_off, race_again
+from quack_aot.generator.tuner.for_shapes import ShapesGoal
+from quack_aot.generator.tuner.heats import TIME
+from quack_aot.generator.tuner.session import Job, Session, scratch_folder
+from quack_aot.generator.tuner.stock import Stock
+from quack_aot.generator.tuner.study import Study
+
+GROUP = "gemm_bf16_nt"
+RACE_OPTIONS = 60
+CACHE = Path("build/targets")
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+
+@contextlib.contextmanager
+def session_for(job: Job, budget: Budget) -> Iterator[Session]:
+    machine = present_machine()._replace(has_compiler=False)
+    with scratch_folder(job.folders.build) as scratch:
+        session = Session(
+            job, machine, budget, [LocalLane(machine.run_heat, machine.uuid)], scratch
+        )
+        with session.crew:
+            yield session
+
+
+def job_in(cache: Path, pack: Path) -> Job:
+    return Job(Folders(cache, cache / "tables"), cache / "unused", candidates=pack)
+
+
+def speeds(session: Session, pairs: list[Pair]) -> dict[Pair, float]:
+    """The old choice's time over the new one's, in a second race."""
+    race_again(session, pairs, session.budget.end)
+    found = duels(session, pairs)
+    ratios = {x: math.exp(duel.verdict.gain) for x, duel in found.items() if duel.old}
+    return {x: ratios.get(x, 1.0) for x in pairs if x in ratios or x.old == x.new}
+
+
+@app.command()
+def table(pack: Path, budget: str = "1m", cache: Path = CACHE) -> None:
+    """A pack's speed on gemm.csv, as a share of the shipped table's."""
+    with session_for(job_in(cache / "table", pack), Budget(parse_budget(budget))) as session:
+        old, new = (Chooser(Dispatcher(x, session.gpu)) for x in (session.base, Pack(pack)))
+        regimes = {str(problem): regime for regime, problem in benchmark_suite()}
+        found = speeds(session, [Pair(x, old(x), new(x)) for x in regimes])
+    for x, speed in found.items():
+        print(f"{x.problem:<44}{speed:.3f}  {x.old} -> {x.new}")
+    for regime in (*dict.fromkeys(regimes.values()), "all"):
+        if own := [y for x, y in found.items() if regime in (regimes[x.problem], "all")]:
+            mean = statistics.geometric_mean(own)
+            print(f"{regime:<8}{len(own):4} shapes: {mean:.1%} of the speed; worst {min(own):.1%}")
+
+
+@app.command("compile")
+def compile_space(pack: Path, cubins: Path = Path("build/cubins")) -> None:
+    """With no GPU: the pack of every kernel that `pruning` races."""
+    kernels = [
+        x for x, y in space_of(gemm, DEFAULT_ARCH).items() if gemm.group(x) == GROUP and not y
+    ]
+    stock = Stock([Pack(shipped_packs()[DEFAULT_ARCH])], cubins)
+    stock.fetch(kernels)
+    stock.write(pack, built := [x for x in kernels if x in stock.kernels])
+    print(f"packed {len(built)} of {len(kernels)} kernels")
+
+
+@app.command()
+def pruning(
+    pack: Path,
+    shapes: int = 30,
+    most_us: float = 40,
+    per_kernel: int = 0,
+    budget: str = "30m",
+    cache: Path = CACHE,
+) -> None:
+    """The winner of `tune --shapes` against that of the whole space, on gemm.csv's `nt` shapes.
+
+    Only shapes whose floor is under MOST_US are taken. With PER_KERNEL, the whole space is cut to
+    so many options of each kernel, those that the model prefers.
+    """
+    clock, gpu = Budget(parse_budget(budget)), present_machine().gpu
+    names = [str(x) for _, x in benchmark_suite() if str(x.group) == GROUP]
+    names = [x for x in names if floor_us(x, gpu) < most_us]
+    names = list(dict.fromkeys(names[i * len(names) // shapes] for i in range(shapes)))
+    with session_for(replace(job_in(cache / "pruned", pack), shapes=names), clock) as session:
+        (goal := ShapesGoal(session)).search()
+        winners = {x.problem: x.after for x in goal.finish().rows}
+        pruned = {x: len(standings(session.ledger.by_problem[x])) for x in names}
+
+    results = []
+    with session_for(job_in(cache / "whole", pack), clock) as session:
+        study = Study(session, "gemm")
+        for name in names:
+            raced = race_space(study, name, winners[name], per_kernel)
+            best = next(iter(play_off(session, [name], clock.end)[name]), None)
+            if not (best and (speed := speeds(session, [Pair(name, winners[name], best)]))):
+                continue
+            results.append((*speed.values(), pruned[name], raced))
+            print(
+                "{:<40}{:.3f} {:5} of {:5}".format(name, *results[-1]),
+                winners[name],
+                best,
+                flush=True,
+            )
+    if results:
+        ratios, few, many = zip(*results, strict=True)
+        mean, near = statistics.geometric_mean(ratios), sum(x <= 1.02 for x in ratios)
+        print(f"the pruned winner's time over the whole space's: {mean:.3f}")
+        print(f"{near} of {len(ratios)} shapes are within 2%; the worst is {max(ratios):.3f}")
+        print(f"options raced: {sum(few)} against {sum(many)}, or {sum(few) / sum(many):.1%}")
+
+
+def race_space(study: Study, problem: str, anchor: str, per_kernel: int) -> int:
+    """Returns how many options have raced."""
+    session, options = study.session, []
+    for kernel in study.kernels_of(problem):
+        menu = study.menu([kernel])[0]
+        prices = study.fitted.price([problem], menu)[0]
+        best = prices.argsort(kind="stable")[: per_kernel or None]
+        options += [menu[i][1] for i in best if prices[i] < math.inf]
+    known = standings(session.ledger.by_problem[problem])
+    new = [x for x in options if x not in known and x != anchor]
+    starts = range(0, len(new), RACE_OPTIONS)
+    heats = [(problem, [anchor, *new[i : i + RACE_OPTIONS]]) for i in starts]
+    session.crew.run(TIME, heats, session.budget.end)
+    return len(standings(session.ledger.by_problem[problem]))
+
+
+if __name__ == "__main__":
+    app()

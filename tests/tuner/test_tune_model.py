@@ -1,0 +1,105 @@
+"""`tune` with no shapes, on a simulated GPU."""
+
+import statistics
+from dataclasses import replace
+
+import pytest
+from support import packs, workers
+from support.simulated import Simulated
+
+from quack_aot.core.pack import write_pack
+from quack_aot.generator.ops import OPS, gemm, rows
+from quack_aot.generator.stages.bake import check_coverage
+from quack_aot.generator.stages.fit import extend
+from quack_aot.generator.stages.space import space_of
+from quack_aot.generator.tuner import for_model, models
+
+H800 = replace(packs.h100(), name="NVIDIA H800")
+
+
+@pytest.fixture(autouse=True)
+def small(monkeypatch):
+    monkeypatch.setattr(models, "UNTIMED_PROBLEMS", 200)
+    monkeypatch.setattr(for_model, "CHECKED_PROBLEMS", 48)
+
+
+def gain(tuner, op, cost=Simulated.true_us):
+    old, new = tuner.choices(False), tuner.choices()
+    unseen = op.problems(60, seed=7)
+    return statistics.geometric_mean(
+        cost(tuner.sim, x, old(x)) / cost(tuner.sim, x, new(x)) for x in unseen
+    )
+
+
+def test_a_new_card_gets_a_faster_model_whose_every_kernel_is_checked(tuner):
+    twin = gemm.required("gemm_fp16_nt")[0]
+    tuner.simulate(gpu=H800, faults=((twin, "edge"),))
+    heats = tuner(ops=["gemm"], max_problems=100)
+
+    raced = [problem for kind, problem, _ in heats if kind == "time"]
+    assert len(set(raced)) == len(raced) == 100
+    assert {gemm.group(x) for x in raced[:8]} == {x for x in gemm.GROUPS if "bf16" in x}
+    table, new = tuner.table(), tuner.choices()
+    assert {gemm.group(x) for x in table.kernels} == set(gemm.GROUPS) and twin not in table.kernels
+    assert table.named_kernels() <= {problem for kind, problem, _ in heats if kind == "check"}
+    assert gain(tuner, gemm) > 1.05
+    for problem, row in tuner.rows().items():
+        before_us, after_us = (tuner.sim.true_us(problem, x) for x in (row["before"], new(problem)))
+        assert after_us < 1.02 * before_us and problem not in raced
+
+
+def test_a_model_that_loses_its_second_race_is_not_written(tuner):
+    tuner.simulate(spread=0, lucky="t1024")
+    tuner(ops=["rows"], max_problems=72)
+    assert "the old model stays" in tuner.report() and not tuner.table().kernels
+
+
+def test_from_nothing_only_the_candidates_race_and_twins_that_are_missing_fall_through(tuner):
+    space = [x for x, pruned in space_of(gemm, "sm_90a").items() if not pruned]
+    offered = [x for x in space if x not in packs.shipped().kernels][::60]
+    write_pack(
+        tuner.folder / "pack",
+        "sm_90a",
+        [workers.fake_kernel(gemm.recipe(x, "sm_90a")) for x in offered],
+    )
+    heats = tuner(
+        ops=["gemm"], max_problems=80, from_nothing=True, candidates=tuner.folder / "pack"
+    )
+
+    raced = {gemm.kernel_of(x, y) for kind, x, options in heats if kind == "time" for y in options}
+    assert raced <= {*offered, *(x for group in gemm.GROUPS for x in gemm.required(group))}
+    table = tuner.table()
+    assert set(table.kernels) & set(offered) and not table.networks
+    assert not any(x.startswith("gemm_fp16_nt") for x in table.kernels)
+    assert "left to the next pack" in tuner.report()
+
+
+def test_with_a_compiler_a_checkouts_table_is_whole_and_keeps_the_other_op(tuner):
+    tuner.simulate(gpu=H800, spread=0.3)
+    tuner(ops=["rows"], max_problems=240, compiler=True, out=None)
+    table = tuner.folders.table(H800)
+    check_coverage(table)
+    assert table.estimated == ["gemm"] and table.networks == packs.h100_table().networks
+    assert set(table.kernels) - set(packs.shipped().kernels)
+    assert all(x in table.verified for x in table.kernels if x.startswith("rows"))
+
+
+def test_a_model_for_energy_saves_energy(tuner):
+    tuner.simulate(spread=0.02)
+    tuner(ops=["gemm"], max_problems=100, objective="energy")
+    assert tuner.table().objective == "energy" and gain(tuner, gemm, Simulated.true_uj) > 1.03
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_a_tables_model_extends_to_kernels_that_it_lacks(name):
+    op, gpu = OPS[name], packs.h100()
+    kernels = [x for x, pruned in space_of(op, gpu.arch).items() if not pruned][
+        :: 1 if op is rows else 20
+    ]
+    truth = extend(op, gpu, kernels, {}, []).coefficients * 1.5
+    known = {
+        x: dict(zip(op.COEFFICIENTS, y, strict=True))
+        for x, y in zip(kernels[::2], truth[::2], strict=True)
+    }
+    ratios = extend(op, gpu, kernels, known, []).coefficients / truth
+    assert ratios[::2] == pytest.approx(1) and abs(ratios[1::2] - 1).mean() < 0.02

@@ -1,0 +1,205 @@
+"""`tune --shapes`, on a simulated GPU."""
+
+import errno
+import os
+import signal
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+from support import packs
+
+from quack_aot.core import files
+from quack_aot.core.errors import QuackError
+from quack_aot.generator.ops import gemm, op_of
+from quack_aot.generator.ops.problems import timed_as
+from quack_aot.generator.pool import Failure
+from quack_aot.generator.stages.folders import Folders
+from quack_aot.generator.stages.space import space_of
+from quack_aot.generator.stages.timings import read_races
+from quack_aot.generator.toolchain import cache
+from quack_aot.generator.tuner import report, run
+from quack_aot.generator.tuner.crew import LocalLane
+
+DECODE, MID = "gemm_bf16_nt_16x4096x4096", "gemm_bf16_nt_640x2048x1024"
+OTHERS = (
+    "gemm_fp16_nn_100x333x77_general",
+    "gemm_bf16_tn_64x64x64_l8",
+    "gemm_gated_bf16_nt_512x1024x1024",
+    "rows_rmsnorm_fp16_odd_512x4096_r2_w2_s0",
+    "rows_softmax_backward_fp16_general_512x4096_r4_w2_s0",
+)
+
+
+def repeats(heats):
+    return sum(count - 1 for count in Counter(heats).values())
+
+
+def test_every_kind_of_shape_gets_a_checked_pin_and_a_rerun_measures_nothing(tuner, monkeypatch):
+    monkeypatch.setenv("QUACK_AOT_PACKS", str(tuner.out))  # before it exists
+    tuner.simulate(gpu=replace(packs.h100(), name="NVIDIA H800"))
+    heats = tuner(DECODE, *OTHERS)
+
+    table, rows, old, new = tuner.table(), tuner.rows(), tuner.choices(False), tuner.choices()
+    assert not table.kernels and len(table.pins) == len(rows) == 6
+    assert sum(x["outcome"] == "replaced" for x in rows.values()) >= 4
+    for shape, row in rows.items():
+        assert (row["before"], row["after"]) == (old(shape), new(shape))
+        before_us, after_us = (tuner.sim.true_us(timed_as(shape), x(shape)) for x in (old, new))
+        assert after_us <= before_us and float(row["after_us"]) == pytest.approx(after_us, rel=0.02)
+    checked = {problem for kind, problem, _ in heats if kind == "check"}
+    assert table.named_kernels() == set(table.verified) <= checked
+    assert "with no compiler" in tuner.report() and "by registers" in tuner.report()
+
+    assert tuner(DECODE, *OTHERS) == []
+    assert tuner.table() == table
+    assert tuner(DECODE, cold=True) and tuner.table().pins.keys() == table.pins.keys()
+
+
+def test_the_pruned_winner_is_near_the_whole_spaces_for_a_tenth_of_its_races(tuner, monkeypatch):
+    space = [
+        x for x, pruned in space_of(gemm, "sm_90a").items() if "gemm_bf16_tn" in x and not pruned
+    ]
+    shape, options = "gemm_bf16_tn_768x1024x4096", [y for x in space for y in gemm.options(x)]
+    tuner.simulate(spread=0.05)
+    compile_here, asked = cache.with_retries, []
+
+    def all_but_the_first(*arguments):
+        asked.extend(results := compile_here(*arguments))
+        return [(x, Failure("no", None) if x == asked[0][0] else y) for x, y in results]
+
+    monkeypatch.setattr(cache, "with_retries", all_but_the_first)
+    tuner(shape, compiler=True)
+
+    broken = asked[0][0].name
+    times = [tuner.sim.true_us(shape, x) for x in options if gemm.kernel_of(shape, x) != broken]
+    assert tuner.sim.true_us(shape, tuner.choices()(shape)) < 1.02 * min(times)
+    assert int(tuner.rows()[shape]["options_raced"]) <= len(options) / 10 + 1
+    assert f"{broken}: did not compile: no" in tuner.report()
+
+
+def test_a_winner_by_luck_does_not_replace_the_old(tuner):
+    tuner(DECODE)
+    winner = tuner.choices()(DECODE)
+    tuner.simulate(lucky="persistent" if "split" in winner else "split")
+    tuner(DECODE, cold=True)
+    row = tuner.rows()[DECODE]
+    assert (row["outcome"], tuner.choices()(DECODE)) == ("kept", winner) and row["noise"]
+
+
+def test_kernels_and_shapes_that_fail_are_reported_and_cost_only_themselves(tuner, monkeypatch):
+    monkeypatch.setattr(run, "LocalLane", LocalLane)
+    monkeypatch.setattr(report, "can_plot", lambda: True)
+    pytest.importorskip("matplotlib")
+    tuner.simulate(gpu=replace(packs.h100(), name="NVIDIA H800"))
+    options = [y for x in packs.baked() for y in gemm.options(f"gemm_bf16_nt_{x}")]
+    options.sort(key=lambda x: tuner.sim.true_us(DECODE, x))
+    best = list(dict.fromkeys(gemm.kernel_of(DECODE, x) for x in options))
+    faults = dict(zip(best, ("crash", "wrong"), strict=False))
+    tuner.simulate(faults=(*faults.items(), (MID, "memory")))
+    tuner(DECODE, MID, OTHERS[1])
+
+    assert not set(faults) & set(tuner.pack().kernels)
+    assert gemm.kernel_of(DECODE, tuner.choices()(DECODE)) in best[2:6]
+    assert tuner.rows()[MID]["outcome"] == "failed" and OTHERS[1] in tuner.report("svg")
+    for name, cause in zip([*faults, MID], ("crashed", "wrong,", "it does not fit"), strict=True):
+        assert f"  {name}: {cause}" in tuner.report()
+
+
+def test_a_winner_that_fails_its_edge_cases_is_not_written(tuner):
+    tuner.simulate(gpu=replace(packs.h100(), name="NVIDIA H800"))
+    tuner(DECODE, out=tuner.folder / "first", folders=Folders(*[tuner.folder / "other"] * 2))
+    (winner,) = (x[2][1] for x in tuner.sim.heats() if x[0] == "second")
+    tuner.simulate(faults=((kernel := gemm.kernel_of(DECODE, winner), "edge"),))
+    tuner(DECODE)
+    assert kernel not in tuner.pack().kernels and f"  {kernel}: wrong\n" in tuner.report()
+
+
+def stopping(tuner, count, how):
+    """A GPU that does this in the middle of the heat of that number."""
+
+    def work(heat, report):
+        result = tuner.sim(heat, report)
+        if len(tuner.sim.heats()) == count:
+            how()
+        return result
+
+    return work
+
+
+def test_after_a_kill_only_the_race_in_flight_is_measured_again(tuner, forked):
+    work = stopping(tuner, 2, lambda: os.kill(os.getpid(), signal.SIGKILL))
+    (process := forked(lambda: tuner(DECODE, MID, work=work))).join()
+    assert process.exitcode == -signal.SIGKILL
+
+    (_, problem, saved), _ = tuner.sim.heats()
+    later = [options for kind, x, options in tuner(DECODE, MID) if (kind, x) == ("time", problem)]
+    assert all(len(set(options) & set(saved)) <= 4 for options in later)  # the anchors
+    assert repeats(tuner.sim.heats()) <= 1 and len(tuner.table().pins) == 2
+    assert not list(tuner.folders.build.glob("tune/runs/run-*"))
+
+
+def test_ctrl_c_writes_what_there_is(tuner, capsys):
+    with pytest.raises(KeyboardInterrupt):
+        tuner(DECODE, work=stopping(tuner, 1, lambda: os.kill(os.getpid(), signal.SIGINT)))
+    assert "stopping" in capsys.readouterr().err
+    assert tuner.choices()(DECODE) == tuner.rows()[DECODE]["after"] and tuner.table().pins
+
+
+def test_a_full_disk_keeps_the_old_pack_and_every_timing(tuner, monkeypatch):
+    tuner(DECODE)
+    table, write = tuner.table(), files.Path.write_bytes
+
+    def fill(path, data):
+        if tuner.out in path.parents and "manifest" in path.name:
+            write(path, data[:10])
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(path, data)
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match=r"No space.*manifest\.json"):
+        patch.setattr(files.Path, "write_bytes", fill)
+        tuner(MID)
+    assert tuner.table() == table
+    assert [x.name for x in tuner.out.rglob(".*")] == [".sm_90a.lock"]
+    assert tuner(MID) == [] and len(tuner.table().pins) == 2
+
+
+@pytest.mark.parametrize(("objective", "time_power"), [("energy", 0), ("edp", 1)])
+def test_energy_is_read_for_a_few_leaders_and_kept_apart(tuner, objective, time_power):
+    heats, sim = tuner(DECODE, objective=objective), tuner.sim
+
+    def score(option):
+        return sim.true_uj(DECODE, option) * sim.true_us(DECODE, option) ** time_power
+
+    (leaders,) = [options for kind, _, options in heats if kind == "energy"]
+    assert 1 < len(leaders) <= 4
+    assert tuner.choices()(DECODE) == min([*leaders, tuner.choices(False)(DECODE)], key=score)
+    row = tuner.rows()[DECODE]
+    assert float(row["after_uj"]) == pytest.approx(sim.true_uj(DECODE, row["after"]), rel=0.02)
+    assert tuner.table().objective == objective and " J, and takes " in tuner.report()
+    races = read_races(tuner.folders.timings(sim.gpu))
+    assert len(races) == sum(kind == "time" for kind, *_ in heats)
+    with pytest.raises(ValueError, match=f"tuned for {objective}; one for time needs another"):
+        tuner(DECODE)
+
+
+def test_a_checkouts_table_gains_only_pins(tuner):
+    tuner.folders.save_table(old := packs.h100_table())
+    tuner(DECODE, out=None)
+    table = tuner.folders.table(old.gpu)
+    (size, _, option), *rest = table.pins.pop(key := op_of(DECODE).pin(DECODE)[0])
+    assert size == 16 and gemm.kernel_of(DECODE, option) in old.kernels
+    assert sorted(rest) == sorted(x for x in old.pins.pop(key, []) if x[:2] != [16, 16])
+    assert table == old
+
+
+def test_a_card_with_the_same_name_and_other_sms_keeps_out_of_the_timings(tuner):
+    tuner.folders.save_gpu(replace(packs.h100(), sms=114))
+    with pytest.raises(QuackError, match="with 114 SMs, and this one has 132"):
+        tuner(DECODE)
+
+
+def test_with_no_time_the_pack_is_empty(tuner, capsys):
+    assert tuner(DECODE, seconds=1e-3) == []
+    assert tuner.rows()[DECODE]["outcome"] == "out of time"
+    assert "Nothing was gained" in capsys.readouterr().out and not tuner.table().pins

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import statistics
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -128,17 +129,19 @@ def pruning(
         mean, near = statistics.geometric_mean(ratios), sum(x <= 1.02 for x in ratios)
         print(f"the pruned winner's time over the whole space's: {mean:.3f}")
         print(f"{near} of {len(ratios)} shapes are within 2%; the worst is {max(ratios):.3f}")
-        print(f"options raced: {sum(few)} against {sum(many)}, or {sum(few) / sum(many):.1%}")
+        whole = len(ratios) * len(study.menu(study.kernels_of(names[0]))[0])
+        print(f"options raced: {sum(few)} against {sum(many)}; {sum(few) / whole:.1%} of {whole}")
 
 
 def race_space(study: Study, problem: str, anchor: str, per_kernel: int) -> int:
     """Returns how many options have raced."""
-    session, options = study.session, []
-    for kernel in study.kernels_of(problem):
-        menu = study.menu([kernel])[0]
-        prices = study.fitted.price([problem], menu)[0]
-        best = prices.argsort(kind="stable")[: per_kernel or None]
-        options += [menu[i][1] for i in best if prices[i] < math.inf]
+    session, (menu, _) = study.session, study.menu(study.kernels_of(problem))
+    prices, owners = study.fitted.price([problem], menu)[0], [kernel for kernel, _ in menu]
+    options, taken = [], Counter[str]()
+    for i in prices.argsort(kind="stable"):
+        taken[owners[i]] += 1
+        if prices[i] < math.inf and taken[owners[i]] <= (per_kernel or math.inf):
+            options.append(menu[i][1])
     known = standings(session.ledger.by_problem[problem])
     new = [x for x in options if x not in known and x != anchor]
     starts = range(0, len(new), RACE_OPTIONS)

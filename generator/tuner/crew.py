@@ -111,6 +111,10 @@ class Crew:
     def races_in(self, seconds: float) -> int:
         return int(self.lanes * seconds / self._heat_s)
 
+    @property
+    def pending_s(self) -> float:
+        return self.pending * self._heat_s / self.lanes
+
     def submit(self, kind: str, entries: Iterable[Entry], first: bool = False) -> None:
         """But for races, a heat whose result is known is left out."""
         ledger = self.ledger

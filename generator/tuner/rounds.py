@@ -17,7 +17,8 @@ T = TypeVar("T")
 
 FIRST_ROUND_S, MAX_ROUND_S, GROWTH = 12.0, 60.0, 1.4
 """Early rounds are short, as the model learns most from them."""
-FIT_SHARE = 0.25
+FIT_SHARE, MIN_FIT_S = 0.25, 1.0
+"""Of a round; but past that many seconds, a fit takes no longer than the GPUs have work."""
 
 
 class Plan(NamedTuple):
@@ -59,10 +60,11 @@ def search(session: Session, planner: Planner, until: float) -> None:
             crew.wait(until)
             return
         settled, session.activity = not crew.pending, f"round {number}: fitting"
+        fit_s = min(FIT_SHARE * min(round_s, until - began), max(MIN_FIT_S, crew.pending_s))
         if seen != (seen := len(session.ledger.races)):
             refit(
                 {x: x.races() for x in planner.studies},
-                began + FIT_SHARE * min(round_s, until - began),
+                began + fit_s,
             )
         wanted = crew.races_in(min(round_s + 2 * planning_s, until - began + planning_s))
         session.activity, ready = f"round {number}: pruning", len(stock.kernels)

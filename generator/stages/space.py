@@ -14,14 +14,15 @@ from .folders import Folders
 @functools.cache
 def space_of(op: Op, arch: str) -> dict[str, str | None]:
     """Each kernel, with why it was pruned or None."""
-    reasons: dict[str, str | None] = {}
-    for name in op.kernels(arch):
-        try:
-            op.recipe(name, arch)
-            reasons[name] = None
-        except Pruned as reason:
-            reasons[name] = str(reason)
-    return reasons
+    return {name: why_pruned(op, name, arch) for name in op.kernels(arch)}
+
+
+def why_pruned(op: Op, kernel: str, arch: str) -> str | None:
+    try:
+        op.recipe(kernel, arch)
+    except Pruned as reason:
+        return str(reason)
+    return None
 
 
 def count_limits(reasons: Mapping[str, str | None]) -> Counter[str]:

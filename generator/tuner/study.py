@@ -12,7 +12,7 @@ from ..ops import OPS, op_of
 from ..ops.sampling import original
 from ..stages.fit import extend, fit, observations, predict
 from ..stages.select import Menu, options_of
-from ..stages.space import space_of
+from ..stages.space import space_of, why_pruned
 from ..stages.timings import Race
 from .session import Session
 
@@ -33,7 +33,8 @@ class Study:
         op, job, table = self.op, session.job, session.before.table
         self.space = space_of(op, session.gpu.arch)
         known = {} if job.from_nothing or table is None else table.kernels
-        self.known = [x for x in known if op_of(x) is op and x == original(x)]
+        own = (x for x in known if op_of(x) is op and x == original(x))
+        self.known = [x for x in own if not why_pruned(op, x, session.gpu.arch)]
         """The kernels of the table that it starts from."""
         kernels = [*(x for x, pruned in self.space.items() if not pruned), *self.known]
         if not job.out and job.shapes and not job.from_nothing:

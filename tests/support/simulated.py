@@ -44,7 +44,7 @@ class Simulated:
     faults: tuple[tuple[str, str], ...] = ()
     """(the end of a kernel's or a problem's name, what it does). `edge` fails only its check."""
     lucky: str = "none"
-    """Options with this in their name seem twice as fast, in all but second races."""
+    """This option seems twice as fast, in all but second races."""
     pause_s: float = 0.0
 
     def true_us(self, problem, option):
@@ -99,7 +99,7 @@ class Simulated:
         if heat.kind == CHECK:
             return []
         us, readings = self.true_us(heat.problem, option), []
-        us /= 2 if self.lucky in option and heat.kind in (TIME, PLAYOFF) else 1
+        us /= 2 if option == self.lucky and heat.kind in (TIME, PLAYOFF) else 1
         for copy in range(1 if heat.kind in (TIME, ENERGY) else 2):
             seed = heat.kind, heat.problem, option, str(copy), str(len(heat.options))
             error = math.exp(self.noise * chance(*seed))

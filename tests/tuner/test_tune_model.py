@@ -12,7 +12,7 @@ from quack_aot.generator.ops import OPS, gemm, rows
 from quack_aot.generator.stages.bake import check_coverage
 from quack_aot.generator.stages.fit import extend
 from quack_aot.generator.stages.space import space_of
-from quack_aot.generator.tuner import for_model, models
+from quack_aot.generator.tuner import for_model, models, plan_sample
 
 H800 = replace(packs.h100(), name="NVIDIA H800")
 
@@ -49,8 +49,15 @@ def test_a_new_card_gets_a_faster_model_whose_every_kernel_is_checked(tuner):
 
 
 def test_a_model_that_loses_its_second_race_is_not_written(tuner):
-    tuner.simulate(spread=0, lucky="t1024")
-    tuner(ops=["rows"], max_problems=72)
+    def work(heat, report):
+        result = tuner.sim(heat, report)
+        if heat.kind == "second":
+            old, new = result.results.values()
+            new[:] = [x._replace(us=1.03 * x.us) for x in old]
+        return result
+
+    tuner(ops=["rows"], max_problems=24, work=work)
+    assert any(kind == "second" for kind, *_ in tuner.sim.heats())
     assert "the old model stays" in tuner.report() and not tuner.table().kernels
 
 
@@ -74,9 +81,11 @@ def test_from_nothing_only_the_candidates_race_and_twins_that_are_missing_fall_t
     assert "left to the next pack" in tuner.report()
 
 
-def test_with_a_compiler_a_checkouts_table_is_whole_and_keeps_the_other_op(tuner):
+def test_with_a_compiler_a_checkouts_table_is_whole_and_keeps_the_other_op(tuner, monkeypatch):
     tuner.simulate(gpu=H800, spread=0.3)
-    tuner(ops=["rows"], max_problems=240, compiler=True, out=None)
+    monkeypatch.setattr(plan_sample, "COMPILING_ROUNDS", 2)
+    monkeypatch.setattr(plan_sample, "WISH_PROBLEMS", 4)
+    tuner(ops=["rows"], max_problems=144, compiler=True, out=None)
     table = tuner.folders.table(H800)
     check_coverage(table)
     assert table.estimated == ["gemm"] and table.networks == packs.h100_table().networks

@@ -81,7 +81,8 @@ def test_the_pruned_winner_is_near_the_whole_spaces_for_a_tenth_of_its_races(tun
 def test_a_winner_by_luck_does_not_replace_the_old(tuner):
     tuner(DECODE)
     winner = tuner.choices()(DECODE)
-    tuner.simulate(lucky="persistent" if "split" in winner else "split")
+    raced = [x for kind, _, options in tuner.sim.heats() if kind == "playoff" for x in options]
+    tuner.simulate(lucky=max(raced, key=lambda x: tuner.sim.true_us(DECODE, x)))
     tuner(DECODE, cold=True)
     row = tuner.rows()[DECODE]
     assert (row["outcome"], tuner.choices()(DECODE)) == ("kept", winner) and row["noise"]

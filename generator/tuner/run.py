@@ -33,8 +33,13 @@ INTERRUPTED_S = 22
 """After a Ctrl-C, torchrun waits 30 s."""
 
 
-def tune(job: Job, machine: Machine, budget: Budget) -> None:
-    """After a first Ctrl-C it writes what there is, and then raises KeyboardInterrupt."""
+def tune(
+    job: Job, machine: Machine, budget: Budget, load: Callable[[Job], Job] = lambda job: job
+) -> None:
+    """After a first Ctrl-C it writes what there is, and then raises KeyboardInterrupt.
+
+    `load` reads the job's files. Only a leader calls it, as other hosts may not have them.
+    """
     budget.shorten(budget.left_s - min(WRITING_S, WRITING_SHARE * budget.seconds))
     team = Team(machine.gpu) if is_launched() else None
     lane = LocalLane(machine.run_heat, machine.uuid, machine.limit_s)
@@ -46,6 +51,7 @@ def tune(job: Job, machine: Machine, budget: Budget) -> None:
             count = team.follow(lane, scratch)
             console.print(f"rank {team.rank} ran {count} heats for rank {team.leader}")
             return
+        job = load(job)
         session = Session(job, machine, budget, [lane, *(team.lanes() if team else ())], scratch)
         if not machine.has_compiler:
             console.print("no compiler is installed, so only kernels that are baked take part")

@@ -4,13 +4,16 @@ import os
 import socket
 import threading
 from dataclasses import replace
+from unittest import mock
 
 from support import packs
 from torch import distributed
 
+from quack_aot.cli import tune as cli
 from quack_aot.generator.stages.folders import Folders
 from quack_aot.generator.stages.timings import read_races
 from quack_aot.generator.stages.turns import gpu_turn
+from quack_aot.generator.tuner.session import Machine
 
 SHAPES = [f"gemm_bf16_nt_{m}x4096x4096" for m in (16, 100, 600)]
 
@@ -26,7 +29,11 @@ def test_ranks_share_their_models_races_and_no_files(tuner, forked):
         os.environ.update(RANK=str(i), WORLD_SIZE="3", TORCHELASTIC_USE_AGENT_STORE="True")
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
         tuner.sim, tuner.folders = replace(sims[i], pause_s=0.03), caches[i]
-        tuner(*SHAPES)
+        if i < 2:
+            return tuner(*SHAPES)
+        machine = Machine(gpus[i], "GPU-2", False, tuner.sim)
+        with mock.patch.object(cli, "present_machine", lambda objective: machine):
+            cli.tune(shapes=tuner.folder / "on another host", cache=caches[i].build)
 
     ranks = [forked(rank, i) for i in range(3)]
     store = distributed.TCPStore(

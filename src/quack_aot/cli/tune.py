@@ -3,6 +3,7 @@
 import enum
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 OUT = Path("tuned")
 Objective = enum.Enum("Objective", {x: x for x in ("time", "energy", "edp")})  # type: ignore[misc]
+ObjectiveOption = Annotated[Objective, typer.Option(help="edp is energy times time.")]
 
 
 def path_option(text: str) -> typer.models.OptionInfo:
@@ -38,9 +40,7 @@ def tune(
     ] = None,
     op: Annotated[list[str] | None, typer.Option(help="Only this op: gemm or rows.")] = None,
     budget: Annotated[str, typer.Option(help="The whole command's time: 90s, 10m, 1h.")] = "10m",
-    objective: Annotated[Objective, typer.Option(help="edp is energy times time.")] = Objective[
-        "time"
-    ],
+    objective: ObjectiveOption = Objective["time"],
     cold: stages.Cold = False,
     from_nothing: Annotated[
         bool, typer.Option("--from-nothing", help="Start from the priors, not from a table.")
@@ -64,11 +64,10 @@ def tune(
     from ..generator.stages.folders import Folders
     from ..generator.tuner import run
     from ..generator.tuner.session import Job
+    from ..generator.tuner.team import is_launched
 
     if out and tables:
         raise ValueError("--out writes a pack and --tables a checkout's table: give one of them")
-    if tables and not tables.is_dir():
-        raise ValueError(f"--tables is {tables}, which is no folder")
     if shapes and problems:
         raise ValueError("--problems counts the problems that are drawn, and --shapes draws none")
     if function and (tables or op or from_nothing or candidates or problems):
@@ -80,7 +79,7 @@ def tune(
     job = Job(
         Folders(cache, tables or cache / "tables"),
         None if tables else out or OUT,
-        shapes_of(shapes, ops) if shapes and not function else (),
+        (),
         ops,
         objective.value,
         cold or force_cache_update(),
@@ -88,10 +87,18 @@ def tune(
         candidates,
         problems,
     )
+
+    def load(job: Job) -> Job:
+        if tables and not tables.is_dir():
+            raise ValueError(f"--tables is {tables}, which is no folder")
+        return replace(job, shapes=shapes_of(shapes, ops)) if shapes else job
+
     if function:
         run_function(function, shapes, job, clock)
+    elif is_launched():
+        run.tune(job, present_machine(objective.value), clock, load)
     else:
-        run.tune(job, present_machine(objective.value), clock)
+        run.tune(load(job), present_machine(objective.value), clock)
 
 
 def run_function(target: str, shapes: Path | None, job: "Job", clock: "Budget") -> None:

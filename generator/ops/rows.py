@@ -28,21 +28,20 @@ COEFFICIENTS: Sequence[str] = row_cost.COEFFICIENTS
 _GROUPS = [RowGroup(*x) for x in itertools.product(KINDS, DTYPES, FORMS)]
 GROUPS: Mapping[str, float] = {str(x): 1 / len(_GROUPS) for x in _GROUPS}
 MAX_KERNELS = 4 * len(GROUPS)
-REQUIRED = (RowConfig(256, 4), RowConfig(1024, 1))
 MAX_ELEMENTS = 2**26
 
 UNIT_INSTRUCTIONS = {
-    "rmsnorm": 105,
-    "layernorm": 185,
-    "softmax": 145,
-    "cross_entropy": 75,
-    "rmsnorm_backward": 235,
-    "layernorm_backward": 300,
-    "softmax_backward": 115,
-    "cross_entropy_backward": 85,
+    "rmsnorm": 85,
+    "layernorm": 120,
+    "softmax": 120,
+    "cross_entropy": 65,
+    "rmsnorm_backward": 190,
+    "layernorm_backward": 240,
+    "softmax_backward": 90,
+    "cross_entropy_backward": 65,
 }
 """Roughly, in the aligned form, over all sweeps."""
-FORM_INSTRUCTIONS = {"aligned": 1.0, "odd": 1.3, "general": 1.7}
+FORM_INSTRUCTIONS = {"aligned": 1.0, "odd": 1.15, "general": 1.4}
 SM_INSTRUCTIONS_PER_US = 170_000  # of single threads, at three quarters of the peak
 
 
@@ -71,11 +70,14 @@ def _recipe(kernel: str, arch: str) -> Recipe:
 
 
 def runs_anything(kernel: str) -> bool:
-    return True
+    return not _parse(kernel)[1].fits
 
 
 def required(group: str) -> list[str]:
-    return [f"{group}_{config}" for config in REQUIRED]
+    return [
+        f"{group}_{RowConfig(256, 2 if 'norm_backward' in group else 4, fits=x)}"
+        for x in (False, True)
+    ]
 
 
 def options(kernel: str) -> list[str]:
@@ -112,8 +114,9 @@ def pin(problem: str) -> tuple[str, int, int]:
 
 
 def prior(recipe: Recipe, gpu: Gpu) -> tuple[list[float], list[float]]:
-    (kind, _, form), (threads, blocks, *_) = _parse(recipe.name)
-    unit = UNIT_INSTRUCTIONS[kind] * FORM_INSTRUCTIONS[form]
+    (kind, _, form), (threads, blocks, *_, fits) = _parse(recipe.name)
+    passes = KINDS[kind].passes
+    unit = UNIT_INSTRUCTIONS[kind] * FORM_INSTRUCTIONS[form] + 12 * passes * (not fits)
     per_instruction = 1e6 / SM_INSTRUCTIONS_PER_US
     estimate = {
         "dram": 1e3 / (0.9 * gpu.memory_gbps),
@@ -125,7 +128,7 @@ def prior(recipe: Recipe, gpu: Gpu) -> tuple[list[float], list[float]]:
         "sparse": 20.0,
         "port": 15.0,
         "block": 90 * per_instruction,
-        "row": (60 + 50 * KINDS[kind].passes) * per_instruction,
+        "row": (60 + (30 if fits else 60) * passes) * per_instruction,
         "unit": unit * per_instruction,
         "latency": 0.9,
         "step": unit * 1.5e-3,
@@ -138,6 +141,7 @@ def prior(recipe: Recipe, gpu: Gpu) -> tuple[list[float], list[float]]:
         1.0,
         math.log(threads / 256),
         math.log(threads * blocks / 1024),
+        float(fits),
         *(float(kind == x) for x in KINDS),
         *(float(form == x) for x in FORMS),
     ]

@@ -5,12 +5,24 @@ from dataclasses import dataclass
 
 from quack_aot.core.config import MAX_CLUSTER_BLOCKS
 from quack_aot.core.gpu import BLOCK_SMEM_BYTES
-from quack_aot.core.rows import FORMS, INPUTS, RowConfig, RowGroup
+from quack_aot.core.rows import INPUTS, KINDS, UNIT, RowConfig, RowGroup, assumptions
 
 from .recipe import Params, Pruned, Recipe, params
 
 SM_THREADS = 2048
+SM_REGISTERS = 65_536
+CROWDS = (512, 768, 1024, 1536, 2048)
+"""Threads an SM."""
 MIN_LANES = 4
+MAX_BATCH = 8, 4
+"""Forward and backward: more units than these leave too few blocks an SM."""
+PLAIN_REGISTERS = 64
+WEIGHTS = {
+    **dict.fromkeys(("rmsnorm", "layernorm"), ("weight", "bias")),
+    **dict.fromkeys(("rmsnorm_backward", "layernorm_backward"), ("weight",)),
+}
+OTHER_REGISTERS = {"rmsnorm": 24, "layernorm": 28, "rmsnorm_backward": 48, "layernorm_backward": 48}
+FORM_REGISTERS = {"aligned": 0, "odd": 8, "general": 12}
 
 # Which rows and columns a thread takes; `kernels/rows/team.py` has the terms.
 # `span` and `kept_span` are the columns that a team's units, and its slots, cover. `ragged`:
@@ -28,12 +40,12 @@ READS = params(i64="per_inner", i32="inner nested") + tuple(
 )
 # Both outputs have contiguous rows, `pitch` elements apart.
 WRITES = params(ptr="out second statistics", i64="pitch", i32="out_fp32 second_fp32 out_wide")
-# `warm`: prefetch the weights. `sums` column sums go to `partials`. Until the end they are kept in
-# shared memory from `sums_at`, unless that is 0.
+# `sums` column sums go to `partials`, `sums_pitch` floats apart. Until the end they are kept in
+# shared memory, `sums_at` bytes past a thread's first slot and `sums_step` apart, unless that is 0.
 NORM = params(
     ptr="weight bias partials",
     f32="eps weight_offset per_n",
-    i32="weight_fp32 bias_fp32 warm sums sums_at",
+    i32="weight_fp32 bias_fp32 sums sums_at sums_step sums_pitch",
 )
 # Targets are int64, and `grad` is fp32. With `mean` it is that of the mean loss.
 CLASSES = params(ptr="target weight loss grad", i64="ignore_index grad_row", i32="weight_fp32 mean")
@@ -52,6 +64,15 @@ class Geometry:
     threads: int
     assumed: tuple[tuple[str, int], ...]
     """Parameters that are compiled in, whatever a launch says."""
+    weights: tuple[str, ...]
+    """The tensors that all rows share."""
+    batch: int
+    """How many 16-bit units of each of those a thread holds in registers."""
+    fits: bool
+
+    @property
+    def once(self) -> bool:
+        return self.fits and not KINDS[self.kind].column_sums
 
     @property
     def whole_units(self) -> bool:
@@ -64,25 +85,43 @@ def recipe(name: str, arch: str, group: RowGroup, config: RowConfig) -> Recipe:
         raise Pruned("threads: a block is a power of two of warps, up to 32")
     if threads * blocks > SM_THREADS:
         raise Pruned(f"threads: an SM holds {SM_THREADS}")
-    if "norm_backward" in group.kind and threads * blocks > SM_THREADS // 2:
-        raise Pruned("registers: a norm's backward pass needs 64")
     module, own = SOURCES[group.kind.removesuffix("_backward")]
-    assumed = FORMS[group.form] | ({} if "rmsnorm" in group.kind else {"addend": 0, "second": 0})
-    geometry = Geometry(group.kind, group.dtype, threads, tuple(assumed.items()))
+    assumed = assumptions(group.kind, group.form)
+    weights = tuple(x for x in WEIGHTS.get(group.kind, ()) if x not in assumed)
+    batch = batch_of(group, len(weights), SM_REGISTERS // (threads * blocks) // 8 * 8)
+    geometry = Geometry(
+        group.kind, group.dtype, threads, tuple(assumed.items()), weights, batch, config.fits
+    )
     signature = TEAMS + READS + WRITES + own
     shape = threads, BLOCK_SMEM_BYTES, blocks
     return Recipe(name, arch, f"rows.{module}", geometry, signature, *shape, {"assumed": assumed})
 
 
+def batch_of(group: RowGroup, weights: int, registers: int) -> int:
+    """As many units as fit the registers that the rest of the kernel leaves."""
+    if not weights:
+        if registers > PLAIN_REGISTERS:
+            raise Pruned(f"registers: with no weights to hold, {PLAIN_REGISTERS} are enough")
+        return 1
+    spare = registers - OTHER_REGISTERS[group.kind] - FORM_REGISTERS[group.form]
+    if (batch := spare // (weights * UNIT // 2)) < 2:
+        raise Pruned("registers: there is no room for a unit of fp32 weights")
+    return min(batch, MAX_BATCH[group.kind.endswith("backward")])
+
+
 def configs() -> Iterator[RowConfig]:
     for threads in (128, 256, 512, 1024):
-        yield from (RowConfig(threads, x // threads) for x in (1024, 1536, 2048) if not x % threads)
+        for blocks in (x // threads for x in CROWDS if not x % threads):
+            yield from (RowConfig(threads, blocks, fits=x) for x in (False, True))
 
 
 def launches(config: RowConfig) -> Iterator[RowConfig]:
-    """The launch arguments that the tuner tries for a kernel. The first suits any problem."""
+    """The launch arguments that the tuner tries for a kernel."""
     widest = config.threads * MAX_CLUSTER_BLOCKS
     others = [x for x in (MIN_LANES << i for i in range(12)) if x != config.threads and x <= widest]
     for lanes in (0, *others):
+        if config.fits:
+            yield config._replace(lanes=lanes)
+            continue
         for kept in (0, 4) if lanes == 0 or lanes >= 32 else (0,):
             yield from (config._replace(lanes=lanes, turns=x, kept=kept) for x in (0, 1, 4))

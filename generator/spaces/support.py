@@ -8,6 +8,7 @@ from .recipe import Recipe, params
 from .signatures import FUSED, OUTPUT
 
 THREADS = 256
+ADDERS = 512  # threads of a block that adds up losses
 REPACK_PAIRS = 8  # pairs of elements that a thread copies from each operand
 
 
@@ -27,12 +28,12 @@ def recipes(arch: str) -> dict[str, Recipe]:
     # `sum_blocks` blocks cover the weight's gradient, and as many more the bias's.
     columns = params(
         ptr="partials d_weight d_bias",
-        i32="n parts sums span first_phase phase_step depth_log2 sum_blocks "
+        i32="n parts sums sums_pitch first_phase phase_step depth_log2 sum_blocks "
         "d_weight_fp32 d_bias_fp32",
     )
-    losses = params(ptr="statistics loss", i32="rows mean")
+    losses = params(ptr="statistics loss", i32="rows mean blocks_log2")
     every = [
-        Recipe("sum_losses", arch, "rows.sum_losses", THREADS, losses, THREADS, EXCHANGE_BYTES),
+        Recipe("sum_losses", arch, "rows.sum_losses", ADDERS, losses, ADDERS, EXCHANGE_BYTES),
         Recipe("clear", arch, "support.clear", THREADS, params(ptr="start", i64="units"), THREADS),
         Recipe(
             "repack",

@@ -9,14 +9,17 @@ from support.layers import leaf, wide
 from support.operands import View
 from support.row_ops import OPS, assert_rounded
 
+from quack_aot.core.row_cost import Option, Work, shape_of
 from quack_aot.core.row_dispatch import RowDispatcher
-from quack_aot.core.rows import RowConfig, RowGroup
+from quack_aot.core.rows import KINDS, RowConfig, RowGroup
+from quack_aot.generator.ops.rows import required
 from quack_aot.generator.spaces.rows import launches
 from quack_aot.harness import edges, row_edges
 from quack_aot.ops.rows.run import prepare
+from quack_aot.runtime.device import use_pack
 
 KERNELS = [name for name in packs.shipped().kernels if name.startswith("rows_")]
-CONFIGS, SLOW = list(launches(RowConfig(256, 4))), pytest.mark.slow
+SLOW = pytest.mark.slow
 SAMPLE = "bf16_aligned_t256_b4", "bf16_general_t256_b4", "bf16_odd_t256_b4", "fp16_aligned_t1024_b1"
 
 
@@ -44,6 +47,15 @@ def test_interpreted(emulated, on_cpu, name):
     assert first_fault(name) is None
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_candidate_is_checked_with_no_table(emulated, on_cpu, tmp_path, kind):
+    use_pack(0, packs.pack_with(tmp_path).folder)
+    group = RowGroup(kind, "bf16", "odd")
+    case = row_edges.case_of(group, row_edges.Edge(4, 77, None), "plain")
+    option = RowGroup.split(required(str(group))[0])[1]
+    assert case.is_right(RowConfig.parse(option), case.expected())
+
+
 @pytest.mark.parametrize("name", [x for x in KERNELS if x.endswith("bf16_odd_t256_b4")])
 def test_a_kernel_that_writes_nothing_is_found(stand_in, driver, on_cpu, name):
     assert first_fault(name).startswith("wrong on 130 rows of 65")
@@ -55,7 +67,15 @@ def test_random_layouts_under_any_config(make, monkeypatch, request, seed):
     """Whatever a retune picks must suit whatever lies in memory."""
     rng = random.Random(seed)
     request.addfinalizer(prepare.cache_clear)
-    monkeypatch.setattr(RowDispatcher, "choose", lambda *_: rng.choice(CONFIGS))
+
+    def choose(_, problem):
+        own = (RowGroup.split(x) for x in KERNELS)
+        kernel = rng.choice([RowConfig.parse(x) for group, x in own if group == problem.group])
+        configs, work = list(launches(kernel)), Work.of(problem)
+        fitting = [x for x in configs if shape_of(work, Option.of(x, packs.h100())).fits]
+        return rng.choice(fitting if kernel.fits else configs)
+
+    monkeypatch.setattr(RowDispatcher, "choose", choose)
 
     def operand(*shape):
         order, step = rng.choice("nnnnnb"), rng.choice((1, 1, 1, 1, 2))

@@ -5,9 +5,13 @@ after one block barrier, the teams' sums are added in order and stored in `parti
 `sum_columns` adds up. A row too long for that has one team to a cluster, whose threads add
 straight into `partials`. Only one thread adds to each address, so every run gives the same bits.
 
-`partials` is (clusters, sums, span) floats, with column c at c + the cluster's phase.
+The sums of a loose element stay in registers, and at the end go through the thread's first slot.
+
+`partials` is (clusters, sums, sums_pitch) floats, with column c at c + the cluster's phase.
 """
 
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import cutlass.cute as cute
@@ -17,7 +21,8 @@ from quack_aot.core.rows import UNIT
 
 from ..common import ptx
 from .flow import Registers, either, loop, when
-from .team import Team, Unit
+from .pieces import Piece, Unit
+from .team import Team
 
 HALVES = (0, 1)
 ZEROS = [0.0] * UNIT
@@ -26,19 +31,20 @@ ZEROS = [0.0] * UNIT
 class ColumnSums:
     def __init__(self, team: Team) -> None:
         self.team, self.args, self.half_bytes = team, team.args, 16 * team.g.threads
-        self.on_chip = team.args.sums_at != 0
-        self.first = ptx.shared_base() + team.args.sums_at + 16 * team.thread
-        cute.arch.griddepcontrol_wait()
+        self.on_chip = team.g.fits or team.args.sums_at != 0
+        self.loose = [Registers(0.0), Registers(0.0)]
+        either(self.on_chip, lambda: None, cute.arch.griddepcontrol_wait)
         for which in loop(0, self.args.sums, 1):
             for col in team.columns():
                 self.clear(which, col)
 
     def in_shared(self, which: Any, col: Int32) -> Int32:
         index = col - self.team.first_col >> self.args.lanes_log2 + 3
-        return self.first + (index * self.args.sums + which) * (2 * self.half_bytes)
+        first = self.team.first_slot + self.args.sums_at
+        return first + index * self.args.sums_step + 2 * which * self.half_bytes
 
     def in_partials(self, which: Any, col: Int32) -> Int64:
-        line = Int64(self.team.cluster * self.args.sums + which) * Int64(self.args.span)
+        line = Int64(self.team.cluster * self.args.sums + which) * Int64(self.args.sums_pitch)
         return self.args.partials + 4 * (line + Int64(col + self.team.phase))
 
     def load(self, address: Int32) -> list[Float32]:
@@ -54,37 +60,52 @@ class ColumnSums:
             lambda: put("st.global.f32", self.in_partials(which, col), 16, ZEROS),
         )
 
-    def add(self, unit: Unit, *terms: list[Float32]) -> None:
-        for which, values in enumerate(terms):
-            with when(self.args.sums > which):
-                self.add_one(which, unit.col, values)
+    def add(self, piece: Piece, h: list[Float32], dy: list[Float32]) -> None:
+        self.add_one(0, piece, lambda: list(map(operator.mul, dy, h)))
+        if ("d_bias", 0) not in self.team.g.assumed:
+            self.add_one(1, piece, lambda: dy)
 
-    def add_one(self, which: int, col: Int32, values: list[Float32]) -> None:
+    def add_one(self, which: int, piece: Piece, terms: Callable[[], list[Float32]]) -> None:
         def in_shared() -> None:
-            address = self.in_shared(which, col)
-            sums = [x + y for x, y in zip(self.load(address), values, strict=True)]
+            address = self.in_shared(which, piece.col)
+            if self.team.g.fits and isinstance(piece, Unit):  # the same, in one instruction
+                address = piece.slot + (self.args.sums_at + 2 * which * self.half_bytes)
+            sums = list(map(operator.add, self.load(address), terms()))
             put("st.shared.f32", address, self.half_bytes, sums)
 
         def in_partials() -> None:
-            put("red.global.add.f32", self.in_partials(which, col), 16, values)
+            put("red.global.add.f32", self.in_partials(which, piece.col), 16, terms())
 
-        either(self.on_chip, in_shared, in_partials)
+        if isinstance(piece, Unit):
+            with when(self.args.sums > which):
+                either(self.on_chip, in_shared, in_partials)
+        else:
+            self.loose[which].add(*terms())
 
     def finish(self) -> None:
-        """The block's teams take turns along the row, and each adds up the sums of all."""
         team, step = self.team, 16 << self.args.lanes_log2
-        with when(self.on_chip):
-            cute.arch.sync_threads()
-            start = team.first_col + team.number * team.col_step
-            for which in loop(0, self.args.sums, 1):
-                for col in loop(start, self.args.n, team.teams * team.col_step):
-                    first, total = (
-                        self.in_shared(which, col) - team.number * step,
-                        Registers(*ZEROS),
-                    )
-                    for other in loop(0, team.teams, 1):
-                        total.add(*self.load(first + other * step))
-                    put("st.global.f32", self.in_partials(which, col), 16, total.get())
+        if not team.g.whole_units:
+            ptx.store("st.shared.f32", team.first_slot, [x.get()[0] for x in self.loose])
+        cute.arch.sync_threads()
+        for which in loop(0, self.args.sums, 1):
+            with when(self.on_chip):
+                self.finish_units(which, step)
+            with when((team.number == 0) & team.has_loose):
+                total = Registers(0.0)
+                for other in loop(0, team.teams, 1):
+                    address = team.first_slot + 4 * which + other * step
+                    total.add(*ptx.load("ld.shared.f32", address, Float32))
+                ptx.store("st.global.f32", self.in_partials(which, team.loose_col), total.get())
+
+    def finish_units(self, which: Int32, step: Int32) -> None:
+        """The block's teams take turns along the row, and each adds up the sums of all."""
+        team = self.team
+        start = team.first_col + team.number * team.col_step
+        for col in loop(start, team.end, team.teams * team.col_step):
+            first, total = self.in_shared(which, col) - team.number * step, Registers(*ZEROS)
+            for other in loop(0, team.teams, 1):
+                total.add(*self.load(first + other * step))
+            put("st.global.f32", self.in_partials(which, col), 16, total.get())
 
 
 def put(opcode: str, address: Any, half_bytes: int, values: list[Any]) -> None:

@@ -9,17 +9,18 @@ sum(exp(x - max(x))), loss and w. Each pass reads the row once, and `out` may be
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64
 
-from quack_aot.core.rows import CLASSES_STATISTICS, UNIT
+from quack_aot.core.rows import CLASSES_STATISTICS
 
 from ..common import ptx
 from . import units
 from .floats import exp, log, reciprocal
-from .flow import either, select
+from .flow import Registers, either, select, when
 from .softmax import top_and_total
 from .team import Row, Team
 
@@ -35,31 +36,44 @@ def target_of(row: Row, wanted: Any) -> Int64:
     return ptx.load("ld.global.b64", address, Int64)[0]
 
 
-def load_bits(address: Int64, fp32: Any, wanted: Any) -> Int32:
-    return ptx.load_either(address, Int32(wanted & (fp32 != 0)), Int32(wanted & (fp32 == 0)))
-
-
 def forward(g: Any, args: Any) -> None:
     team = Team(g, args, ["x"])
-    args = team.args
     for row in team.rows():
-        target = target_of(row, row.exists)
-        ignored, is_class = target == args.ignore_index, (target >= 0) & (target < Int64(args.n))
-        (start,), read = team.source(row.index).addresses, row.leads & is_class
-        logit = load_bits(start + target * args.x_col, args.x_fp32, read)
-        place = args.weight + (target << Int64(1 + args.weight_fp32))
-        weight = load_bits(place, args.weight_fp32, read & (args.weight != 0))
-
-        top, total = top_and_total(row, last=True)
-
-        logit = ptx.either_value(g.dtype, Int32(args.x_fp32), logit)
-        weight = select(args.weight != 0, ptx.either_value(g.dtype, args.weight_fp32, weight), 1.0)
-        weight = select(ignored, Float32(0), select(is_class, weight, math.nan))
-        loss = select(ignored, Float32(0), weight * ((top - logit) + log(total)))
-        row.save_statistics(top, total, loss, weight)
-        place = ptx.offset(args.loss, row.index, 4)
-        ptx.store("st.global.f32", place, [loss], row.leads & (args.loss != 0))
+        forward_row(row)
     team.exchange.close()
+
+
+def forward_row(row: Row) -> None:
+    """The thread that meets the target's logit writes the row's results; or else the first."""
+    args, target = row.team.args, target_of(row, row.exists)
+    ignored, is_class = target == args.ignore_index, (target >= 0) & (target < Int64(args.n))
+    target = select(is_class, Int32(target), -1)
+    logit, writes = Registers(0.0), Registers(row.leads & ~is_class, kind=Int32)
+    weight_bits = Registers(0, kind=Int32)
+
+    def pieces() -> Iterator[list[Float32]]:
+        for piece in row.sweep(last=True):
+            values, place = piece.read("x"), target - piece.col
+            with when(holds(values, place)):
+                writes.set(1)
+                for i, x in enumerate(values):
+                    logit.set(select(ptx.pin(place) == i, x, logit.get()[0]))
+                address = ptx.offset(args.weight, target, 2 << args.weight_fp32)
+                weight_bits.set(units.load_bits(address, args.weight_fp32, args.weight != 0))
+            yield values
+
+    top, total = top_and_total(row, pieces())
+    with when(writes.get()[0] != 0):
+        weight = ptx.either_value(row.team.g.dtype, args.weight_fp32, *weight_bits.get())
+        weight = select(is_class, select(args.weight != 0, weight, 1.0), math.nan)
+        weight = select(ignored, Float32(0), weight)
+        loss = select(ignored, Float32(0), weight * ((top - logit.get()[0]) + log(total)))
+        row.save_statistics(top, total, loss, weight, by=True)
+        ptx.store("st.global.f32", ptx.offset(args.loss, row.index, 4), [loss], args.loss != 0)
+
+
+def holds(values: list[Float32], place: Int32) -> Any:
+    return (place >= 0) & (place < len(values))
 
 
 def backward(g: Any, args: Any) -> None:
@@ -75,10 +89,10 @@ def backward(g: Any, args: Any) -> None:
         (divisor,) = ptx.load("ld.global.f32", place, Float32, when=args.mean != 0)
         scale = weight * select(args.mean != 0, grad * reciprocal(divisor), grad)
         per_total = reciprocal(total)
-        for unit in row.sweep(last=True):
-            odds = [exp(x - top) * per_total for x in unit.read("x")]
+        for piece in row.sweep(last=True):
+            odds = [exp(x - top) * per_total for x in piece.read("x")]
             # An ignored row may hold anything, NaN too.
-            unit.write("out", gradient(odds, target - unit.col, scale, weight != 0))
+            piece.write("out", gradient(odds, target - piece.col, scale, weight != 0))
 
 
 def gradient(odds: list[Float32], target: Int32, scale: Float32, counts: Any) -> list[Float32]:
@@ -86,5 +100,5 @@ def gradient(odds: list[Float32], target: Int32, scale: Float32, counts: Any) ->
         errors = (select(ptx.pin(target) == i, x - 1.0, x) for i, x in enumerate(odds))
         return [select(counts, x * scale, 0.0) for x in errors]
 
-    usual = counts & ((target < 0) | (target >= UNIT))
-    return either(usual, lambda: [x * scale for x in odds], with_care, units.FLOATS)
+    usual = counts & ~holds(odds, target)
+    return either(usual, lambda: [x * scale for x in odds], with_care, [Float32] * len(odds))

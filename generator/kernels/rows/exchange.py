@@ -13,12 +13,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import Float32, Int32
+from cutlass import Boolean, Float32, Int32
 
 from quack_aot.core.rows import EXCHANGE_BYTES
 
 from ..common import ptx
-from .flow import Registers, select, when
+from .flow import Registers, either, select, when
 
 BUFFER_BYTES = EXCHANGE_BYTES // 2
 ENTRY_BYTES = 8
@@ -68,6 +68,18 @@ class Exchange:
                 others = ptx.load("ld.shared::cluster.f32", entry, Float32, count)
                 result.set(*join(others, self.blocks_log2))
         return result.get()
+
+    def any(self, condition: Boolean) -> Boolean:
+        """True in all the threads that join together, if it is in one team of theirs."""
+
+        def vote(opcode: str, value: Int32) -> list[Int32]:
+            text = f"{{ .reg .pred p; setp.ne.s32 p, $1, 0; {opcode}; selp.b32 $0, 1, 0, p; }}"
+            return ptx.asm(text, value, out=[Int32])
+
+        own, in_block = Int32(condition), "bar.red.or.pred p, 0, p"
+        found = either(self.threads_log2 > 5, lambda: vote(in_block, own), lambda: [own], [Int32])
+        # Last in any case: it tells the compiler that a branch on the result parts no warp.
+        return vote("vote.sync.any.pred p, p, -1", *found)[0] != 0
 
     def close(self) -> None:
         """No block may leave while another can still read its entry."""

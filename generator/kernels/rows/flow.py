@@ -54,6 +54,10 @@ def select(condition: Any, if_true: Any, if_false: Any) -> Any:
     return kind(cutlass.select_(condition, if_true, kind(if_false)))
 
 
+def least(x: Int32, y: Any) -> Int32:
+    return select(x < y, x, y)
+
+
 class Registers:
     """Values that loops and branches may change."""
 

@@ -4,8 +4,7 @@ forward    out = exp(x - max(x)) / sum(exp(x - max(x)))
 backward   out = x * (dy - sum(x * dy)), where x is the forward pass's result
 """
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import cutlass.cute as cute
@@ -25,18 +24,18 @@ def kernel(args: Any, g: Constexpr) -> None:
 def forward(g: Any, args: Any) -> None:
     team = Team(g, args, ["x"])
     for row in team.rows():
-        top, total = top_and_total(row, last=False)
+        top, total = top_and_total(row, (piece.read("x") for piece in row.sweep()))
         scale = reciprocal(total)
-        for unit in row.sweep(last=True):
-            unit.write("out", [exp(x - top) * scale for x in unit.read("x")])
+        for piece in row.sweep(last=True):
+            piece.write("out", [exp(x - top) * scale for x in piece.read("x")])
     team.exchange.close()
 
 
-def top_and_total(row: Row, last: bool) -> list[Float32]:
+def top_and_total(row: Row, pieces: Iterable[list[Float32]]) -> list[Float32]:
     """max(x) and sum(exp(x - max(x))), in one sweep: a new maximum rescales the sum so far."""
     state = Registers(LOWEST, 0.0)
-    for unit in row.sweep(last):
-        values, (old, total) = unit.masked(unit.read("x"), -math.inf), state.get()
+    for values in pieces:
+        old, total = state.get()
         top = fold([old, *values], maximum)
         state.set(top, total * exp(old - top) + fold([exp(x - top) for x in values]))
     return row.team.exchange.join(state.get(), join_totals)
@@ -52,11 +51,11 @@ def backward(g: Any, args: Any) -> None:
     team = Team(g, args, ["x", "dy"])
     for row in team.rows():
         sums = Registers(0.0)
-        for unit in row.sweep():
-            pairs = zip(unit.read("x"), unit.read("dy"), strict=True)
-            sums.add(fold(unit.masked([y * dy for y, dy in pairs])))
+        for piece in row.sweep():
+            pairs = zip(piece.read("x"), piece.read("dy"), strict=True)
+            sums.add(fold([y * dy for y, dy in pairs]))
         (dot,) = team.exchange.join(sums.get())
-        for unit in row.sweep(last=True):
-            pairs = zip(unit.read("x"), unit.read("dy"), strict=True)
-            unit.write("out", [y * (dy - dot) for y, dy in pairs])
+        for piece in row.sweep(last=True):
+            pairs = zip(piece.read("x"), piece.read("dy"), strict=True)
+            piece.write("out", [y * (dy - dot) for y, dy in pairs])
     team.exchange.close()

@@ -35,7 +35,7 @@ def run(args: Any, dtype: str, threads: int) -> None:
 
     def load(part: Int32) -> Float32:
         phase = args.first_phase + part * args.phase_step & UNIT - 1
-        line = Int64(part * args.sums + Int32(of_bias)) * Int64(args.span)
+        line = Int64(part * args.sums + Int32(of_bias)) * Int64(args.sums_pitch)
         address = args.partials + 4 * (line + Int64(col + phase))
         exists = (part < args.parts) & (col < args.n)
         return ptx.load("ld.global.f32", address, Float32, 1, exists)[0]

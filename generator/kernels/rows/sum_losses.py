@@ -1,4 +1,4 @@
-"""Add up the rows' cross-entropies, in one block and a fixed order.
+"""Add up the rows' cross-entropies, in one cluster and a fixed order.
 
 With `mean` the sum is divided by that of the rows' weights, which is saved as the row after the
 last of `statistics`, for the backward pass.
@@ -16,7 +16,7 @@ from .exchange import Exchange
 from .floats import fold
 from .flow import Registers, loop, select, when
 
-ROWS_IN_FLIGHT = 8
+ROWS_IN_FLIGHT = 16
 
 
 @cute.kernel
@@ -26,17 +26,20 @@ def kernel(args: Any, threads: Constexpr) -> None:
 
 
 def run(args: Any, threads: int) -> None:
-    thread, row_bytes = cute.arch.thread_idx()[0], 4 * CLASSES_STATISTICS
+    thread = cute.arch.block_idx()[0] * threads + cute.arch.thread_idx()[0]
+    step, row_bytes = threads << args.blocks_log2, 4 * CLASSES_STATISTICS
+    exchange = Exchange(threads.bit_length() - 1, args.blocks_log2)
     cute.arch.griddepcontrol_wait()
     cute.arch.griddepcontrol_launch_dependents()
     sums = Registers(0.0, 0.0)
-    for start in loop(thread, args.rows, ROWS_IN_FLIGHT * threads):
-        rows = [start + i * threads for i in range(ROWS_IN_FLIGHT)]
+    for start in loop(thread, args.rows, ROWS_IN_FLIGHT * step):
+        rows = [start + i * step for i in range(ROWS_IN_FLIGHT)]
         places = [(ptx.offset(args.statistics, x, row_bytes) + 8, x < args.rows) for x in rows]
         pairs = [ptx.load("ld.global.f32", at, Float32, 2, exists) for at, exists in places]
         sums.add(*map(fold, zip(*pairs, strict=True)))
-    loss, weight = Exchange(threads.bit_length() - 1, 0).join(sums.get())
+    loss, weight = exchange.join(sums.get())
     with when(thread == 0):
         ptx.store("st.global.f32", args.loss, [select(args.mean != 0, loss / weight, loss)])
         last = ptx.offset(args.statistics, args.rows, row_bytes)
         ptx.store("st.global.f32", last, [weight] * CLASSES_STATISTICS, args.mean != 0)
+    exchange.close()

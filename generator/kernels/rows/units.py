@@ -1,10 +1,6 @@
-"""Moving a unit, which is 8 neighbouring elements of a row, between memory and floats.
+"""Moving a unit, which is 8 neighbouring elements of a row, between memory and floats."""
 
-A unit starts at column `col`, from -7 to n - 1, so the first and the last may reach outside the
-row. Loads take whole, aligned 16-byte vectors that hold at least one of the row's elements, and so
-cannot fault. What they bring from outside the row may be anything. Stores stay inside the row.
-"""
-
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -41,49 +37,23 @@ def floats_of(g: Geometry, words: Sequence[Int32]) -> list[Float32]:
 def words_of(g: Geometry, values: Sequence[Float32], size: int) -> list[Int32]:
     if size == 4:
         return [x.bitcast(Int32) for x in values]
-    return [ptx.pack(g.dtype, *values[i : i + 2]) for i in range(0, UNIT, 2)]
+    pairs = itertools.zip_longest(values[::2], values[1::2], fillvalue=values[0])
+    return [ptx.pack(g.dtype, *pair) for pair in pairs]
 
 
-def inside(col: Int32, n: Int32) -> Boolean:
-    return (col >= 0) & (col < n)
-
-
-def is_whole(g: Geometry, col: Int32, n: Int32) -> Any:
-    return g.whole_units or (col >= 0) & (col + UNIT <= n)
-
-
-def masked(g: Geometry, values: list[Float32], col: Int32, n: Int32, fill: float) -> list[Float32]:
-    """With `fill` for what lies outside the row."""
-    return either(
-        is_whole(g, col, n),
-        lambda: values,
-        # Pinned, or the compiler would drop the branch and select in every unit.
-        lambda: [select(inside(ptx.pin(col) + i, n), x, fill) for i, x in enumerate(values)],
-        FLOATS,
-    )
-
-
-def copy_async(g: Geometry, slot: Int32, row: Int64, col: Int32, n: Int32, size: int) -> None:
+def copy_async(g: Geometry, slot: Int32, row: Int64, col: Int32, size: int) -> None:
     """Start to copy a unit of a wide tensor into shared memory."""
     source = ptx.offset(row, col, size)
-    if size == 2:
-        ptx.asm("cp.async.cg.shared.global [$0], [$1], 16;", slot, source)
-        return
-    # Through the L1, as the halves share each sector. A half outside the row repeats the other.
-    for i, second in enumerate((col <= -4, col + 4 < n)):
-        half = ptx.offset(source, Int32(second), 16)
-        ptx.asm("cp.async.ca.shared.global [$0], [$1], 16;", slot + i * 16 * g.threads, half)
+    cache = "cg" if size == 2 else "ca"  # through the L1, where two copies share each sector
+    for i in vectors(size):
+        text = f"cp.async.{cache}.shared.global [$0], [$1], 16;"
+        ptx.asm(text, slot + i * 16 * g.threads, source + 16 * i)
 
 
-def gather(
-    g: Geometry, slot: Int32, row: Int64, col_bytes: Int64, col: Int32, n: Int32, size: int
-) -> None:
+def gather(g: Geometry, slot: Int32, row: Int64, col_bytes: Int64, col: Int32, size: int) -> None:
     """As `copy_async`, for any strides: an element at a time, and at once."""
     first = row + Int64(col) * col_bytes
-    words = [
-        ptx.load(WORD_LOADS[size], first + i * col_bytes, Int32, when=inside(col + i, n))[0]
-        for i in range(UNIT)
-    ]
+    words = [ptx.load(WORD_LOADS[size], first + i * col_bytes, Int32)[0] for i in range(UNIT)]
     if size == 2:
         words = [low | high << 16 for low, high in zip(words[::2], words[1::2], strict=True)]
     for i in vectors(size):
@@ -95,41 +65,50 @@ def read_slot(g: Geometry, slot: Int32, size: int) -> list[Float32]:
     return floats_of(g, [word for four in loads for word in four])
 
 
-def load(g: Geometry, row: Int64, col: Int32, n: Int32, size: int) -> list[Float32]:
-    """A unit of a contiguous row at any alignment, such as a weight, straight from memory."""
-    first = ptx.offset(row, col, size)
+def load_bits(address: Int64, fp32: Any, wanted: Any) -> Int32:
+    """One element, for `ptx.either_value`."""
+    wanted = Boolean(wanted)
+    return ptx.load_either(address, Int32(wanted & (fp32 != 0)), Int32(wanted & (fp32 == 0)))
+
+
+def load(g: Geometry, row: Int64, cols: list[Int32], size: int) -> list[list[Int32]]:
+    """The words of some units of a contiguous row, at any alignment."""
+
+    def words(first: Int64, count: int, each: int, more: Any = None) -> list[Int32]:
+        wanted = enumerate([True] * count + ([] if more is None else [more]))
+        loads = (ptx.load("ld.global.b32", first + 4 * each * i, Int32, each, x) for i, x in wanted)
+        return [word for vector in loads for word in vector]
+
     if g.whole_units:
-        loads = (ptx.load("ld.global.b32", first + 16 * i, Int32, 4) for i in vectors(size))
-        return floats_of(g, [word for four in loads for word in four])
-
-    # Load the aligned vectors that the unit touches, and shift their words into place.
-    skew, words, each = Int32(first) & 15, [], 16 // size
-    start = col - (skew >> size // 2)
-    for i in range(len(vectors(size)) + 1):
-        wanted = (start + i * each < n) & (start + (i + 1) * each > 0)
-        wanted = wanted if i in vectors(size) else wanted & (skew != 0)
-        words += ptx.load("ld.global.b32", (first & -16) + 16 * i, Int32, 4, wanted)
-    for by in (2, 1):
-        words = [select(skew & 4 * by != 0, x, y) for x, y in zip(words[by:], words, strict=False)]
-    if size == 2:
-        funnel = "shf.r.wrap.b32 $0, $1, $2, $3;"
-        pairs = (words[i : i + 2] for i in range(4))
-        words = [ptx.asm(funnel, *x, 8 * skew, out=[Int32], pure=True)[0] for x in pairs]
-    return floats_of(g, words[: 2 * size])
+        return [words(ptx.offset(row, col, size), size // 2, 4) for col in cols]
+    # Load the aligned pairs of words that each unit touches, and shift them into place.
+    skew = Int32(row) + cols[0] * size & 7
+    start = row - Int64(skew)
+    loaded = [words(ptx.offset(start, col, size), size, 2, skew != 0) for col in cols]
+    return [shifted(x, skew, size) for x in loaded]
 
 
-def store(
-    g: Geometry, row: Int64, wide: Any, col: Int32, n: Int32, values: list[Float32], size: int
-) -> None:
-    first, words = ptx.offset(row, col, size), words_of(g, values, size)
+def shifted(words: list[Int32], skew: Int32, size: int) -> list[Int32]:
+    """A unit's words, from those that start `skew` bytes before it."""
+    words = [select(skew >= 4, y, x) for x, y in itertools.pairwise(words)]
+    if size == 4:
+        return words[:UNIT]
+    funnel = "shf.r.wrap.b32 $0, $1, $2, $3;"
+    pairs = itertools.pairwise(words)
+    return [ptx.asm(funnel, *x, 8 * skew, out=[Int32], pure=True)[0] for x in pairs]
+
+
+def store(g: Geometry, first: Int64, wide: Any, values: list[Float32], size: int) -> None:
+    """A unit, or one element."""
+    words = words_of(g, values, size)
 
     def by_vectors() -> None:
         for i in vectors(size):
             ptx.store("st.global.b32", first + 16 * i, words[4 * i : 4 * i + 4])
 
     def by_elements() -> None:
-        for i in range(UNIT):
+        for i in range(len(values)):
             word = words[i] if size == 4 else words[i // 2] >> 16 * (i % 2)
-            ptx.store(f"st.global.b{8 * size}", first + i * size, [word], inside(col + i, n))
+            ptx.store(f"st.global.b{8 * size}", first + i * size, [word])
 
-    either((wide != 0) & is_whole(g, col, n), by_vectors, by_elements)
+    either(len(values) == UNIT and wide != 0, by_vectors, by_elements)

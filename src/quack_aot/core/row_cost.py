@@ -19,15 +19,15 @@ import numpy as np
 
 from .cost import Array
 from .gpu import BLOCK_SMEM_BYTES, MAX_BLOCKS_PER_SM, RESERVED_SMEM_BYTES, SM_SMEM_BYTES, Gpu
-from .rows import EXCHANGE_BYTES, KINDS, UNIT, RowConfig, RowProblem
+from .rows import EXCHANGE_BYTES, KINDS, LOOSE_LANES, UNIT, RowConfig, RowProblem
 
 COEFFICIENTS = (
     *("dram", "reread", "partials", "static", "alone", "narrow", "sparse", "port"),
     *("block", "row", "unit", "latency", "step", "barrier", "cluster", "launch", "drain"),
 )
 SUM_BYTES = 4 * UNIT
-MAX_GROUPS = 2**24
-"""Of up to 8 clusters of up to 8 blocks, which keeps the grid within its limit."""
+MAX_CLUSTERS = 2**27
+"""Of up to 8 blocks, which keeps the grid within its limit."""
 
 
 class Work(NamedTuple):
@@ -35,22 +35,22 @@ class Work(NamedTuple):
 
     rows: Any
     n: Any
-    reach: Any
-    """The columns that units must cover: n, and the largest phase."""
     period: Any
     read_bytes: Any
     written_bytes: Any
     column_sums: Any
     passes: Any
     joins: Any
+    once: Any
+    """Whether the kernels that are compiled for rows that fit take one turn."""
 
     @classmethod
     def of(cls, problem: RowProblem) -> "Work":
         """On contiguous rows."""
         rows, n, group, *traffic = problem
         period, kind = UNIT // math.gcd(n, UNIT), KINDS[group.kind]
-        reach = n + UNIT - UNIT // period
-        return cls(rows, n, reach, period, *traffic, kind.passes, kind.passes - kind.outputs)  # type: ignore[call-arg]
+        own = kind.passes, kind.passes - kind.outputs, not kind.column_sums
+        return cls(rows, n, period, *traffic, *own)  # type: ignore[call-arg]
 
 
 class Option(NamedTuple):
@@ -59,6 +59,7 @@ class Option(NamedTuple):
     lanes: Any
     turns: Any
     kept: Any
+    fits: Any
     sms: Any
     l2_bytes: Any
     lone_clusters: Any
@@ -68,11 +69,11 @@ class Option(NamedTuple):
 
     @classmethod
     def of(cls, config: RowConfig, gpu: Gpu) -> "Option":
-        threads, blocks_per_sm, lanes, turns, kept = config
+        threads, blocks_per_sm, lanes, turns, kept, fits = config
         blocks = max(1, lanes // threads)
         crowded = gpu.resident(MAX_BLOCKS_PER_SM, blocks) / MAX_BLOCKS_PER_SM
         card = gpu.sms, gpu.l2_bytes, gpu.resident(1, blocks), crowded
-        return cls(threads, blocks_per_sm, lanes or threads, turns, kept or 2**30, *card)
+        return cls(threads, blocks_per_sm, lanes or threads, turns, kept or 2**30, fits, *card)
 
 
 class Shape(NamedTuple):
@@ -89,6 +90,8 @@ class Shape(NamedTuple):
     blocks_per_sm: Any
     resident: Any
     clusters: Any
+    fits: Any
+    """Whether a kernel that is compiled for rows that fit can run it."""
 
 
 def ceil_div(x: Any, y: Any) -> Any:
@@ -97,7 +100,7 @@ def ceil_div(x: Any, y: Any) -> Any:
 
 def shape_of(work: Work, x: Option) -> Shape:
     blocks, teams = ceil_div(x.lanes, x.threads), ceil_div(x.threads, x.lanes)
-    units = np.maximum(1, ceil_div(work.reach, UNIT * x.lanes))
+    units = np.maximum(1, ceil_div(work.n // UNIT, x.lanes))
     room, slot_bytes = (BLOCK_SMEM_BYTES - EXCHANGE_BYTES) // x.threads, UNIT * work.read_bytes
     sums_bytes = units * SUM_BYTES * work.column_sums
     on_chip = sums_bytes + slot_bytes <= room
@@ -110,10 +113,13 @@ def shape_of(work: Work, x: Option) -> Shape:
 
     # A group is a cluster for each phase.
     groups = np.maximum(1, ceil_div(work.rows, work.period * teams))
+    once = (x.fits > 0) & (work.once > 0)
     at_once = np.maximum(1, resident // work.period)
     turns = np.where(x.turns > 0, x.turns, ceil_div(groups, at_once))
-    clusters = work.period * np.minimum(ceil_div(groups, turns), MAX_GROUPS)
-    return Shape(blocks, teams, units, kept, on_chip, smem_bytes, crowd, resident, clusters)
+    wanted = work.period * ceil_div(groups, np.where(once, 1, turns))
+    clusters = np.minimum(wanted, MAX_CLUSTERS)
+    fits = (laps == 1) & on_chip & (wanted == clusters)
+    return Shape(blocks, teams, units, kept, on_chip, smem_bytes, crowd, resident, clusters, fits)
 
 
 def time_us(work: Work, x: Option, coefficients: Array) -> Array:
@@ -144,6 +150,7 @@ def time_us(work: Work, x: Option, coefficients: Array) -> Array:
     total = c["launch"] + bound * (1 + c["drain"] * (waves > 1) / waves)
     # Column sums take scratch for each cluster, and off the chip only one team may add to them.
     legal = (work.column_sums == 0) | (x.turns == 0) & (s.sums_on_chip | (s.teams == 1))
+    legal &= ((x.fits == 0) | s.fits) & ((work.n % UNIT == 0) | (x.lanes >= LOOSE_LANES))
     return np.asarray(np.where(legal, total, np.inf))
 
 

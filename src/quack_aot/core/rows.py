@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 UNIT = 8
 """The neighbouring elements that a thread handles at once."""
+LOOSE_LANES = 16
+"""A team of so many threads has one for each element that is in no unit of a row."""
 EXCHANGE_BYTES = 640
 """The start of a block's shared memory, through which its warps add up their sums."""
 MAX_SIZE = 10**9
@@ -26,7 +28,7 @@ class Kind(NamedTuple):
 
 KINDS = {
     "rmsnorm": Kind(1, 1, 2),
-    "layernorm": Kind(1, 1, 3),
+    "layernorm": Kind(1, 1, 2),
     "softmax": Kind(1, 1, 2),
     "cross_entropy": Kind(1, 0, 1),
     "rmsnorm_backward": Kind(2, 1, 2, 1),
@@ -50,9 +52,19 @@ FORMS = {
 """The values of parameters that a kernel has compiled in. A call gets the first form that fits.
 
 aligned   As `odd`, and every row and weight is whole, aligned 16-byte units.
-odd       No residual; 16-bit rows, contiguous, evenly spaced, and all misaligned alike.
+odd       16-bit rows, contiguous, evenly spaced, and all misaligned alike. No residual, and in
+          RMSNorm no bias.
 general   Nothing.
 """
+
+
+@functools.cache
+def assumptions(kind: str, form: str) -> dict[str, int]:
+    """The form's, and those that follow from the kind."""
+    if "rmsnorm" not in kind:
+        return FORMS[form] | {"addend": 0, "second": 0}
+    return FORMS[form] | ({} if form == "general" else {"bias": 0, "d_bias": 0})
+
 
 _GROUP = rf"rows_({'|'.join(KINDS)})_(bf16|fp16)_({'|'.join(FORMS)})_"
 
@@ -119,7 +131,7 @@ class RowProblem(NamedTuple):
 
 
 class RowConfig(NamedTuple):
-    """One way to run a row kernel. The first two fields are compiled in."""
+    """One way to run a row kernel. The first two fields, and the last, are compiled in."""
 
     threads: int
     blocks_per_sm: int
@@ -130,15 +142,18 @@ class RowConfig(NamedTuple):
     """The rows that they take one after another. With 0, as many as fill the GPU just once."""
     kept: int = 0
     """The most units of a row that a thread keeps in shared memory. With 0, as many as fit."""
+    fits: bool = False
+    """It takes only rows that fit shared memory, and but for column sums only one turn."""
 
     def __str__(self) -> str:
-        arguments = (f"+{letter}{x}" for letter, x in zip("lrk", self[2:], strict=True) if x)
-        return f"t{self.threads}_b{self.blocks_per_sm}{''.join(arguments)}"
+        arguments = (f"+{letter}{x}" for letter, x in zip("lrk", self[2:5], strict=True) if x)
+        return f"t{self.threads}_b{self.blocks_per_sm}{'_fits' * self.fits}{''.join(arguments)}"
 
     @staticmethod
     @functools.lru_cache(maxsize=4096)
     def parse(text: str) -> "RowConfig":
-        match = re.fullmatch(r"t(\d+)_b(\d+)(?:\+l(\d+))?(?:\+r(\d+))?(?:\+k(\d+))?", text)
+        match = re.fullmatch(r"t(\d+)_b(\d+)(_fits)?(?:\+l(\d+))?(?:\+r(\d+))?(?:\+k(\d+))?", text)
         if match is None:
             raise ValueError(f"{text!r} is not a config; one is t256_b4+l32+r2")
-        return RowConfig(*map(int, match.groups("0")))
+        threads, blocks, fits, lanes, turns, kept = match.groups("0")
+        return RowConfig(int(threads), int(blocks), int(lanes), int(turns), int(kept), fits != "0")

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from ..core.rows import RowConfig
 from ..ops.rows import cross_entropy, norm, softmax
-from ..ops.rows.run import run
+from ..ops.rows.run import RowOp, run
 
 EPS = 1e-5
 SUM_ERROR = 1e-5
@@ -41,7 +41,9 @@ class RowCase(NamedTuple):
             bias = make((n,), "bias") if name == "layernorm" else None
             case = case._replace(weight=make((n,), "weight"), bias=bias)
         if name != kind:
-            *results, statistics = case._replace(kind=name).launch(None, saves=True)
+            # By its definition, as a pack of candidates may have no kernel for the forward pass.
+            op, inputs, options = case._replace(kind=name).call()
+            *results, statistics = op.definition(*inputs, *options)
             if name == "softmax":
                 case.x.copy_(statistics)
             dy = torch.full_like(results[0], 0.75) if name == "cross_entropy" else make(shape, "dy")
@@ -50,15 +52,18 @@ class RowCase(NamedTuple):
             addend=make(shape, "addend") if residual and name == "rmsnorm" else None
         )
 
-    def launch(self, config: RowConfig | None, saves: bool = False) -> list[Any]:
+    def launch(self, config: RowConfig | None) -> list[Any]:
         """The op's results, as it returns them."""
+        return run(*self.call(), config)
+
+    def call(self) -> tuple[RowOp, Sequence[Any], tuple[Any, ...]]:
         kind, x, weight, bias, addend, target, dy, statistics = self
         formula = kind.startswith("layernorm"), EPS, 0.0
         of_weight, of_bias, of_sum = (
             None if y is None else y.dtype for y in (weight, bias, addend)
         )
-        calls: dict[str, Any] = {
-            "norm": (norm.FORWARD, (x, weight, bias, addend), (*formula, None, of_sum, saves)),
+        calls: dict[str, tuple[RowOp, Sequence[Any], tuple[Any, ...]]] = {
+            "norm": (norm.FORWARD, (x, weight, bias, addend), (*formula, None, of_sum, False)),
             "norm_backward": (
                 norm.BACKWARD,
                 (x, dy, addend, weight, statistics),
@@ -73,8 +78,7 @@ class RowCase(NamedTuple):
                 (True,),
             ),
         }
-        op, inputs, options = calls[kind.removeprefix("rms").removeprefix("layer")]
-        return run(op, inputs, options, config)
+        return calls[kind.removeprefix("rms").removeprefix("layer")]
 
     def forward(self, x: Tensor, weight: Any = None, bias: Any = None) -> list[Tensor]:
         """The forward pass as a PyTorch user writes it."""

@@ -1,5 +1,6 @@
 """One row kernel on the edges of its teams, its slots and its grid."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from ..core.config import MAX_CLUSTER_BLOCKS
 from ..core.rows import UNIT, RowConfig, RowGroup
+from ..ops.rows.plan import TooWideError
 from . import edges
 from .gemm import TORCH_DTYPES
 from .row_case import RowCase
@@ -20,6 +22,9 @@ VARIANTS = {
     "general": ("wide", "strided", "shifted", "nested"),
 }
 """How the operands lie. A wide tensor is fp32. Each variant needs its form."""
+
+
+FAR = 3
 
 
 class Edge(NamedTuple):
@@ -39,15 +44,18 @@ def cases(config: RowConfig, unit: int) -> Iterator[Edge]:
     ):
         yield Edge(rows, 2 * UNIT * lanes + more * unit, config._replace(lanes=lanes, turns=2))
     yield Edge(6, 3 * unit, config._replace(lanes=32))
-    yield Edge(18, 5 * UNIT * 32 + 2 * unit, config._replace(lanes=32, turns=3, kept=2))
+    # More units than a thread holds the weights of.
+    yield Edge(18, 9 * UNIT * 16 - 2 * unit, config._replace(lanes=16, turns=2))
+    two, one = (0, 0) if config.fits else (2, 1)
+    yield Edge(18, 5 * UNIT * 32 + 2 * unit, config._replace(lanes=32, turns=3, kept=two))
     yield Edge(10, UNIT * threads + 4 * unit, config._replace(lanes=2 * threads, turns=4))
-    yield Edge(4, UNIT * widest + 4 * unit, config._replace(lanes=widest, turns=2, kept=1))
-    # Too long for shared memory, and so are a norm's column sums.
-    yield Edge(4, 2**17 + 4 * unit, config._replace(turns=2))
+    yield Edge(4, UNIT * widest + 4 * unit, config._replace(lanes=widest, turns=2, kept=one))
+    if not config.fits:  # too long for shared memory, and so are a norm's column sums
+        yield Edge(4, 2**17 + 4 * unit, config._replace(turns=2))
 
 
 def operand(shape: Sequence[int], name: str, dtype: torch.dtype, variant: str) -> Tensor:
-    """Normal numbers, with NaN all around."""
+    """Normal numbers, with NaN all around. One row of x is far from zero."""
     shared = len(shape) == 1
     wide = (variant == "wide" and name != "dy") or (variant == "wide weights" and shared)
     shifted = variant == ("shifted weights" if shared else "shifted")
@@ -59,7 +67,10 @@ def operand(shape: Sequence[int], name: str, dtype: torch.dtype, variant: str) -
     dtype = torch.float32 if wide or (shifted and name == "bias") else dtype
     buffer = torch.full((size + 4 * UNIT,), math.nan, dtype=dtype, device=edges.DEVICE)
     view = buffer[first : first + size].view(padded)[..., ::step]
-    return view[tuple(map(slice, shape))].normal_()
+    values = view[tuple(map(slice, shape))].normal_()
+    if name == "x":
+        values[0, 1] += FAR
+    return values
 
 
 def case_of(group: RowGroup, edge: Edge, variant: str) -> RowCase:
@@ -75,6 +86,7 @@ def first_fault(group: RowGroup, config: RowConfig) -> str | None:
     unit, variants = UNIT if group.form == "aligned" else 1, itertools.cycle(VARIANTS[group.form])
     for edge, variant in zip(cases(config, unit), variants, strict=False):
         case = case_of(group, edge, variant)
-        if not case.is_right(edge.config, case.expected()):
-            return f"wrong on {edge.rows} rows of {edge.n}, {variant}, as {edge.config}"
+        with contextlib.suppress(TooWideError):
+            if not case.is_right(edge.config, case.expected()):
+                return f"wrong on {edge.rows} rows of {edge.n}, {variant}, as {edge.config}"
     return None

@@ -186,6 +186,19 @@ def block_barrier(c, operands):
     return lambda m, mask: m.order.stamp(m.order.met, mask)
 
 
+@rule(r"(vote)\.sync\.any\.pred|bar\.red\.or\.pred")
+def any_thread(c, operands, vote):
+    write, read = c.target(operands[0], "pred"), c.source(operands[1 if vote else 2], "pred")
+
+    def step(m, mask):
+        size = 32 if vote else m.order.threads
+        write(m, mask, (read(m) & mask).reshape(-1, size).any(axis=1).repeat(size))
+        if not vote:
+            m.order.stamp(m.order.met, mask)
+
+    return step
+
+
 @rule(r"barrier\.cluster\.arrive(?:\.release|(\.relaxed))?(?:\.aligned)?")
 def arrive(c, operands, relaxed):
     def step(m, mask):

@@ -18,8 +18,10 @@ from .parse import Kernel, Unsupported
 
 BATCH_THREADS = 16384
 INSTRUCTION_LIMIT = 2_000_000
-JUMPS, EXITS, MEETINGS = ("bra", "bra.uni"), ("ret", "exit"), ("shfl.", "bar.", "barrier.")
-NO_RESULT = ("st.", "red.", "cp.", "bar", "bra", "prefetch.")
+JUMPS, EXITS = ("bra", "bra.uni"), ("ret", "exit")
+IN_WARP = ("shfl.sync", "vote.sync")
+MEETINGS = (*IN_WARP, "bar.", "barrier.")
+NO_RESULT = ("st.", "red.", "cp.", "bar.sync", "barrier", "bra", "prefetch.")
 
 
 class Program:
@@ -92,7 +94,7 @@ class Block:
             try:
                 if x.guard and x.opcode.startswith(MEETINGS):
                     raise Unsupported("a guarded shuffle or barrier")
-                if x.opcode.startswith("shfl.sync"):
+                if x.opcode.startswith(IN_WARP):
                     self.members = operands.source(x.operands[-1], "u32")
                 if x.opcode in JUMPS + EXITS:
                     self.guard = operands.source(x.guard or "1", "pred")
@@ -136,7 +138,7 @@ class Machine:
         opcode = block.code[0].opcode
         if mask is self.everyone:
             return mask
-        if opcode.startswith("shfl"):
+        if opcode.startswith(IN_WARP):
             absent = ~np.packbits(mask, bitorder="little").view("u4").repeat(32)
             return self.narrow(mask, block.members(self) & absent == 0)
         size = self.order.threads * (self.order.cluster if "cluster" in opcode else 1)

@@ -5,18 +5,20 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...core.row_cost import Option, Work, shape_of
+from ...core.config import MAX_CLUSTER_BLOCKS
+from ...core.row_cost import SUM_BYTES, Option, Work, shape_of
 from ...core.row_dispatch import RowDispatcher
 from ...core.rows import (
-    EXCHANGE_BYTES,
     FORMS,
     INPUTS,
     KINDS,
+    LOOSE_LANES,
     OUTPUTS,
     UNIT,
     RowConfig,
     RowGroup,
     RowProblem,
+    assumptions,
 )
 from ...runtime.plan import Launch, ceil_div, float_bits
 from ...runtime.tensors import Layout
@@ -31,6 +33,11 @@ POINTERS = (
 INVARIANT_ROWS = 4096
 """Under `batch_invariant`, every call gets the config of this many rows."""
 PARTS_A_THREAD, MAX_DEPTH_LOG2 = 8, 5
+LOSSES_A_BLOCK = 4096
+
+
+class TooWideError(ValueError):
+    """A forced config is for rows that fit shared memory, and these do not."""
 
 
 class Call(NamedTuple):
@@ -59,19 +66,27 @@ def plan_rows(dispatcher: RowDispatcher, call: Call) -> Plan:
         problem._replace(rows=INVARIANT_ROWS if call.invariant else max(1, rows))
     )
 
-    period = 1 << values["period_log2"]
-    phases = ((values["first_phase"] + i * values["phase_step"]) % UNIT for i in range(period))
-    work = Work.of(problem)._replace(reach=n + max(phases), period=period)
+    if 0 < config.lanes < LOOSE_LANES and (
+        n % UNIT or values["first_phase"] or values["phase_step"]
+    ):
+        config = config._replace(lanes=LOOSE_LANES)  # forced, or rows not priced as they lie
+    work = Work.of(problem)._replace(period=1 << values["period_log2"])
     option = Option.of(config, gpu)
-    blocks, teams, units, kept, on_chip, smem_bytes, _, resident, clusters = map(
+    blocks, teams, units, kept, on_chip, smem_bytes, _, _, clusters, fits = map(
         int, shape_of(work, option)
     )
+    if config.fits and not fits:
+        raise TooWideError(f"config {config} cannot run {problem}")
     if sums and not on_chip and teams > 1:  # only a forced config, or rows not priced as they lie
         return plan_rows(dispatcher, call._replace(config=config._replace(lanes=0)))
     slot_bytes, step = 0, UNIT * option.lanes
     for name in INPUTS:
         values[f"{name}_plane"] = slot_bytes
         slot_bytes += UNIT * config.threads * layouts[name].dtype.itemsize if name in layouts else 0
+    # In a kernel for rows that fit, each slot also has its unit's column sums.
+    sums_at, sums_step = kept * slot_bytes, sums * SUM_BYTES * config.threads
+    if config.fits:
+        sums_at, slot_bytes, sums_step = slot_bytes, *[slot_bytes + sums_step] * 2
     values.update(
         lanes_log2=option.lanes.bit_length() - 1,
         blocks_log2=blocks.bit_length() - 1,
@@ -79,9 +94,10 @@ def plan_rows(dispatcher: RowDispatcher, call: Call) -> Plan:
         span=units * step,
         kept_span=kept * step,
         slot_bytes=slot_bytes,
-        warm=int(rows <= resident * teams),
+        sums_pitch=UNIT * (ceil_div(n, UNIT) + 1),
         sums=sums,
-        sums_at=(EXCHANGE_BYTES + kept * slot_bytes) * on_chip,
+        sums_at=sums_at * on_chip,
+        sums_step=sums_step,
         parts=clusters if rows else 0,
     )
 
@@ -91,10 +107,10 @@ def plan_rows(dispatcher: RowDispatcher, call: Call) -> Plan:
     launches = [Launch(group.kernel(config), clusters * blocks, cluster, own, smem_bytes)]
     launches = launches if rows else []
     if reduced:
-        launches.append(Launch("sum_losses", 1, 1, values))
+        launches.append(sum_losses(values))
     if sums and n:
         launches.append(sum_columns(dispatcher, group.dtype, values))
-    return Plan(problem, config, launches, 4 * values["parts"] * sums * values["span"])
+    return Plan(problem, config, launches, 4 * values["parts"] * sums * values["sums_pitch"])
 
 
 def parameters(call: Call) -> dict[str, Any]:
@@ -117,7 +133,7 @@ def parameters(call: Call) -> dict[str, Any]:
 def problem_of(call: Call, values: Mapping[str, Any]) -> RowProblem:
     layouts = call.layouts
     dtype = next((DTYPE_NAMES[x.dtype] for x in layouts.values() if x.dtype in DTYPE_NAMES), "bf16")
-    fitting = (x for x, assumed in FORMS.items() if assumed.items() <= values.items())
+    fitting = (x for x in FORMS if assumptions(call.kind, x).items() <= values.items())
     # Forms may round differently, and the first that fits depends on the number of rows.
     group = RowGroup(call.kind, dtype, "general" if call.invariant else next(fitting))
     read, written = (
@@ -125,6 +141,11 @@ def problem_of(call: Call, values: Mapping[str, Any]) -> RowProblem:
     )
     sums = 2 if "d_bias" in layouts else int("d_weight" in layouts)
     return RowProblem(values["rows"], values["n"], group, read, written, sums)
+
+
+def sum_losses(values: dict[str, Any]) -> Launch:
+    blocks = min(MAX_CLUSTER_BLOCKS, 1 << (values["rows"] // LOSSES_A_BLOCK).bit_length())
+    return Launch("sum_losses", blocks, blocks, values | {"blocks_log2": blocks.bit_length() - 1})
 
 
 def sum_columns(dispatcher: RowDispatcher, dtype: str, values: dict[str, Any]) -> Launch:

@@ -26,8 +26,9 @@ __all__ = ["twins"]
 
 COEFFICIENTS: Sequence[str] = row_cost.COEFFICIENTS
 _GROUPS = [RowGroup(*x) for x in itertools.product(KINDS, DTYPES, FORMS)]
-GROUPS: Mapping[str, float] = {str(x): 1 / len(_GROUPS) for x in _GROUPS}
-MAX_KERNELS = 4 * len(GROUPS)
+FORM_KERNELS = {"aligned": 6, "odd": 5, "general": 3}
+MAX_KERNELS = sum(FORM_KERNELS[x.form] for x in _GROUPS)
+GROUPS: Mapping[str, float] = {str(x): FORM_KERNELS[x.form] / MAX_KERNELS for x in _GROUPS}
 MAX_ELEMENTS = 2**26
 
 UNIT_INSTRUCTIONS = {
@@ -74,10 +75,7 @@ def runs_anything(kernel: str) -> bool:
 
 
 def required(group: str) -> list[str]:
-    return [
-        f"{group}_{RowConfig(256, 2 if 'norm_backward' in group else 4, fits=x)}"
-        for x in (False, True)
-    ]
+    return [f"{group}_{RowConfig(256, 2 if 'norm' in group else 4)}"]
 
 
 def options(kernel: str) -> list[str]:
@@ -157,7 +155,7 @@ def pack_problem(problem: str) -> bytes:
 
 
 def model(options: bytes, coefficients: Array, network: list[list[float]]) -> row_cost.Model:
-    return row_cost.Model(options, coefficients)
+    return row_cost.Model(options, coefficients, network)
 
 
 def trial(problem: str) -> "Trial":

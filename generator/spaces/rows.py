@@ -22,14 +22,15 @@ WEIGHTS = {
     **dict.fromkeys(("rmsnorm_backward", "layernorm_backward"), ("weight",)),
 }
 OTHER_REGISTERS = {"rmsnorm": 24, "layernorm": 28, "rmsnorm_backward": 48, "layernorm_backward": 48}
-FORM_REGISTERS = {"aligned": 0, "odd": 8, "general": 12}
+FORM_REGISTERS = {"aligned": 0, "odd": 4, "general": 20}
 
 # Which rows and columns a thread takes; `kernels/rows/team.py` has the terms.
 # `span` and `kept_span` are the columns that a team's units, and its slots, cover. `ragged`:
-# the width is no multiple of a unit, or a norm's weight or bias is not aligned.
+# the width is no multiple of a unit, or a norm's weight or bias is not aligned. The first
+# `prefetch_clusters` fetch their first rows into the L2 before the previous kernel has ended.
 TEAMS = params(
     i32="rows n lanes_log2 blocks_log2 period_log2 row_step first_phase phase_step "
-    "ragged span kept_span slot_bytes"
+    "ragged span kept_span slot_bytes prefetch_clusters"
 )
 # Row r of an input is at `r // inner * _outer + r % inner * _row`, in bytes. A `_wide` tensor's
 # units are contiguous and aligned. `_plane` is its place in a slot. A pointer of 0 is no tensor.
@@ -47,7 +48,8 @@ NORM = params(
     f32="eps weight_offset per_n",
     i32="weight_fp32 bias_fp32 sums sums_at sums_step sums_pitch",
 )
-# Targets are int64, and `grad` is fp32. With `mean` it is that of the mean loss.
+# Targets are int64, and `grad` is fp32. With `mean` it is that of the mean loss; or, in the forward
+# pass, there is one row and the loss is its mean.
 CLASSES = params(ptr="target weight loss grad", i64="ignore_index grad_row", i32="weight_fp32 mean")
 SOURCES: dict[str, tuple[str, Params]] = {
     "rmsnorm": ("norm", NORM),
@@ -103,8 +105,9 @@ def batch_of(group: RowGroup, weights: int, registers: int) -> int:
         if registers > PLAIN_REGISTERS:
             raise Pruned(f"registers: with no weights to hold, {PLAIN_REGISTERS} are enough")
         return 1
+    words = UNIT // 2 + (group.form != "aligned")
     spare = registers - OTHER_REGISTERS[group.kind] - FORM_REGISTERS[group.form]
-    if (batch := spare // (weights * UNIT // 2)) < 2:
+    if (batch := spare // (weights * words)) < 2:
         raise Pruned("registers: there is no room for a unit of fp32 weights")
     return min(batch, MAX_BATCH[group.kind.endswith("backward")])
 

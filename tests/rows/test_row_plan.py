@@ -28,7 +28,7 @@ def call_of(kind, rows, n, dtype, config):
     def layout(*shape):
         return Layout(torch.Tensor, shape, (n, 1)[2 - len(shape) :], dtype, None, 0, False)
 
-    inputs, outputs, _, sums = KINDS[kind]
+    inputs, outputs, _, sums, _ = KINDS[kind]
     layouts = {x: layout(rows, n) for x in ("x", "dy")[:inputs] + ("out",)[:outputs]}
     layouts |= {x: layout(n) for x in ("d_weight", "d_bias")[:sums]} | {"loss": layout()}
     return Call(kind, layouts, {}, config, False)

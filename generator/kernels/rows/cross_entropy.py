@@ -69,6 +69,10 @@ def forward_row(row: Row) -> None:
         weight = select(ignored, Float32(0), weight)
         loss = select(ignored, Float32(0), weight * ((top - logit.get()[0]) + log(total)))
         row.save_statistics(top, total, loss, weight, by=True)
+        with when(args.mean != 0):  # of this row alone, so `sum_losses` does not run
+            last = args.statistics + 4 * CLASSES_STATISTICS
+            ptx.store("st.global.f32", last, [weight] * CLASSES_STATISTICS)
+        loss = select(args.mean != 0, loss * reciprocal(weight), loss)
         ptx.store("st.global.f32", ptx.offset(args.loss, row.index, 4), [loss], args.loss != 0)
 
 

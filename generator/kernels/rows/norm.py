@@ -44,11 +44,13 @@ def plus_addend(piece: Piece, values: Floats) -> Floats:
     )
 
 
-def weights(piece: Piece, scale: Float32) -> Floats:
-    """w * scale, in one instruction each."""
-    args = piece.team.args
-    offset = select(args.weight != 0, args.weight_offset, 1.0) * scale
-    return [instruction("fma.rn", w, scale, offset) for w in piece.shared("weight")]
+def weights(piece: Piece, scale: Float32 | None = None) -> Floats:
+    """w, or w * scale, in at most one instruction each."""
+    args, values = piece.team.args, piece.shared("weight")
+    offset = select(args.weight != 0, Float32(args.weight_offset), 0.0)
+    if scale is not None:
+        return [instruction("fma.rn", w, scale, offset * scale) for w in values]
+    return values if ("weight_offset", 0) in piece.g.assumed else [w + offset for w in values]
 
 
 def write_second(piece: Piece, values: Floats) -> None:
@@ -65,8 +67,9 @@ def forward(g: Any, args: Any, centred: bool) -> None:
         for piece in row.sweep(last=True, weighted=True):
             values = plus_addend(piece, piece.read("x"))
             write_second(piece, values)
-            values = [(x - rough) - rest for x in values] if centred else values
-            values = list(map(operator.mul, values, weights(piece, rstd)))
+            if centred:
+                values = [instruction("fma.rn", x - rough, rstd, -rest * rstd) for x in values]
+            values = list(map(operator.mul, values, weights(piece, None if centred else rstd)))
             if "bias" in g.weights:
                 values = list(map(operator.add, values, piece.shared("bias")))
             piece.write("out", values)

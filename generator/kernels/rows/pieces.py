@@ -18,7 +18,7 @@ class Piece:
         raise NotImplementedError
 
     def shared(self, name: str) -> list[Float32]:
-        """From one of the weights, in a weighted sweep. An absent one is 0."""
+        """From one of the weights, in a weighted sweep."""
         raise NotImplementedError
 
     def write(self, name: str, values: list[Float32]) -> None:

@@ -30,8 +30,8 @@ def run(args: Any, dtype: str, threads: int) -> None:
     of_bias = block >= args.sum_blocks
     level, in_block = ptx.divide(thread, width)
     col = (block - Int32(of_bias) * args.sum_blocks) * width + in_block
+    cute.arch.griddepcontrol_launch_dependents()  # first, so that the next kernel can prefetch
     cute.arch.griddepcontrol_wait()
-    cute.arch.griddepcontrol_launch_dependents()
 
     def load(part: Int32) -> Float32:
         phase = args.first_phase + part * args.phase_step & UNIT - 1

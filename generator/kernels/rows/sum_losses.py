@@ -29,8 +29,8 @@ def run(args: Any, threads: int) -> None:
     thread = cute.arch.block_idx()[0] * threads + cute.arch.thread_idx()[0]
     step, row_bytes = threads << args.blocks_log2, 4 * CLASSES_STATISTICS
     exchange = Exchange(threads.bit_length() - 1, args.blocks_log2)
+    cute.arch.griddepcontrol_launch_dependents()  # first, so that the next kernel can prefetch
     cute.arch.griddepcontrol_wait()
-    cute.arch.griddepcontrol_launch_dependents()
     sums = Registers(0.0, 0.0)
     for start in loop(thread, args.rows, ROWS_IN_FLIGHT * step):
         rows = [start + i * step for i in range(ROWS_IN_FLIGHT)]

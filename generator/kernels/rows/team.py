@@ -70,14 +70,25 @@ class Team:
         args, behind = self.args, self.number << self.args.period_log2
         first = self.first_lead + behind
         source, span = self.source(first), self.end_of(first) - self.first_col
+        span = span if self.g.fits else least(span, args.kept_span)
+        with when(self.cluster < args.prefetch_clusters):
+            self.prefetch(source, span)
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
-        for ahead, slot in self.slots(span if self.g.fits else least(span, args.kept_span)):
+        for ahead, slot in self.slots(span):
             self.fetch(source, self.first_col + ahead, slot)
         for weights in Weights.by_type(self):
             leads = loop(self.first_lead, args.rows, args.row_step)
             for lead in [self.first_lead] if self.g.once else leads:
                 yield Row(self, lead + behind, weights)
+
+    def prefetch(self, source: list[Int64], span: Int32) -> None:
+        """Into the L2, which is safe while the previous kernel may still write the row."""
+        for ahead in loop(0, span, self.col_step):
+            for name, row in zip(self.inputs, source, strict=True):
+                with when(self.is_present(name)):
+                    address = row + Int64(self.first_col + ahead) * self[f"{name}_col"]
+                    ptx.asm("prefetch.global.L2 [$0];", address)
 
     def columns(self) -> Iterator[Int32]:
         """Where each of this thread's units starts."""

@@ -10,7 +10,7 @@ from quack_aot.core.rows import UNIT
 
 from ...spaces.rows import Geometry
 from ..common import ptx
-from .flow import either, select
+from .flow import either
 
 FLOATS = [Float32] * UNIT
 WORD_LOADS = {2: "ld.global.u16", 4: "ld.global.b32"}
@@ -71,28 +71,44 @@ def load_bits(address: Int64, fp32: Any, wanted: Any) -> Int32:
     return ptx.load_either(address, Int32(wanted & (fp32 != 0)), Int32(wanted & (fp32 == 0)))
 
 
+def held_words(g: Geometry, size: int) -> int:
+    """The most words that a unit of a contiguous row touches."""
+    return 2 * size + (size == 2 and not g.whole_units)
+
+
+def skew_of(row: Int64, col: Int32, size: int) -> Int32:
+    """How many bytes such a unit lies past an aligned vector."""
+    return Int32(row) + col * size & 15
+
+
 def load(g: Geometry, row: Int64, cols: list[Int32], size: int) -> list[list[Int32]]:
-    """The words of some units of a contiguous row, at any alignment."""
+    """The words that some such units touch."""
+    count, skew = held_words(g, size), skew_of(row, cols[0], size)
 
-    def words(first: Int64, count: int, each: int, more: Any = None) -> list[Int32]:
-        wanted = enumerate([True] * count + ([] if more is None else [more]))
-        loads = (ptx.load("ld.global.b32", first + 4 * each * i, Int32, each, x) for i, x in wanted)
-        return [word for vector in loads for word in vector]
+    def by_vectors() -> list[Int32]:
+        firsts = (ptx.offset(row, col, size) for col in cols)
+        units = [
+            [ptx.load("ld.global.b32", x + 16 * i, Int32, 4) for i in vectors(size)] for x in firsts
+        ]
+        return [word for unit in units for word in [*itertools.chain(*unit), 0][:count]]
 
-    if g.whole_units:
-        return [words(ptx.offset(row, col, size), size // 2, 4) for col in cols]
-    # Load the aligned pairs of words that each unit touches, and shift them into place.
-    skew = Int32(row) + cols[0] * size & 7
-    start = row - Int64(skew)
-    loaded = [words(ptx.offset(start, col, size), size, 2, skew != 0) for col in cols]
-    return [shifted(x, skew, size) for x in loaded]
+    def by_words() -> list[Int32]:
+        firsts = (ptx.offset(row - Int64(skew & 2), col, size) for col in cols)
+        wanted = [i < 2 * size or skew & 2 != 0 for i in range(count)]
+        return [
+            ptx.load("ld.global.b32", x + 4 * i, Int32, 1, y)[0]
+            for x in firsts
+            for i, y in enumerate(wanted)
+        ]
+
+    words = either(g.whole_units or skew == 0, by_vectors, by_words, [Int32] * count * len(cols))
+    return [words[i : i + count] for i in range(0, len(words), count)]
 
 
-def shifted(words: list[Int32], skew: Int32, size: int) -> list[Int32]:
-    """A unit's words, from those that start `skew` bytes before it."""
-    words = [select(skew >= 4, y, x) for x, y in itertools.pairwise(words)]
-    if size == 4:
-        return words[:UNIT]
+def shifted(words: list[Int32], skew: Int32) -> list[Int32]:
+    """A unit's own words, of those that it touches."""
+    if len(words) % 2 == 0:
+        return words
     funnel = "shf.r.wrap.b32 $0, $1, $2, $3;"
     pairs = itertools.pairwise(words)
     return [ptx.asm(funnel, *x, 8 * skew, out=[Int32], pure=True)[0] for x in pairs]

@@ -16,7 +16,9 @@ from quack_aot.core.rows import UNIT
 
 from ..common import ptx
 from . import units
-from .flow import Registers, least, when
+from .flow import Registers, least, select, when
+
+ABSENT = {"weight": 1.0, "bias": 0.0}
 
 
 class Weights:
@@ -34,14 +36,14 @@ class Weights:
     def __init__(self, team: Any, size: int) -> None:
         """`size` is the bytes of an element in the registers."""
         self.team, self.g, self.size = team, team.g, size
-        self.batch = max(1, self.g.batch * 2 // size)
-        self.ahead, zeros = Registers(0, kind=Int32), [0] * 2 * size
-        self.words = {
-            name: [Registers(*zeros, kind=Int32) for _ in range(self.batch)]
-            for name in self.g.weights
-        }
+        self.batch, self.ahead = max(1, self.g.batch * 2 // size), Registers(0, kind=Int32)
+        self.words = {x: [self.absent(x) for _ in range(self.batch)] for x in self.g.weights}
         self.load(0)
         self.loose = {} if self.g.whole_units else {x: self.load_loose(x) for x in self.words}
+
+    def absent(self, name: str) -> Registers:
+        word = units.words_of(self.g, [Float32(ABSENT[name])], self.size)
+        return Registers(*word * units.held_words(self.g, self.size), kind=Int32)
 
     def hold(self, ahead: Int32) -> None:
         """The batch that starts so many columns after the thread's first."""
@@ -60,12 +62,15 @@ class Weights:
                 units.by_size(fp32, functools.partial(self.load_batch, name, cols))
 
     def load_batch(self, name: str, cols: list[Int32], size: int) -> None:
+        """The words are held as they come, so that nothing waits for them before it must."""
         loaded = units.load(self.g, self.team[name], cols, size)
         for held, words in zip(self.words[name], loaded, strict=True):
             widened = size < self.size
-            held.set(
-                *units.words_of(self.g, units.floats_of(self.g, words), 4) if widened else words
-            )
+            held.set(*units.words_of(self.g, self.floats(name, words), 4) if widened else words)
+
+    def floats(self, name: str, words: list[Int32]) -> list[Float32]:
+        skew = units.skew_of(self.team[name], self.team.first_col, 2)
+        return units.floats_of(self.g, units.shifted(words, skew))
 
     def load_loose(self, name: str) -> Int32:
         team, fp32 = self.team, self.team[f"{name}_fp32"]
@@ -73,7 +78,8 @@ class Weights:
         return units.load_bits(address, fp32, team.has_loose & Boolean(team[name] != 0))
 
     def of_unit(self, name: str, place: int) -> list[Float32]:
-        return units.floats_of(self.g, self.words[name][place].get())
+        return self.floats(name, self.words[name][place].get())
 
     def of_element(self, name: str) -> list[Float32]:
-        return [ptx.either_value(self.g.dtype, self.team[f"{name}_fp32"], self.loose[name])]
+        value = ptx.either_value(self.g.dtype, self.team[f"{name}_fp32"], self.loose[name])
+        return [select(self.team[name] != 0, value, ABSENT[name])]

@@ -8,16 +8,19 @@
     issue    instructions of the fullest SM: for each block, row and unit
     chain    latencies that one thread meets one after another
 
-`drain` is the share of a block's life in which the last blocks leave the GPU half empty.
+`drain` is the share of a block's life in which the last blocks leave the GPU half empty. A network,
+as in `cost`, corrects the estimate.
 """
 
 import math
 import struct
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from .cost import Array
+from .cost import MAX_CORRECTION, NETWORK_WIDTH, Array
 from .gpu import BLOCK_SMEM_BYTES, MAX_BLOCKS_PER_SM, RESERVED_SMEM_BYTES, SM_SMEM_BYTES, Gpu
 from .rows import EXCHANGE_BYTES, KINDS, LOOSE_LANES, UNIT, RowConfig, RowProblem
 
@@ -43,13 +46,14 @@ class Work(NamedTuple):
     joins: Any
     once: Any
     """Whether the kernels that are compiled for rows that fit take one turn."""
+    weights: Any
 
     @classmethod
     def of(cls, problem: RowProblem) -> "Work":
         """On contiguous rows."""
         rows, n, group, *traffic = problem
         period, kind = UNIT // math.gcd(n, UNIT), KINDS[group.kind]
-        own = kind.passes, kind.passes - kind.outputs, not kind.column_sums
+        own = kind.passes, kind.passes - kind.outputs, not kind.column_sums, kind.weights
         return cls(rows, n, period, *traffic, *own)  # type: ignore[call-arg]
 
 
@@ -122,7 +126,8 @@ def shape_of(work: Work, x: Option) -> Shape:
     return Shape(blocks, teams, units, kept, on_chip, smem_bytes, crowd, resident, clusters, fits)
 
 
-def time_us(work: Work, x: Option, coefficients: Array) -> Array:
+def estimate(work: Work, x: Option, coefficients: Array) -> tuple[Array, list[Any]]:
+    """The time, and the positive numbers whose logarithms the network takes."""
     c, s = dict(zip(COEFFICIENTS, coefficients.T, strict=True)), shape_of(work, x)
     turns, waves = ceil_div(work.rows, s.clusters * s.teams), ceil_div(s.clusters, s.resident)
     laps, elements = ceil_div(s.units, s.kept), work.rows * work.n
@@ -151,7 +156,16 @@ def time_us(work: Work, x: Option, coefficients: Array) -> Array:
     # Column sums take scratch for each cluster, and off the chip only one team may add to them.
     legal = (work.column_sums == 0) | (x.turns == 0) & (s.sums_on_chip | (s.teams == 1))
     legal &= ((x.fits == 0) | s.fits) & ((work.n % UNIT == 0) | (x.lanes >= LOOSE_LANES))
-    return np.asarray(np.where(legal, total, np.inf))
+    fills = work.n / (UNIT * s.units * x.lanes), s.clusters / (waves * s.resident)
+    facts = [
+        *(total, *(0.01 + y / bound for y in (memory, port, issue, chain)), *fills),
+        *(work.rows, work.n, work.period, work.read_bytes, x.threads, x.lanes, x.blocks_per_sm),
+        *(s.blocks, s.teams, s.units, s.blocks_per_sm, s.smem_bytes, s.resident * s.blocks / x.sms),
+        *(laps, turns, waves, in_flight / x.l2_bytes, work.rows / (turns * s.clusters * s.teams)),
+        *(1 + y for y in (work.written_bytes, work.column_sums, work.weights, work.joins)),
+        *(1 + y for y in (x.fits, s.sums_on_chip, synchronised, work.n % 16 > 0, work.n % 64 > 0)),
+    ]
+    return np.asarray(np.where(legal, total, np.inf)), facts
 
 
 def pack(record: Work | Option) -> bytes:
@@ -159,16 +173,39 @@ def pack(record: Work | Option) -> bytes:
 
 
 class Model:
-    """Packed options, with a row of coefficients each. No network corrects it."""
+    """Packed options, with a row of coefficients each. `problems` are one `Work`, or one each."""
 
-    def __init__(self, options: bytes, coefficients: Array) -> None:
+    def __init__(
+        self, options: bytes, coefficients: Array, network: Sequence[Sequence[float]] = ()
+    ) -> None:
         self._options = Option(*np.frombuffer(options).reshape(-1, len(Option._fields)).T.copy())
         self._coefficients = np.asfortranarray(coefficients)
+        hidden = -NETWORK_WIDTH - 2
+        parts = (
+            (network[:hidden], network[hidden:-1], np.transpose(network[-1:])) if network else ()
+        )
+        self._layers = [np.array(x) for x in parts]
 
     def time_us(self, problems: bytes) -> Array:
-        """For packed `Work`: one for all the options, or one each."""
-        work = Work(*np.frombuffer(problems).reshape(-1, len(Work._fields)).T)
-        return time_us(work, self._options, self._coefficients)
+        times, facts = self._estimate(problems)
+        if not self._layers:
+            return times
+        values = self._features(facts)
+        for i, layer in enumerate(self._layers):
+            values = (np.maximum(values, 0) if i else values) @ layer[:-1] + layer[-1]
+        # Rounded, so that the order in which a CPU adds does not break a tie.
+        correction = values[:, 0].clip(-MAX_CORRECTION, MAX_CORRECTION).round(6)
+        return np.asarray(times * np.exp(correction))
 
-    def features(self, problems: bytes) -> None:
-        return None
+    def features(self, problems: bytes) -> NDArray[np.float32]:
+        return self._features(self._estimate(problems)[1]).astype(np.float32)
+
+    def _estimate(self, problems: bytes) -> tuple[Array, list[Any]]:
+        work = Work(*np.frombuffer(problems).reshape(-1, len(Work._fields)).T)
+        return estimate(work, self._options, self._coefficients)
+
+    def _features(self, facts: list[Any]) -> Array:
+        values = np.empty((len(facts), len(self._coefficients)))
+        for row, fact in zip(values, facts, strict=True):
+            row[:] = fact
+        return np.log(values.clip(min=1e-6)).T

@@ -24,15 +24,16 @@ class Kind(NamedTuple):
     passes: int
     """Each but the last of a kernel with an output ends in a sum over the row."""
     column_sums: int = 0
+    weights: int = 0
 
 
 KINDS = {
-    "rmsnorm": Kind(1, 1, 2),
-    "layernorm": Kind(1, 1, 2),
+    "rmsnorm": Kind(1, 1, 2, weights=1),
+    "layernorm": Kind(1, 1, 2, weights=2),
     "softmax": Kind(1, 1, 2),
     "cross_entropy": Kind(1, 0, 1),
-    "rmsnorm_backward": Kind(2, 1, 2, 1),
-    "layernorm_backward": Kind(2, 1, 2, 2),
+    "rmsnorm_backward": Kind(2, 1, 2, 1, weights=1),
+    "layernorm_backward": Kind(2, 1, 2, 2, weights=1),
     "softmax_backward": Kind(2, 1, 2),
     "cross_entropy_backward": Kind(1, 1, 1),
 }
@@ -52,8 +53,8 @@ FORMS = {
 """The values of parameters that a kernel has compiled in. A call gets the first form that fits.
 
 aligned   As `odd`, and every row and weight is whole, aligned 16-byte units.
-odd       16-bit rows, contiguous, evenly spaced, and all misaligned alike. No residual, and in
-          RMSNorm no bias.
+odd       16-bit rows, contiguous, evenly spaced, and all misaligned alike. No residual; in
+          RMSNorm no bias, and in LayerNorm no offset to the weight.
 general   Nothing.
 """
 
@@ -61,9 +62,11 @@ general   Nothing.
 @functools.cache
 def assumptions(kind: str, form: str) -> dict[str, int]:
     """The form's, and those that follow from the kind."""
-    if "rmsnorm" not in kind:
-        return FORMS[form] | {"addend": 0, "second": 0}
-    return FORMS[form] | ({} if form == "general" else {"bias": 0, "d_bias": 0})
+    absent = () if "rmsnorm" in kind else ("addend", "second")
+    rare = {"rmsnorm": ("bias",), "rmsnorm_backward": ("d_bias",), "layernorm": ("weight_offset",)}
+    return FORMS[form] | dict.fromkeys(
+        absent + (() if form == "general" else rare.get(kind, ())), 0
+    )
 
 
 _GROUP = rf"rows_({'|'.join(KINDS)})_(bf16|fp16)_({'|'.join(FORMS)})_"
@@ -107,7 +110,7 @@ class RowProblem(NamedTuple):
     def plain(cls, kind: str, rows: int, n: int, dtype: str = "bf16") -> "RowProblem":
         """On contiguous 16-bit tensors."""
         group = RowGroup(kind, dtype, "odd" if n % UNIT else "aligned")
-        inputs, outputs, _, sums = KINDS[kind]
+        inputs, outputs, _, sums, _ = KINDS[kind]
         return cls(rows, n, group, 2 * inputs, 2 * outputs, sums)
 
     @classmethod

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ..core.errors import PackError
 from ..core.pack import Kernel
 
-EARLY_ONLY = ("prefetch_steps",)
+EARLY_ONLY = ("prefetch_steps", "prefetch_clusters")
 """Parameters that the launcher zeroes when a kernel will not start before the previous one ends."""
 
 HEADER = struct.Struct("<9Q")

@@ -34,6 +34,8 @@ INVARIANT_ROWS = 4096
 """Under `batch_invariant`, every call gets the config of this many rows."""
 PARTS_A_THREAD, MAX_DEPTH_LOG2 = 8, 5
 LOSSES_A_BLOCK = 4096
+PREFETCH_BYTES = 8 * 2**20
+"""About what memory could deliver between the end of one kernel and the start of the next."""
 
 
 class TooWideError(ValueError):
@@ -72,7 +74,7 @@ def plan_rows(dispatcher: RowDispatcher, call: Call) -> Plan:
         config = config._replace(lanes=LOOSE_LANES)  # forced, or rows not priced as they lie
     work = Work.of(problem)._replace(period=1 << values["period_log2"])
     option = Option.of(config, gpu)
-    blocks, teams, units, kept, on_chip, smem_bytes, _, _, clusters, fits = map(
+    blocks, teams, units, kept, on_chip, smem_bytes, _, resident, clusters, fits = map(
         int, shape_of(work, option)
     )
     if config.fits and not fits:
@@ -83,6 +85,7 @@ def plan_rows(dispatcher: RowDispatcher, call: Call) -> Plan:
     for name in INPUTS:
         values[f"{name}_plane"] = slot_bytes
         slot_bytes += UNIT * config.threads * layouts[name].dtype.itemsize if name in layouts else 0
+    first_bytes = teams * min(n, kept * step) * problem.read_bytes
     # In a kernel for rows that fit, each slot also has its unit's column sums.
     sums_at, sums_step = kept * slot_bytes, sums * SUM_BYTES * config.threads
     if config.fits:
@@ -94,6 +97,7 @@ def plan_rows(dispatcher: RowDispatcher, call: Call) -> Plan:
         span=units * step,
         kept_span=kept * step,
         slot_bytes=slot_bytes,
+        prefetch_clusters=min(resident, PREFETCH_BYTES // max(1, first_bytes)),
         sums_pitch=UNIT * (ceil_div(n, UNIT) + 1),
         sums=sums,
         sums_at=sums_at * on_chip,
@@ -101,9 +105,9 @@ def plan_rows(dispatcher: RowDispatcher, call: Call) -> Plan:
         parts=clusters if rows else 0,
     )
 
-    reduced = call.kind == "cross_entropy" and not layouts["loss"].shape
+    reduced = call.kind == "cross_entropy" and not layouts["loss"].shape and rows != 1
     cluster = blocks if KINDS[call.kind].passes > KINDS[call.kind].outputs else 1
-    own = values | {"loss": 0} if reduced else values
+    own = values | {"loss": 0, "mean": 0} if reduced else values
     launches = [Launch(group.kernel(config), clusters * blocks, cluster, own, smem_bytes)]
     launches = launches if rows else []
     if reduced:

@@ -70,6 +70,8 @@ class Geometry:
     """The tensors that all rows share."""
     batch: int
     """How many 16-bit units of each of those a thread holds in registers."""
+    load_words: int
+    """Of each load of a misaligned 16-bit weight."""
     fits: bool
 
     @property
@@ -92,11 +94,23 @@ def recipe(name: str, arch: str, group: RowGroup, config: RowConfig) -> Recipe:
     weights = tuple(x for x in WEIGHTS.get(group.kind, ()) if x not in assumed)
     batch = batch_of(group, len(weights), SM_REGISTERS // (threads * blocks) // 8 * 8)
     geometry = Geometry(
-        group.kind, group.dtype, threads, tuple(assumed.items()), weights, batch, config.fits
+        group.kind,
+        group.dtype,
+        threads,
+        tuple(assumed.items()),
+        weights,
+        batch,
+        load_words(group),
+        config.fits,
     )
     signature = TEAMS + READS + WRITES + own
     shape = threads, BLOCK_SMEM_BYTES, blocks
     return Recipe(name, arch, f"rows.{module}", geometry, signature, *shape, {"assumed": assumed})
+
+
+def load_words(group: RowGroup) -> int:
+    """Pairs cost more instructions, but single words of two tensors are too much for the L1."""
+    return 2 if group[::2] == ("layernorm", "odd") else 1
 
 
 def batch_of(group: RowGroup, weights: int, registers: int) -> int:
@@ -105,8 +119,9 @@ def batch_of(group: RowGroup, weights: int, registers: int) -> int:
         if registers > PLAIN_REGISTERS:
             raise Pruned(f"registers: with no weights to hold, {PLAIN_REGISTERS} are enough")
         return 1
-    words = UNIT // 2 + (group.form != "aligned")
+    words = UNIT // 2 + load_words(group) * (group.form != "aligned")
     spare = registers - OTHER_REGISTERS[group.kind] - FORM_REGISTERS[group.form]
+    spare -= 4 * (load_words(group) - 1)
     if (batch := spare // (weights * words)) < 2:
         raise Pruned("registers: there is no room for a unit of fp32 weights")
     return min(batch, MAX_BATCH[group.kind.endswith("backward")])

@@ -5,7 +5,7 @@ import pytest
 from support import packs
 
 from quack_aot.core.errors import PackError
-from quack_aot.core.rows import RowProblem
+from quack_aot.core.rows import RowGroup, RowProblem
 from quack_aot.core.workloads import row_suite
 from quack_aot.generator.ops import rows
 from quack_aot.generator.stages import select as select_stage
@@ -13,6 +13,7 @@ from quack_aot.generator.stages.bake import check_coverage
 from quack_aot.generator.stages.fit import fit_gpu
 from quack_aot.generator.stages.prune import prune
 from quack_aot.generator.stages.timings import Race, append_race
+from quack_aot.harness.timer import tuning_race
 
 GPU = packs.h100()
 FAVOURITE = "t512_b2"
@@ -72,3 +73,10 @@ def test_tuning_problems_are_repeatable_varied_and_not_the_benchmarks():
     assert all(
         (x.n % 8 > 0) == (x.group.form == "odd") for x in problems if x.group[2] != "general"
     )
+
+
+@pytest.mark.gpu
+def test_a_race_waits_for_operands_that_take_long_to_make():
+    problem = RowProblem.plain("layernorm_backward", 16_384, 4096)
+    option = RowGroup.split(rows.required(str(problem.group))[0])[1]
+    assert tuning_race(rows.trial(str(problem)), [option], lambda _: None)[option] != "wrong"

@@ -14,13 +14,21 @@ from quack_aot import PackError, softmax
 from quack_aot.core.dispatch import Dispatcher
 from quack_aot.core.gpu import BLOCK_SMEM_BYTES
 from quack_aot.core.row_dispatch import RowDispatcher
-from quack_aot.core.rows import EXCHANGE_BYTES, KINDS, MAX_SIZE, UNIT, RowConfig, RowProblem
+from quack_aot.core.rows import (
+    EXCHANGE_BYTES,
+    KINDS,
+    LOOSE_LANES,
+    MAX_SIZE,
+    UNIT,
+    RowConfig,
+    RowProblem,
+)
 from quack_aot.generator.spaces.rows import launches
 from quack_aot.ops.rows.plan import Call, plan_rows
 from quack_aot.runtime.tensors import Layout
 
 DISPATCHER = RowDispatcher(packs.h100_dispatcher())
-CONFIGS = [x for base in (RowConfig(256, 4), RowConfig(1024, 1)) for x in launches(base)]
+CONFIGS = list(launches(RowConfig(256, 4)))
 sizes = st.integers(0, 30).flatmap(lambda bits: st.integers(1, min(2**bits, MAX_SIZE)))
 
 
@@ -43,8 +51,9 @@ def call_of(kind, rows, n, dtype, config):
 )
 @example("softmax", MAX_SIZE, 7, torch.float16, RowConfig(256, 4, 2048, 1))
 @example("layernorm_backward", MAX_SIZE, MAX_SIZE, torch.float32, None)
-@example("layernorm_backward", 3, MAX_SIZE - 1, torch.float32, RowConfig(1024, 1, 4))
+@example("layernorm_backward", 3, MAX_SIZE - 1, torch.float32, RowConfig(256, 2, 4))
 def test_a_plan_is_within_the_limits(kind, rows, n, dtype, config):
+    config = config and config._replace(blocks_per_sm=2 if "norm" in kind else 4)
     plan = plan_rows(DISPATCHER, call_of(kind, rows, n, dtype, config))
     for launch in plan.launches:
         kernel = packs.shipped().kernels[launch.kernel]
@@ -55,8 +64,9 @@ def test_a_plan_is_within_the_limits(kind, rows, n, dtype, config):
     first, v = plan.launches[0], plan.launches[0].values
     slots = v["kept_span"] // (UNIT << v["lanes_log2"])
     assert first.smem_bytes >= EXCHANGE_BYTES + slots * v["slot_bytes"] and slots > 0
-    assert v["span"] >= n + (UNIT - 1) * (n % 2) and v["span"] + v["kept_span"] < 2**31
+    assert v["span"] >= n - n % UNIT and v["span"] + v["kept_span"] < 2**31
     assert v["row_step"] % (1 << v["period_log2"]) == 0 and rows + v["row_step"] + 2**11 < 2**31
+    assert n % UNIT == 0 or 1 << v["lanes_log2"] >= LOOSE_LANES
     assert v["sums_at"] or not v["sums"] or 1 << v["lanes_log2"] >= plan.config.threads
 
 

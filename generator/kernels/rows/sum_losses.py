@@ -30,6 +30,8 @@ def run(args: Any, threads: int) -> None:
     step, row_bytes = threads << args.blocks_log2, 4 * CLASSES_STATISTICS
     exchange = Exchange(threads.bit_length() - 1, args.blocks_log2)
     cute.arch.griddepcontrol_launch_dependents()  # first, so that the next kernel can prefetch
+    for row in loop(2 * thread, args.rows, 2 * step):  # the early ones have left the L2
+        ptx.asm("prefetch.global.L2 [$0];", ptx.offset(args.statistics, row, row_bytes))
     cute.arch.griddepcontrol_wait()
     sums = Registers(0.0, 0.0)
     for start in loop(thread, args.rows, ROWS_IN_FLIGHT * step):

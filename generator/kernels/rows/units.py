@@ -10,7 +10,7 @@ from quack_aot.core.rows import UNIT
 
 from ...spaces.rows import Geometry
 from ..common import ptx
-from .flow import either
+from .flow import either, select
 
 FLOATS = [Float32] * UNIT
 WORD_LOADS = {2: "ld.global.u16", 4: "ld.global.b32"}
@@ -73,7 +73,7 @@ def load_bits(address: Int64, fp32: Any, wanted: Any) -> Int32:
 
 def held_words(g: Geometry, size: int) -> int:
     """The most words that a unit of a contiguous row touches."""
-    return 2 * size + (size == 2 and not g.whole_units)
+    return 2 * size + g.load_words * (size == 2 and not g.whole_units)
 
 
 def skew_of(row: Int64, col: Int32, size: int) -> Int32:
@@ -90,16 +90,19 @@ def load(g: Geometry, row: Int64, cols: list[Int32], size: int) -> list[list[Int
         units = [
             [ptx.load("ld.global.b32", x + 16 * i, Int32, 4) for i in vectors(size)] for x in firsts
         ]
-        return [word for unit in units for word in [*itertools.chain(*unit), 0][:count]]
+        return [word for unit in units for word in [*itertools.chain(*unit), 0, 0][:count]]
 
     def by_words() -> list[Int32]:
-        firsts = (ptx.offset(row - Int64(skew & 2), col, size) for col in cols)
-        wanted = [i < 2 * size or skew & 2 != 0 for i in range(count)]
-        return [
-            ptx.load("ld.global.b32", x + 4 * i, Int32, 1, y)[0]
+        each = g.load_words if size == 2 else 1
+        before = skew & 4 * each - 2
+        firsts = (ptx.offset(row - Int64(before), col, size) for col in cols)
+        wanted = {4 * i: i < 2 * size or before != 0 for i in range(0, count, each)}
+        loads = (
+            ptx.load("ld.global.b32", x + at, Int32, each, y)
             for x in firsts
-            for i, y in enumerate(wanted)
-        ]
+            for at, y in wanted.items()
+        )
+        return list(itertools.chain(*loads))
 
     words = either(g.whole_units or skew == 0, by_vectors, by_words, [Int32] * count * len(cols))
     return [words[i : i + count] for i in range(0, len(words), count)]
@@ -107,8 +110,10 @@ def load(g: Geometry, row: Int64, cols: list[Int32], size: int) -> list[list[Int
 
 def shifted(words: list[Int32], skew: Int32) -> list[Int32]:
     """A unit's own words, of those that it touches."""
-    if len(words) % 2 == 0:
+    if len(words) % 4 == 0:
         return words
+    if len(words) == 6:
+        words = [select(skew & 4 != 0, y, x) for x, y in itertools.pairwise(words)]
     funnel = "shf.r.wrap.b32 $0, $1, $2, $3;"
     pairs = itertools.pairwise(words)
     return [ptx.asm(funnel, *x, 8 * skew, out=[Int32], pure=True)[0] for x in pairs]

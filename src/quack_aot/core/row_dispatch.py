@@ -74,7 +74,7 @@ class RowDispatcher:
         kernels = (table.kernels[group.kernel(x)] for x in configs)
         coefficients = [[kernel[name] for name in COEFFICIENTS] for kernel in kernels]
         options = b"".join(pack(Option.of(x, self.shared.gpu)) for x in configs)
-        return Model(options, np.array(coefficients))
+        return Model(options, np.array(coefficients), table.networks.get("rows", ()))
 
 
 def rounded(rows: int) -> tuple[int, int]:

@@ -62,9 +62,10 @@ class RowTrial:
     def baseline(self, forward: Callable[..., list[Tensor]] = RowCase.forward) -> Call:
         """Eager PyTorch, or a compiled `forward`."""
         calls: list[Callable[[], Any]] = []
+        cases = self.sets  # made on this stream, on which they are checked
         torch.cuda.synchronize()
         with torch.cuda.stream(shared_track().stream):  # a backward pass runs on its forward's
-            for case in self.sets:
+            for case in cases:
                 leaves = case.leaves()
                 if case.dy is None:
                     calls.append(functools.partial(forward, case, *leaves))

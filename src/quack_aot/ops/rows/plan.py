@@ -33,8 +33,8 @@ POINTERS = (
 INVARIANT_ROWS = 4096
 """Under `batch_invariant`, every call gets the config of this many rows."""
 PARTS_A_THREAD, MAX_DEPTH_LOG2 = 8, 5
-LOSSES_A_BLOCK = 4096
-PREFETCH_BYTES = 8 * 2**20
+LOSSES_A_BLOCK = 8192
+PREFETCH_BYTES = 4 * 2**20
 """About what memory could deliver between the end of one kernel and the start of the next."""
 
 
@@ -148,7 +148,9 @@ def problem_of(call: Call, values: Mapping[str, Any]) -> RowProblem:
 
 
 def sum_losses(values: dict[str, Any]) -> Launch:
-    blocks = min(MAX_CLUSTER_BLOCKS, 1 << (values["rows"] // LOSSES_A_BLOCK).bit_length())
+    blocks = min(
+        MAX_CLUSTER_BLOCKS, 1 << (max(0, values["rows"] - 1) // LOSSES_A_BLOCK).bit_length()
+    )
     return Launch("sum_losses", blocks, blocks, values | {"blocks_log2": blocks.bit_length() - 1})
 
 

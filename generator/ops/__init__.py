@@ -23,8 +23,8 @@ class Model(Protocol):
     def time_us(self, problems: bytes) -> Array:
         """Infinite for an option that is illegal."""
 
-    def features(self, problems: bytes) -> NDArray[np.float32] | None:
-        """The inputs of the network that corrects it, with a row an option. None if it has none."""
+    def features(self, problems: bytes) -> NDArray[np.float32]:
+        """The inputs of the network that corrects it, with a row an option."""
 
 
 class Op(Hashable, Protocol):

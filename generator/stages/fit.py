@@ -161,10 +161,8 @@ def fit(
     estimate = estimate._replace(coefficients=np.exp(prior + correction))
 
     model, by_race = estimate.model(options), numbers.argsort(kind="stable")
-    if (inputs := model.features(problems)) is None:
-        return estimate
     left = (target - np.log(model.time_us(problems)))[by_race]
-    lesson = inputs[by_race], left, weights[by_race], numbers[by_race]
+    lesson = model.features(problems)[by_race], left, weights[by_race], numbers[by_race]
     return estimate._replace(network=train(*lesson, fitted.network, until))
 
 

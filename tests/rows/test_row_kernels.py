@@ -1,6 +1,7 @@
 """Each baked row kernel on the edges of its teams, its slots and its grid."""
 
 import random
+import re
 
 import pytest
 import torch
@@ -20,7 +21,15 @@ from quack_aot.runtime.device import use_pack
 
 KERNELS = [name for name in packs.shipped().kernels if name.startswith("rows_")]
 SLOW = pytest.mark.slow
-SAMPLE = "bf16_aligned_t256_b4", "bf16_general_t256_b4", "bf16_odd_t256_b4", "fp16_aligned_t1024_b1"
+
+
+def first_of(kind, dtype, form, fits):
+    own = (x for x in KERNELS if x.startswith(RowGroup(kind, dtype, form).kernel("")))
+    return next(x for x in own if x.endswith("_fits") == fits)
+
+
+FORMS = ("fp16", "aligned", True), ("bf16", "odd", True), ("bf16", "general", False)
+SAMPLE = [first_of(kind, *x) for kind in KINDS for x in FORMS]
 
 
 def first_fault(name):
@@ -41,7 +50,7 @@ def test_on_the_gpu(name):
 
 
 @pytest.mark.parametrize(
-    "name", [x if x.endswith(SAMPLE) else pytest.param(x, marks=SLOW) for x in KERNELS]
+    "name", [x if x in SAMPLE else pytest.param(x, marks=SLOW) for x in KERNELS]
 )
 def test_interpreted(emulated, on_cpu, name):
     assert first_fault(name) is None
@@ -56,9 +65,9 @@ def test_a_candidate_is_checked_with_no_table(emulated, on_cpu, tmp_path, kind):
     assert case.is_right(RowConfig.parse(option), case.expected())
 
 
-@pytest.mark.parametrize("name", [x for x in KERNELS if x.endswith("bf16_odd_t256_b4")])
+@pytest.mark.parametrize("name", [first_of(x, "bf16", "odd", False) for x in KINDS])
 def test_a_kernel_that_writes_nothing_is_found(stand_in, driver, on_cpu, name):
-    assert first_fault(name).startswith("wrong on 130 rows of 65")
+    assert re.match(r"wrong on \d+ rows of 65, plain", first_fault(name))
     assert name in {x.kernel.name for x in driver.launches}
 
 

@@ -10,7 +10,7 @@ from support import packs
 from support.operands import Operands
 from support.row_ops import each_op
 
-from quack_aot import PackError, softmax
+from quack_aot import PackError, batch_invariant, rmsnorm, softmax
 from quack_aot.core.dispatch import Dispatcher
 from quack_aot.core.gpu import BLOCK_SMEM_BYTES
 from quack_aot.core.row_dispatch import RowDispatcher
@@ -116,6 +116,28 @@ def test_contiguous_rows_get_wide_loads_and_no_copy(stand_in, driver, op, n, for
     forward, backward = (x for x in driver.launches if x.kernel.name.startswith("rows_"))
     assert forward.params["x"] == tensors[0].data_ptr()
     assert f"_{form}_" in forward.kernel.name and f"_{form}_" in backward.kernel.name
+
+
+@pytest.mark.parametrize("n", [1024, 4096, 8192])
+def test_under_batch_invariant_training_sums_in_the_order_of_inference(stand_in, driver, n):
+    x, residual = torch.empty(2, 16, n, dtype=torch.bfloat16)
+    with batch_invariant():
+        rmsnorm(x, residual=residual)
+        rmsnorm(x.requires_grad_(), residual=residual)
+    inferred, trained = driver.launches
+    assert trained.params["second"] and not inferred.params["second"]
+    assert trained.kernel == inferred.kernel
+    assert trained.params["lanes_log2"] == inferred.params["lanes_log2"]
+
+
+def test_every_shipped_pin_can_run():
+    for gpu in packs.shipped().gpus.values():
+        own = RowDispatcher(Dispatcher(packs.shipped(), gpu))
+        for key, pins in own.shared.table.pins.items():
+            for low, high, _ in pins if key.startswith("rows_") else ():
+                for problem in (RowProblem.parse(key)._replace(rows=x) for x in (low, high)):
+                    config, reason, _ = own.choice(problem)
+                    assert reason.startswith("pinned") and own.predict_us(problem, config) > 0
 
 
 def test_a_call_runs_on_its_tensors_gpu_and_stream(stand_in, driver, monkeypatch, capsys):

@@ -1,4 +1,4 @@
-"""What needs a fresh process, or may hang. `tests/ops/test_gemm_processes.py` runs each one."""
+"""What needs a fresh process, or may hang. `tests/ops/test_processes.py` runs each one."""
 
 import multiprocessing
 import os
@@ -48,6 +48,20 @@ def first_call_in_eight_threads(device):
             assert_exact(out, exact(a, b))
 
 
+def first_row_calls_in_eight_threads(device):
+    make, barrier = Operands(device), threading.Barrier(8)
+    calls = [(op, op.tensors(make, make.normal(3, 769))) for op in 2 * list(OPS.values())]
+
+    def first_call(call):
+        barrier.wait()
+        with torch.no_grad():
+            return call[0].ours(*call[1])
+
+    with ThreadPoolExecutor(8) as pool:
+        for (op, tensors), out in zip(calls, pool.map(first_call, calls), strict=True):
+            assert_rounded(out, op.plain(*(x.detach().double() for x in tensors)))
+
+
 def import_fork_call(device):
     assert not open_driver.cache_info().misses and not torch.cuda.is_initialized()
     child = multiprocessing.get_context("fork").Process(target=plain_call, args=[device])
@@ -57,7 +71,10 @@ def import_fork_call(device):
 
 
 def plain_call(device):
-    check(*Operands(device).pair(72, 136, 200))
+    a, b = Operands(device).pair(72, 136, 200)
+    check(a, b)
+    if a.is_cuda:  # the interpreter's own process would outlive this one
+        assert_rounded(softmax(a), a.double().softmax(-1))
     assert open_driver.cache_info().currsize
     unwanted = {"torch._dynamo", "torch._inductor", "cutlass", "quack_aot.generator", "typer"}
     assert not unwanted & set(sys.modules)

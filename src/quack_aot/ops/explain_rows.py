@@ -15,7 +15,7 @@ from .explanation import (
 )
 from .invariance import scopes
 from .rows.checks import check_floats
-from .rows.plan import INVARIANT_ROWS, Call, plan_rows
+from .rows.plan import Call, as_asked, plan_rows
 
 
 def explain_rows(op: str, m: int, n: int, dtype: torch.dtype, gpu: str | None) -> Explanation:
@@ -34,7 +34,7 @@ def explain_rows(op: str, m: int, n: int, dtype: torch.dtype, gpu: str | None) -
     check_floats(layouts["x"])
     dispatcher = RowDispatcher(shared := dispatcher_for(gpu))
     plan = plan_rows(dispatcher, Call(op, layouts, {}, None, bool(scopes)))
-    asked = plan.problem._replace(rows=INVARIANT_ROWS if scopes else max(1, m))
+    asked = as_asked(plan.problem, bool(scopes))
     _, reason, pack = dispatcher.choice(asked)
     priced = asked._replace(rows=rounded(asked.rows)[1])
     others = [x for x in dispatcher.ranking(priced, RUNNERS_UP + 1) if x[0] != plan.config]

@@ -64,9 +64,7 @@ def plan_rows(dispatcher: RowDispatcher, call: Call) -> Plan:
     values = parameters(call)
     problem = problem_of(call, values)
     rows, n, group, _, _, sums = problem
-    config = call.config or dispatcher.choose(
-        problem._replace(rows=INVARIANT_ROWS if call.invariant else max(1, rows))
-    )
+    config = call.config or dispatcher.choose(as_asked(problem, call.invariant))
 
     if 0 < config.lanes < LOOSE_LANES and (
         n % UNIT or values["first_phase"] or values["phase_step"]
@@ -120,7 +118,7 @@ def plan_rows(dispatcher: RowDispatcher, call: Call) -> Plan:
 def parameters(call: Call) -> dict[str, Any]:
     """All that does not depend on the config."""
     layouts = call.layouts
-    values = dict.fromkeys((*POINTERS, "x_plane", "ignore_index", "grad_row"), 0)
+    values = dict.fromkeys((*POINTERS, "x_plane", "ignore_index", "grad_row", "weight_offset"), 0)
     values.update(call.values)
     values.update(place_rows(layouts, not call.invariant))
     for name in POINTERS:
@@ -145,6 +143,14 @@ def problem_of(call: Call, values: Mapping[str, Any]) -> RowProblem:
     )
     sums = 2 if "d_bias" in layouts else int("d_weight" in layouts)
     return RowProblem(values["rows"], values["n"], group, read, written, sums)
+
+
+def as_asked(problem: RowProblem, invariant: bool) -> RowProblem:
+    """An invariant choice ignores the rows, and whether a sum is saved for the backward pass."""
+    if not invariant:
+        return problem._replace(rows=max(1, problem.rows))
+    written = 2 * KINDS[problem.group.kind].outputs
+    return problem._replace(rows=INVARIANT_ROWS, written_bytes=written)
 
 
 def sum_losses(values: dict[str, Any]) -> Launch:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ..core.rows import UNIT
-from ..ops.gemm import gemm, gemm_add_inplace
-from ..ops.gemm_call import check_tensor_types
+from ..ops.gemm import gemm, gemm_add, gemm_add_inplace
+from ..ops.gemm_call import DTYPE_NAMES, check_tensor_types
 from ..ops.library import primitive
 from ..ops.routing import autocast_dtype, cast, direct, needs_gradient, no_autocast
 from ..ops.rows import cross_entropy as loss_op
@@ -117,10 +117,14 @@ class ChunkedFunction(torch.autograd.Function):
 
 
 def scaled(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """With no fp32 temporary, which a compiler avoids by itself."""
-    if direct(x, scale):
-        return torch.mul(x, scale, out=torch.empty_like(x, dtype=dtype))
-    return (x * scale).to(dtype)
+    """A GEMM of no depth scales and rounds in one pass, and sooner than PyTorch's mixed types."""
+    if dtype not in DTYPE_NAMES or not direct(x, scale):
+        return (x * scale).to(dtype)
+    rows, out = rows_of(x), torch.empty_like(x, dtype=dtype)
+    a, b = out.new_empty(len(rows), 0), out.new_empty(0, x.shape[-1])
+    with no_autocast():
+        gemm_add(a, b, rows, rows_of(out), beta=scale)
+    return out
 
 
 OPERATOR = primitive(

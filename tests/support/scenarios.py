@@ -101,7 +101,9 @@ def green_contexts(device):
     for sms, context in contexts.items():
         print(sms, "SMs", flush=True)
         context.set_context()
-        check_ways_on_few_sms(Operands(device))
+        # Autograd's own thread has the primary context, whose stream does not wait for this one.
+        with torch.autograd.set_multithreading_enabled(False):
+            check_ways_on_few_sms(Operands(device))
         torch.cuda.synchronize()
         context.pop_context()
 

@@ -52,9 +52,10 @@ def select(
         raise QuackError(f"{folders.timings(gpu)} has no timings: run `quack-aot measure`")
     broken = faults(races)
     passed = {x.kernel: x.cubin for race in races for x in race.entries() if x.kernel not in broken}
+    others = (folders.table(x) for x in folders.gpus() if x.slug != gpu.slug)
+    lent = {x for other in others if other for x in other.kernels}
     if shared:
-        others = [folders.table(x) for x in folders.gpus() if x.slug != gpu.slug]
-        passed = {x: y for x, y in passed.items() if any(t and x in t.kernels for t in others)}
+        passed = {x: y for x, y in passed.items() if x in lent}
         if not passed:
             raise QuackError(f"no other table in {folders.tables} has a kernel that was timed")
     table = without(old, list(ops.values()), gpu)
@@ -62,9 +63,9 @@ def select(
         fitted, timed = fit_gpu(folders, op, gpu), [x for x in races_of(op, races) if x.times()]
         table.networks.update({op_name: fitted.network} if fitted.network else {})
         table.estimated.extend([] if timed else [op_name])
-        groups = by_group(op, op.problems(UNTIMED_PROBLEMS, -1))
+        groups, rivals = by_group(op, op.problems(UNTIMED_PROBLEMS, -1)), passed if timed else lent
         for problems in track(groups.values(), "select"):
-            add_group(table, fitted, timed, problems, passed, broken, max_kernels)
+            add_group(table, fitted, timed, problems, rivals, broken, max_kernels)
 
     hashes, baked = old.verified | passed, {*table.kernels, *support.recipes(gpu.arch)}
     table.verified.update({x: y for x, y in hashes.items() if x in baked})

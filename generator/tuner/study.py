@@ -46,10 +46,11 @@ class Study:
 
         self.start, self.freedom = None, 1.0
         self.first_doubt = np.full(len(self.kernels), DOUBTS["unknown"])
-        if table and self.known and name not in table.estimated:
+        if table and self.known:
+            measured = session.before.own_table and name not in table.estimated
             self.start = extend(op, table.gpu, self.kernels, known, table.networks.get(name, []))
-            self.freedom = OWN_FREEDOM if session.before.own_table else 1.0
-            doubt = DOUBTS["own" if session.before.own_table else "lent"]
+            self.freedom = OWN_FREEDOM if measured else 1.0
+            doubt = DOUBTS["own" if measured else "lent"]
             self.first_doubt[[x in known for x in self.kernels]] = doubt
         self.fitted = fit(op, session.gpu, self.kernels, [], self.start)._replace(
             shortlist=SHORTLIST

@@ -1,5 +1,7 @@
 """The row kernels go through the GEMMs' stages, on a made-up GPU whose times are known."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from support import packs
@@ -55,6 +57,16 @@ def test_an_op_with_no_timings_gets_its_required_kernels_and_is_marked(folders, 
     assert {name for name in table.kernels if name.startswith("rows")} == required
     with pytest.raises(ValueError, match="there is no op 'softmax'; there are gemm, rows"):
         select("softmax")
+
+
+def test_a_card_with_no_timings_of_an_op_takes_another_cards_kernels(folders, select):
+    other = replace(GPU, name="NVIDIA H800")
+    folders.save_gpu(other)
+    append_race(folders.timings(other), Race("gemm_bf16_nt_8x8x8", 1, {f"{packs.PINGPONG}@a": 1}))
+    table = select_stage.select(folders, other, op_names=["rows"])
+    assert table.estimated == ["rows"] and not table.verified
+    assert len(table.kernels) > 2 * len(rows.GROUPS)
+    assert set(table.kernels) <= set(packs.h100_table().kernels)
 
 
 def test_a_table_needs_every_kind_and_form():

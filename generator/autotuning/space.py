@@ -76,6 +76,8 @@ def check_configs(configs: Any, what: str) -> list[GemmConfig]:
 
 
 def check_hooks(hooks: Mapping[str, Any]) -> None:
+    if not isinstance(hooks, Mapping):
+        raise TypeError(f"prune_configs_by must be a dict, got {hooks!r}")
     for name, x in hooks.items():
         if name not in HOOKS:
             raise ValueError(f"prune_configs_by has {name!r}; it takes {', '.join(HOOKS)}")
@@ -105,7 +107,7 @@ def declare(
         for x in parameters.values()
         if x.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
     }
-    if isinstance(key, str):
+    if isinstance(key, str) or not isinstance(key, Sequence):
         raise TypeError(f"key must be a list of names, got {key!r}")
     if unknown := [x for x in key if x == "config" or x not in (*defaults, *DERIVED)]:
         raise ValueError(f"key has {unknown[0]!r}; it takes M, N, K and the arguments of {name}")
@@ -120,6 +122,8 @@ def declare(
 
 def name_of(function: Callable[..., Any]) -> str:
     """A script's function gets the name under which `tune` imports it."""
+    if not hasattr(function, "__qualname__"):
+        raise TypeError(f"@autotune takes a function, got a {type(function).__name__}")
     module, scope = function.__module__, getattr(inspect.unwrap(function), "__globals__", {})
     if module in ("__main__", "__mp_main__"):
         spec = scope.get("__spec__")

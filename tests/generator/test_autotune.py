@@ -1,5 +1,6 @@
 """`@autotune`: its declaration, its hooks, and its look-up at run time."""
 
+import functools
 import subprocess
 import sys
 import warnings
@@ -176,7 +177,10 @@ def test_the_hooks_are_called_as_triton_and_quack_call_them():
         ({"configs": ["128x256"]}, "holds '128x256'"),
         ({"configs": len}, "needs its configs"),
         ({"key": "MNK"}, "list of names"),
+        ({"key": {"M", "N"}}, "list of names"),  # its order would differ between processes
+        ({"key": iter("MNK")}, "list of names"),
         ({"key": ["m"]}, "key has 'm'"),
+        ({"prune_configs_by": len}, "must be a dict"),
         ({"prune_configs_by": {"topk": 1}}, "has 'topk'"),
         ({"prune_configs_by": {"top_k": 3}}, "needs a perf_model"),
         ({"prune_configs_by": {"perf_model": len, "top_k": 1.5}}, "got 1.5"),
@@ -188,6 +192,11 @@ def test_a_wrong_declaration_gets_a_message(options, message):
     function = (lambda a, b, config: a) if options else (lambda a, b: a)
     with pytest.raises((TypeError, ValueError), match=message):
         autotune(**{"configs": TILES, **options})(function)
+
+
+def test_what_has_no_name_to_file_winners_under_is_refused():
+    with pytest.raises(TypeError, match="takes a function, got a partial"):
+        autotune(TILES)(functools.partial(layer, scale=2.0))
 
 
 def test_a_script_has_its_modules_name_and_loads_no_compiler(tmp_path):

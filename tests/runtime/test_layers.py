@@ -67,6 +67,14 @@ def test_the_first_pin_that_covers_a_size_wins_and_the_rest_is_shipped(layers, d
         assert driver.launches[-1].params["parts"] == parts
 
 
+def test_info_counts_a_pin_for_each_range_of_sizes(layers, tmp_path, capsys):
+    table = pinning(PINGPONG)
+    table.pins[str(PROBLEM._replace(m=0))].append((200, 200, str(PINGPONG)))
+    layers(user_pack(tmp_path, table))
+    info()
+    assert ": 0 kernels, 2 pins" in capsys.readouterr().out
+
+
 def test_a_model_takes_its_own_group_and_comes_before_later_pins(layers, tmp_path):
     model = modelling(PROBLEM.group.kernel(PINGPONG))
     first, _ = layers(user_pack(tmp_path / "a", model), user_pack(tmp_path / "b", pinning(GEMV)))

@@ -81,7 +81,7 @@ def show_pack(pack: Pack, origin: str, kernels: bool) -> None:
 
 
 def contents(table: Table) -> str:
-    notes = [f"{len(table.kernels)} kernels, {len(table.pins)} pins"]
+    notes = [f"{len(table.kernels)} kernels, {sum(map(len, table.pins.values()))} pins"]
     notes += [f"tuned for {table.objective}"] if table.objective != "time" else []
     notes += [f"{len(winners)} keys of {name}" for name, winners in table.functions.items()]
     return "; ".join(notes + [f"{op} estimated, not timed" for op in table.estimated])

@@ -8,6 +8,7 @@ from quack_aot.core.errors import QuackError
 from quack_aot.core.problem import GemmProblem
 
 from ..pool import Failure
+from ..tuner.crew import KILLED
 from ..tuner.stock import Stock
 from . import tasks
 from .errands import Ask, Journal
@@ -97,7 +98,7 @@ class Referee:
 
 
 def blame(failure: Failure, suspects: Sequence[str]) -> str:
-    """The cause, if one of the suspects was running. A lack of memory is not its fault."""
-    if failure.step not in suspects or failure.reason.startswith("OutOfMemoryError"):
+    """The cause, if one of the suspects was running. A kill or a lack of memory is no fault."""
+    if failure.step not in suspects or failure.reason.startswith(("OutOfMemoryError", *KILLED)):
         raise QuackError(failure.reason)
     return failure.reason

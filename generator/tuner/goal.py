@@ -36,7 +36,8 @@ class Goal(Protocol):
     def search(self) -> None:
         """It leaves enough of the budget to finish."""
 
-    def finish(self) -> Outcome: ...
+    def finish(self) -> Outcome:
+        """If a Ctrl-C cuts it short, it is called again with less time."""
 
 
 def with_pins(table: Table, pins: Mapping[str, str]) -> Table:

@@ -60,12 +60,13 @@ def tune(
             goal: Goal = ShapesGoal(session) if job.shapes else ModelGoal(session)
             try:
                 goal.search()
+                outcome = goal.finish()
             except KeyboardInterrupt:
                 console.print("stopping: what was measured will be written. Ctrl-C again to quit")
                 interrupted = True
                 session.crew.cancel()
                 budget.shorten(INTERRUPTED_S)
-            outcome = goal.finish()
+                outcome = goal.finish()
         result = write(session, outcome.change)
         print(write_report(session, goal.studies, outcome, job.out or session.ledger.folder))
         print(result, flush=True)

@@ -239,6 +239,16 @@ def test_a_config_that_fails_is_reported_and_the_run_goes_on(
     assert list(winners()["layers:f"].values()) == [str(PINGPONG)] * 2
 
 
+def test_a_config_is_not_blamed_for_a_kill_of_its_worker(lab, monkeypatch):
+    write(BIG)
+    lab.us = {BIG: 5.0}
+    with monkeypatch.context() as patch:
+        patch.setattr(tasks, "first_race", lambda *_: Failure("crashed with exit code -9", BIG))
+        assert not lab.tune().tuned
+    lab.tune()
+    assert winners() == {"layers:f": {KEY: BIG}}
+
+
 def test_a_function_that_writes_its_arguments_is_checked_on_those(lab):
     body = "gemm(a, b, out, alpha=1.0 + (getattr(config, 'tile_n', 0) == 256), config=config).ndim"
     inputs = "inputs=lambda a, b: dict(a=a, b=b, out=a.new_zeros(len(a), b.shape[1]))"

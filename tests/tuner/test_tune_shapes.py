@@ -140,9 +140,27 @@ def test_after_a_kill_only_the_race_in_flight_is_measured_again(tuner, forked):
     assert not list(tuner.folders.build.glob("tune/runs/run-*"))
 
 
-def test_ctrl_c_writes_what_there_is(tuner, capsys):
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_a_kernel_is_not_blamed_for_a_kill_of_its_worker(tuner, number):
+    def killed(heat, report):
+        return Failure(f"crashed with exit code {-number}", next(iter(heat.options)))
+
+    tuner(DECODE, work=killed)
+    assert tuner.rows()[DECODE]["outcome"] == "failed"
+    tuner(DECODE)
+    assert "Failed: nothing" in tuner.report() and tuner.table().pins
+
+
+@pytest.mark.parametrize("kind", ["time", "playoff"])
+def test_ctrl_c_writes_what_there_is(tuner, capsys, kind):
+    def work(heat, report):
+        result = tuner.sim(heat, report)
+        if heat.kind == kind and [x[0] for x in tuner.sim.heats()].count(kind) == 1:
+            os.kill(os.getpid(), signal.SIGINT)
+        return result
+
     with pytest.raises(KeyboardInterrupt):
-        tuner(DECODE, work=stopping(tuner, 1, lambda: os.kill(os.getpid(), signal.SIGINT)))
+        tuner(DECODE, work=work)
     assert "stopping" in capsys.readouterr().err
     assert tuner.choices()(DECODE) == tuner.rows()[DECODE]["after"] and tuner.table().pins
 

@@ -19,6 +19,8 @@ Work = Callable[[Any, Callable[[Any], None]], Any]
 
 START_LIMIT_S = 300
 STEP_BYTES = 4096
+LATE_S = 1
+"""A parent that is this late for a deadline may have been suspended, and its workers with it."""
 
 
 class Failure(NamedTuple):
@@ -27,6 +29,15 @@ class Failure(NamedTuple):
     reason: str
     step: Any
     """What the task last reported, or None."""
+
+    @property
+    def killed(self) -> bool:
+        """By a user, a scheduler or a lack of memory, which is no fault of the task's."""
+        return self.reason in (crash(-signal.SIGKILL), crash(-signal.SIGTERM))
+
+
+def crash(exit_code: int | None) -> str:
+    return f"crashed with exit code {exit_code}"
 
 
 def run_tasks(
@@ -99,8 +110,10 @@ class Worker:
                 self._started = True
         except (EOFError, ConnectionError):
             self.process.join()
-            return True, self._failure(f"crashed with exit code {self.process.exitcode}")
-        if time.monotonic() > self.deadline:
+            return True, self._failure(crash(self.process.exitcode))
+        if (now := time.monotonic()) > self.deadline + LATE_S:
+            self._since.value = now
+        elif now > self.deadline:
             return True, self._failure(f"hung for {self.limit_s:g} s")
         return False, None
 

@@ -8,7 +8,6 @@ from quack_aot.core.errors import QuackError
 from quack_aot.core.problem import GemmProblem
 
 from ..pool import Failure
-from ..tuner.crew import KILLED
 from ..tuner.stock import Stock
 from . import tasks
 from .errands import Ask, Journal
@@ -99,6 +98,6 @@ class Referee:
 
 def blame(failure: Failure, suspects: Sequence[str]) -> str:
     """The cause, if one of the suspects was running. A kill or a lack of memory is no fault."""
-    if failure.step not in suspects or failure.reason.startswith(("OutOfMemoryError", *KILLED)):
+    if failure.step not in suspects or failure.killed or "OutOfMemoryError" in failure.reason:
         raise QuackError(failure.reason)
     return failure.reason

@@ -76,7 +76,7 @@ def measure(
     heats = plan_heats(folders, [] if cold or force_cache_update() else read_races(path))
     for heat, result in track(run_tasks(work, heats, 1, limit_s), "measure", len(heats)):
         if isinstance(result, Failure):
-            if result.step not in heat.options:
+            if result.step not in heat.options or result.killed:
                 raise QuackError(f"measuring {heat.problem} failed: {result.reason}")
             heats[:] = without(heat, result.step, [heat, *heats])
             key = f"{result.step}@{heat.options[result.step]}"

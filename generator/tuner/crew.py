@@ -1,7 +1,6 @@
 """The GPUs of one tuner. A thread feeds each from one queue, while the main thread plans."""
 
 import shutil
-import signal
 import sys
 import threading
 import time
@@ -26,8 +25,6 @@ POLL_S = 0.05
 SWITCH_S = 1e-4
 """With Python's 5 ms, each of a thread's system calls would cost its GPU as much."""
 FIRST_HEAT_S = 0.08
-KILLED = tuple(f"crashed with exit code {-x}" for x in (signal.SIGKILL, signal.SIGTERM))
-"""Reasons that are no kernel's fault: a user, a scheduler or a lack of memory ended the worker."""
 
 Result = Race | Readings | Failure
 Entry = tuple[str, Sequence[str]]
@@ -210,7 +207,7 @@ class Crew:
             raise QuackError(f"the GPU could not be used for {problem}: {result.reason}")
         if "out of memory" in reason.lower():
             ledger.skipped[problem] = "it does not fit the GPU's free memory"
-        elif result.step not in heat.options or reason in KILLED:
+        elif result.step not in heat.options or result.killed:
             ledger.skipped[problem] = reason
         else:
             key = f"{result.step}@{heat.options[result.step]}"

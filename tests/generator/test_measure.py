@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 from support import packs, workers
 
+from quack_aot.core.errors import QuackError
 from quack_aot.core.pack import write_pack
 from quack_aot.generator.ops import gemm
 from quack_aot.generator.stages import verify
@@ -47,6 +48,15 @@ def test_wrong_hung_and_crashed_candidates_are_reported_and_the_rest_timed(run, 
         problem: OPTIONS[3:] for problem in PROBLEMS
     }
     assert run() == (faults, [])
+
+
+def test_a_worker_that_is_killed_blames_no_kernel(run, monkeypatch):
+    monkeypatch.setenv("FAULTS", f"{OPTIONS[1]}=kill")
+    with pytest.raises(QuackError, match="exit code -9"):
+        run()
+    monkeypatch.delenv("FAULTS")
+    faults, races = run()
+    assert not faults and [list(x.times()) for x in races] == 3 * [OPTIONS]
 
 
 def test_a_run_resumes_where_it_stopped_even_in_the_middle_of_a_line(run, folders, capsys):

@@ -1,6 +1,8 @@
+from types import SimpleNamespace
+
 from support import workers
 
-from quack_aot.generator.pool import Failure, run_tasks
+from quack_aot.generator.pool import Failure, Worker, run_tasks
 
 
 def test_a_task_that_hangs_crashes_or_raises_costs_only_itself():
@@ -14,6 +16,23 @@ def test_a_task_that_hangs_crashes_or_raises_costs_only_itself():
         "crash": Failure("crashed with exit code -6", "before crash"),
         "raise": Failure("RuntimeError: it went wrong", "before raise"),
     }
+
+
+def test_a_suspension_is_no_hang(monkeypatch):
+    worker = Worker(workers.double, limit_s=60)
+
+    def poll_late(seconds):
+        clock = SimpleNamespace(monotonic=lambda: worker.deadline + seconds)
+        monkeypatch.setattr("quack_aot.generator.pool.time", clock)
+        return worker.poll()
+
+    try:
+        worker.give("hang")
+        worker.pipe.poll(60)
+        assert poll_late(3600) == (False, None)
+        assert poll_late(0.1)[1].reason == "hung for 60 s"
+    finally:
+        worker.stop()
 
 
 def test_tasks_may_be_added_meanwhile():

@@ -1,6 +1,7 @@
 """Work for the generator's pools. A worker process imports it, so it cannot live in a test."""
 
 import os
+import signal
 import time
 import zlib
 from pathlib import Path
@@ -15,6 +16,8 @@ def misbehave(how):
         time.sleep(600)
     elif how == "crash":
         os.abort()
+    elif how == "kill":
+        signal.raise_signal(signal.SIGKILL)
     elif how == "raise":
         raise RuntimeError("it went wrong")
 

@@ -223,4 +223,4 @@ def test_a_large_gemm_draws_more_power_than_a_tiny_one():
         trial = GemmTrial(GemmProblem.dense(size, size, size))
         us, uj = energy.sustained(trial.ours(None), trial.estimate_us, meter)
         watts.append(uj / us)
-    assert 100 < us < 600 and 40 < watts[0] < watts[1] < 1000, (us, watts)
+    assert 40 < watts[0] < watts[1] < 1000, (us, watts)

@@ -12,10 +12,10 @@ from quack_aot.core.files import digest
 
 from ..spaces.recipe import Recipe
 
-GENERATOR = "quack_aot.generator"
+CORE, GENERATOR = "quack_aot.core", "quack_aot.generator"
 TOOLS = ("nvidia-cutlass-dsl", "nvidia-nvfatbin-cu12", "nvidia-cuda-nvcc-cu12")
 TRACED = {activations.__name__: Path(activations.__file__)}
-"""What kernels are made of outside the generator."""
+"""The code that kernels are made of outside the generator. Of the rest they take only constants."""
 
 
 def cache_key(recipe: Recipe) -> str:
@@ -33,13 +33,16 @@ def tool_versions() -> list[str]:
 
 @functools.cache
 def source_hash(module: str) -> str:
-    """Covers the kernel's module, the compiler's callers, and all they import of the generator."""
+    """Covers the kernel's module, the compiler's callers, and all that they import of ours."""
     waiting = [f"{GENERATOR}.{x}" for x in (f"kernels.{module}", "toolchain.build_one")]
     sources = {}
     while waiting:
         name = waiting.pop()
-        if name not in sources and (path := locate(name)):
-            sources[name], imports = read_module(path.read_bytes(), name.rpartition(".")[0])
+        parent, _, last = name.rpartition(".")
+        if name.startswith(f"{CORE}.") and last.isupper():
+            sources[name] = repr(getattr(importlib.import_module(parent), last))
+        elif name not in sources and (path := locate(name)):
+            sources[name], imports = read_module(path.read_bytes(), parent)
             waiting += imports
     return digest(repr(sorted(sources.items())).encode())
 

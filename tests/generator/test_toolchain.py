@@ -59,6 +59,23 @@ def test_a_new_activation_recompiles_only_the_fused_kernels(monkeypatch, tmp_pat
     ]
 
 
+@pytest.mark.parametrize(
+    ("constant", "kernel"),
+    [
+        ("rows.UNIT", "rows.softmax"),
+        ("rows.EXCHANGE_BYTES", "rows.softmax"),
+        ("rows.NORM_STATISTICS", "rows.norm"),
+        ("problem.BY_HALF", "sm90.fused_split"),
+    ],
+)
+def test_a_constant_of_the_core_recompiles_the_kernels_that_use_it(monkeypatch, constant, kernel):
+    hash_of = keys.source_hash.__wrapped__
+    used, unused = hash_of(kernel), hash_of("support.clear")
+    monkeypatch.setattr(f"{keys.CORE}.{constant}", 77)
+    assert hash_of(kernel) != used
+    assert hash_of("support.clear") == unused
+
+
 def test_a_recipe_that_disagrees_with_its_cubin_is_refused(tmp_path):
     built, failed = build([replace(CLEAR, params=(*CLEAR.params, ("unused", "i32")))], tmp_path)
     assert not built

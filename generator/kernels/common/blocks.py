@@ -10,10 +10,10 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64
 
+from quack_aot.core.problem import BY_HALF, BY_ROW
+
 from . import ptx
 from .output import Place
-
-BY_ROW, BY_HALF = 1, 2
 
 
 class Block(NamedTuple):

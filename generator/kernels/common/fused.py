@@ -16,6 +16,7 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32
 
 from quack_aot.core import activations
+from quack_aot.core.problem import BY_ROW
 
 from . import blocks, ptx
 from .dual import Dual
@@ -70,7 +71,7 @@ def load_bias(dtype: Constexpr, epilogue: Constexpr, args: Any, at: Place) -> cu
 def prefetch_c(epilogue: Constexpr, args: Any, at: Place, columns: int) -> None:
     """Draw into the L2 what `columns` sums of one row will need of C."""
     scale = inputs(epilogue) if cutlass.const_expr(is_backward(epilogue)) else 1
-    if (args.c_wide == blocks.BY_ROW) & (at.row < args.m) & (at.col < args.n):
+    if (args.c_wide == BY_ROW) & (at.row < args.m) & (at.col < args.n):
         x = blocks.locate(args, "c", at._replace(col=scale * at.col), 1, Int32(1), scale * args.n)
         size_bytes = cutlass.min(x.cols, scale * columns) * Int32(x.odd)
         ptx.asm("cp.async.bulk.prefetch.L2.global [$0], $1;", x.first, size_bytes)

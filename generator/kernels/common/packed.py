@@ -11,7 +11,9 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64
 
-from . import blocks, fused, ptx
+from quack_aot.core.problem import BY_HALF
+
+from . import fused, ptx
 from .output import Place
 
 
@@ -89,7 +91,7 @@ def finish(
         fused.activate_chosen(epilogue, args, inputs, post)
         if cutlass.const_expr(epilogue == "dact"):
             write(dtype, args, "out", rows, spacing, inputs)
-        elif args.out_wide == blocks.BY_HALF:
+        elif args.out_wide == BY_HALF:
             write(dtype, args, "out", rows, spacing, inputs, (0, 2, 4, 6))
             write(dtype, args, "out", rows, spacing, inputs, (1, 3, 5, 7))
         else:

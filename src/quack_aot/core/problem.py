@@ -10,6 +10,8 @@ LAYOUTS = ("nt", "nn", "tn", "tt")
 """A's order, then B's: `n` is row-major and `t` a transposed view. `F.linear` is `nt`."""
 EPILOGUES = {"act": "nt", "gated": "nt", "dact": "nn", "dgated": "nn"}
 """The fused epilogues, each with the one layout that is baked for it."""
+BY_ELEMENT, BY_ROW, BY_HALF = range(3)
+"""How a fused epilogue can reach a tensor: in vectors along its rows, or along each half."""
 
 _GROUP = rf"gemm_(?:({'|'.join(EPILOGUES)})_)?(\w+?)_([nt]{{2}})_"
 

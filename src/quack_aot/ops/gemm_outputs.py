@@ -3,14 +3,13 @@
 from typing import Any
 
 from ..core.pack import Kernel
+from ..core.problem import BY_HALF, BY_ROW
 from ..runtime.plan import float_bits
 from .gemm_call import ABSENT, ALPHA, BETA, Call, Matrix
 from .gemm_operands import MAX_TMA_STRIDE
 
 RAW = -1
 """In place of an activation's number: the post-activation is the sum itself."""
-BY_ELEMENT, BY_ROW, BY_HALF = range(3)
-"""How a fused epilogue can reach a tensor: in vectors along its rows, or along each half."""
 
 
 def is_wide(x: Matrix, n: int) -> bool:

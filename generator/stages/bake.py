@@ -29,7 +29,7 @@ def bake(tables_folder: Path, cubins: Path, packs: Path, cold: bool = False) -> 
             check_coverage(table)
             check_numbers(table)
         recipes = recipes_with_support({name for table in tables for name in table.kernels}, arch)
-        built, failed = build(recipes, cubins, cold or force_cache_update())
+        built, failed = build(recipes, cubins, cold or force_cache_update(), keep_ptx=True)
         if failed:
             raise QuackError("\n".join(f"{x} did not compile: {why}" for x, why in failed.items()))
         write_pack(packs / arch, arch, built.values(), tables)

@@ -1,5 +1,6 @@
 """What a compile worker does. Importing this loads the DSL."""
 
+import gzip
 from pathlib import Path
 
 from quack_aot.core.files import digest, replace_file
@@ -10,25 +11,27 @@ from ..spaces.recipe import Recipe
 from .binaries import assemble, check_params, param_sizes, wrap
 
 
-def compile_cubin(recipe: Recipe, traced: Path) -> bytes:
-    """`traced` is where the workers of one build leave PTX for its twin."""
+def compile_cubin(recipe: Recipe, traced: Path) -> tuple[str, bytes]:
+    """The PTX and the cubin. `traced` is where the workers of one build leave PTX for its twin."""
     original = recipe.bf16_twin or recipe
     path = traced / f"{original.name}.ptx"
     if not path.exists():
         ptx, cubin = trace(original)
         replace_file(path, ptx.encode())
         if original is recipe:
-            return cubin
+            return ptx, cubin
     ptx = path.read_text("utf-8")
     if original is not recipe:
         ptx = ptx.replace(original.entry, recipe.entry).replace(".bf16", ".f16")
-    return assemble(ptx, recipe.arch)
+    return ptx, assemble(ptx, recipe.arch)
 
 
-def build_one(recipe: Recipe, traced: Path) -> tuple[Kernel, bytes]:
-    """A kernel's entry for the manifest, and its fatbin."""
-    entry, cubin = recipe.entry, compile_cubin(recipe, traced)
+def build_one(recipe: Recipe, traced: Path, kept: Path | None) -> tuple[Kernel, bytes]:
+    """A kernel's entry for the manifest, and its fatbin. Its PTX is saved in `kept`."""
+    entry, (ptx, cubin) = recipe.entry, compile_cubin(recipe, traced)
     check_params(recipe, param_sizes(cubin, entry))
+    if kept:
+        replace_file(kept / f"{digest(cubin)}.ptx.gz", gzip.compress(ptx.encode(), 1))
     fatbin = wrap(cubin, recipe.arch)
     params = " ".join(f"{name}:{kind}" for name, kind in recipe.params)
     shape = recipe.threads, recipe.smem_bytes, recipe.blocks_per_sm

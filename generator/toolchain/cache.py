@@ -29,7 +29,7 @@ def has_compiler() -> bool:
 
 
 def compile_recipe(
-    traced: Path, polite: bool, recipe: Recipe, report: Callable[[Any], None]
+    traced: Path, kept: Path | None, polite: bool, recipe: Recipe, report: Callable[[Any], None]
 ) -> Built:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the result must not depend on the GPUs present
     if polite:  # a race beside it needs a core at once
@@ -37,7 +37,7 @@ def compile_recipe(
     from .build_one import build_one  # noqa: PLC0415  (only workers load the DSL)
 
     report(recipe.name)
-    return build_one(recipe, traced)
+    return build_one(recipe, traced, kept)
 
 
 def build(
@@ -47,6 +47,7 @@ def build(
     work: Work | None = None,
     limit_s: float = COMPILE_LIMIT_S,
     until: float | None = None,
+    keep_ptx: bool = False,
 ) -> tuple[dict[str, Built], dict[str, str]]:
     """The kernels that compiled, and why each of the others did not, by name.
 
@@ -63,7 +64,8 @@ def build(
     if until is None:
         missing.sort(key=lambda recipe: recipe.bf16_twin is not None)
     with tempfile.TemporaryDirectory() as traced:
-        work = work or functools.partial(compile_recipe, Path(traced), until is not None)
+        kept = cache / "ptx" if keep_ptx else None
+        work = work or functools.partial(compile_recipe, Path(traced), kept, until is not None)
         results = with_retries(work, missing, limit_s, math.inf if until is None else until)
         for recipe, result in track(results, label, len(missing)) if until is None else results:
             if isinstance(result, Failure):

@@ -1,5 +1,7 @@
 """Real kernels, from candidates or a table to a pack that the runtime launches."""
 
+import gzip
+
 import pytest
 import torch
 from support import packs
@@ -31,7 +33,11 @@ def test_a_baked_pack_runs_and_a_second_bake_compiles_nothing(folders, driver, s
     assert "compile 31 kernels, 0 cached" in printed and "compile 0 kernels, 31 cached" in printed
     assert "0 were verified" in printed
 
-    driver.know(Pack(folders.build / "packs" / "sm_90a").kernels.values())
+    kernels = Pack(folders.build / "packs" / "sm_90a").kernels
+    kept = folders.cubins / "ptx" / f"{kernels[name].cubin_sha256}.ptx.gz"
+    assert f".entry {kernels[name].entry}(" in gzip.decompress(kept.read_bytes()).decode()
+
+    driver.know(kernels.values())
     use_pack(0, folders.build / "packs" / "sm_90a")
     gemm(torch.empty(64, 96, dtype=torch.half).T, torch.empty(64, 80, dtype=torch.half))
     assert [x.kernel.name for x in driver.launches] == [name]

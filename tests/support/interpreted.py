@@ -4,9 +4,11 @@ A launch may read only the tensors of its call, and write only the results and t
 """
 
 import functools
+import gzip
 import multiprocessing
 import threading
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 from quack_aot.core.files import digest
 from quack_aot.core.gpu import DEFAULT_ARCH
@@ -14,6 +16,8 @@ from quack_aot.core.gpu import DEFAULT_ARCH
 from .ptx import Program
 
 PREFIXES = ("rows_", "sum_")
+KEPT = Path(__file__).parents[2] / "build/cubins/ptx"
+"""Where a build in this checkout left the PTX. That of a wheel from elsewhere is traced again."""
 
 
 class CallMemory(threading.local):
@@ -50,6 +54,8 @@ def tracer() -> ProcessPoolExecutor:
 
 @functools.cache
 def program(name: str, cubin_sha256: str) -> Program:
+    if (kept := KEPT / f"{cubin_sha256}.ptx.gz").exists():
+        return Program(gzip.decompress(kept.read_bytes()).decode())
     ptx, cubin = tracer().submit(traced, name).result()
     assert digest(cubin) == cubin_sha256, f"{name} has changed since it was baked: install again"
     return Program(ptx)

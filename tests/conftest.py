@@ -1,5 +1,6 @@
 import functools
 import shutil
+import signal
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from quack_aot.core.gpu import ARCHS
 settings.register_profile("repeatable", derandomize=True, database=None, deadline=None)
 settings.load_profile("repeatable")
 torch.set_num_threads(1)  # the CPU's share of each test is too small to divide
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 
 
 @functools.cache

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import statistics
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -91,14 +90,14 @@ def pruning(
     pack: Path,
     shapes: int = 30,
     most_us: float = 40,
-    per_kernel: int = 0,
+    within: float = math.inf,
     budget: str = "30m",
     cache: Path = CACHE,
 ) -> None:
     """The winner of `tune --shapes` against that of the whole space, on gemm.csv's `nt` shapes.
 
-    Only shapes whose floor is under MOST_US are taken. With PER_KERNEL, the whole space is cut to
-    so many options of each kernel, those that the model prefers.
+    Only shapes whose floor is under MOST_US are taken. With WITHIN, the whole space is cut to each
+    kernel's best option, and all that the model prices under so many times its best.
     """
     clock, gpu = Budget(parse_budget(budget)), present_machine().gpu
     names = [str(x) for _, x in benchmark_suite() if str(x.group) == GROUP]
@@ -113,7 +112,8 @@ def pruning(
     with session_for(job_in(cache / "whole", pack), clock) as session:
         study = Study(session, "gemm")
         for name in names:
-            raced = race_space(study, name, winners[name], per_kernel)
+            prices = relative_prices(study, name)
+            raced = race_space(study, name, winners[name], prices, within)
             best = next(iter(play_off(session, [name], clock.end)[name]), None)
             if not (best and (speed := speeds(session, [Pair(name, winners[name], best)]))):
                 continue
@@ -121,7 +121,7 @@ def pruning(
             print(
                 "{:<40}{:.3f} {:5} of {:5}".format(name, *results[-1]),
                 winners[name],
-                best,
+                f"{best}, priced at {prices.get(best, 1):.2f}",
                 flush=True,
             )
     if results:
@@ -133,15 +133,21 @@ def pruning(
         print(f"options raced: {sum(few)} against {sum(many)}; {sum(few) / whole:.1%} of {whole}")
 
 
-def race_space(study: Study, problem: str, anchor: str, per_kernel: int) -> int:
+def relative_prices(study: Study, problem: str) -> dict[str, float]:
+    """Of the legal options, over the least, which comes first."""
+    menu, _ = study.menu(study.kernels_of(problem))
+    prices = study.fitted.price([problem], menu)[0]
+    order = prices.argsort(kind="stable")
+    return {menu[i][1]: prices[i] / prices[order[0]] for i in order if prices[i] < math.inf}
+
+
+def race_space(
+    study: Study, problem: str, anchor: str, prices: dict[str, float], within: float
+) -> int:
     """Returns how many options have raced."""
-    session, (menu, _) = study.session, study.menu(study.kernels_of(problem))
-    prices, owners = study.fitted.price([problem], menu)[0], [kernel for kernel, _ in menu]
-    options, taken = [], Counter[str]()
-    for i in prices.argsort(kind="stable"):
-        taken[owners[i]] += 1
-        if prices[i] < math.inf and taken[owners[i]] <= (per_kernel or math.inf):
-            options.append(menu[i][1])
+    session = study.session
+    bests = {gemm.kernel_of(problem, x): x for x in reversed(prices)}.values()
+    options = dict.fromkeys([*(x for x in prices if prices[x] < within), *bests])
     known = standings(session.ledger.by_problem[problem])
     new = [x for x in options if x not in known and x != anchor]
     starts = range(0, len(new), RACE_OPTIONS)

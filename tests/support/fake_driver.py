@@ -46,7 +46,7 @@ SIGNATURES = {
     "cuLaunchKernelEx": "pppp",
 }
 _SCALARS = {"ptr": "Q", "i64": "q", "i32": "i", "f32": "f"}
-_ENCODED_MAP = "8Q"
+_ENCODED_MAP = "9Q"
 _ERROR_TEXT = ctypes.create_string_buffer(b"refused by the fake driver")
 
 
@@ -62,6 +62,7 @@ class TensorMap(NamedTuple):
     sizes: tuple[int, ...]
     strides_bytes: tuple[int, ...]
     box: tuple[int, ...]
+    swizzle_bytes: int
 
 
 class Record(NamedTuple):
@@ -240,7 +241,7 @@ class FakeDriver:
         require(read(steps, "3I") == (1, 1, 1) and 0 <= promotion <= 3, "steps or promotion")
         within = swizzle == 0 or (swizzle <= 3 and 2 * box[0] <= 16 << swizzle)
         require(within, f"box {box} with swizzle {swizzle}")
-        write(result, _ENCODED_MAP, address, *sizes, *strides, *box[:2])
+        write(result, _ENCODED_MAP, address, *sizes, *strides, *box[:2], swizzle and 16 << swizzle)
 
     def cuLaunchKernelEx(self, config, function, pointers, extra):
         blocks, cluster, smem_bytes, stream, attributes = self._configure(config, function)
@@ -251,7 +252,7 @@ class FakeDriver:
         for (name, kind), at in zip(declared, read(pointers, f"{len(declared)}P"), strict=True):
             if kind == "map":
                 x = read(at, _ENCODED_MAP)
-                params[name] = TensorMap(x[0], x[1:4], x[4:6], x[6:]) if any(x) else None
+                params[name] = TensorMap(x[0], x[1:4], x[4:6], x[6:8], x[8]) if any(x) else None
             else:
                 (params[name],) = read(at, _SCALARS[kind])
         early = attributes.get(PROGRAMMATIC_SERIALIZATION, (0,))[0] == 1

@@ -42,3 +42,9 @@ def test_pruning_is_set_against_every_option(tuner, targets, capsys):
     ((few, many),) = re.findall(r"raced: (\d+) against (\d+)", capsys.readouterr().out)
     options = sum(len(gemm.options(f"gemm_bf16_nt_{x}")) for x in packs.baked())
     assert 0 < int(few) <= options / 10 + 1 and int(many) == options
+
+
+def test_a_cut_space_keeps_each_kernels_best_option(tuner, targets, capsys):
+    targets["pruning"](packs.shipped().folder, shapes=1, within=1, cache=tuner.folder)
+    ((few, many),) = re.findall(r"raced: (\d+) against (\d+)", capsys.readouterr().out)
+    assert int(many) - len(packs.baked()) in (0, 1)  # and perhaps the pruned winner

@@ -1,7 +1,7 @@
 """What each kernel computes from its parameters, done on the CPU at the launch's addresses.
 
 It shows whether a plan describes the caller's GEMM. It knows nothing of a GEMM kernel's insides.
-The row kernels go to `interpreted`, which runs their instructions.
+The row kernels go to `interpreted`, which runs their instructions; so do all within its `gemms()`.
 """
 
 import ctypes
@@ -30,7 +30,7 @@ def memory(address, shape, strides_bytes, dtype):
 
 def emulate(launch: Record) -> None:
     name, p = launch.kernel.name, SimpleNamespace(**launch.params)
-    if name.startswith(interpreted.PREFIXES):
+    if interpreted.is_wanted(launch.kernel):
         interpreted.interpret(launch)
     elif name == "clear":
         assert launch.blocks * launch.kernel.threads >= p.units

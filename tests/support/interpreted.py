@@ -1,8 +1,11 @@
-"""The row kernels' launches, run by interpreting the PTX that their baked cubins came from.
+"""Launches, run by interpreting the PTX that their baked cubins came from.
+
+The row kernels always run so. The GEMMs and their support kernels do within `gemms()`.
 
 A launch may read only the tensors of its call, and write only the results and the scratch.
 """
 
+import contextlib
 import functools
 import gzip
 import multiprocessing
@@ -25,12 +28,35 @@ class CallMemory(threading.local):
 
     def __init__(self) -> None:
         self.forget()
+        self.errors = None
+        """Within `gemms()`, what the interpreter has raised."""
 
     def forget(self) -> None:
         self.inputs, self.results, self.launched = [], [], False
 
 
 memory = CallMemory()
+
+
+@contextlib.contextmanager
+def gemms():
+    """Within this, the `emulated` fixture interprets every launch of this thread.
+
+    A `Fault` cannot cross the driver's C, so it is raised here in place of the launch's error.
+    """
+    outer, errors = memory.errors, []
+    memory.forget()
+    memory.errors = errors
+    try:
+        yield
+    finally:
+        memory.errors = outer
+        if errors:
+            raise errors[0] from None
+
+
+def is_wanted(kernel) -> bool:
+    return memory.errors is not None or kernel.name.startswith(PREFIXES)
 
 
 def extent(x) -> tuple[int, int]:
@@ -42,7 +68,9 @@ def traced(name: str) -> tuple[str, bytes]:
     from quack_aot.generator.kernels.trace import trace  # noqa: PLC0415
     from quack_aot.generator.ops import recipes_with_support  # noqa: PLC0415
 
-    recipes = recipes_with_support([name] if name.startswith("rows_") else [], DEFAULT_ARCH)
+    recipes = recipes_with_support(
+        [name] if name.startswith(("rows_", "gemm_")) else [], DEFAULT_ARCH
+    )
     return trace(next(x for x in recipes if x.name == name))
 
 
@@ -52,19 +80,30 @@ def tracer() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
-@functools.cache
-def program(name: str, cubin_sha256: str) -> Program:
+def ptx_of(name: str, cubin_sha256: str) -> str:
     if (kept := KEPT / f"{cubin_sha256}.ptx.gz").exists():
-        return Program(gzip.decompress(kept.read_bytes()).decode())
+        return gzip.decompress(kept.read_bytes()).decode()
     ptx, cubin = tracer().submit(traced, name).result()
     assert digest(cubin) == cubin_sha256, f"{name} has changed since it was baked: install again"
-    return Program(ptx)
+    return ptx
+
+
+@functools.lru_cache(128)
+def program(name: str, cubin_sha256: str) -> Program:
+    return Program(ptx_of(name, cubin_sha256))
 
 
 def interpret(launch) -> None:
-    kernel, out, memory.launched = launch.kernel, launch.params.get("out"), True
-    vectors = [(start & -16, end + 15 & -16) for start, end in memory.inputs if start < end]
-    writable = memory.results + [x for x in memory.inputs if x[0] == out]
+    kernel, readable, memory.launched = launch.kernel, memory.inputs, True
+    if kernel.name.startswith(PREFIXES):  # they load whole vectors
+        readable = [(start & -16, end + 15 & -16) for start, end in readable if start < end]
+    outputs = [launch.params.get(name) for name in ("out", "post")]
+    writable = memory.results + [x for x in memory.inputs if x[0] in outputs]
     grid = launch.blocks, kernel.threads, launch.cluster, launch.smem_bytes
     params = list(launch.params.values())
-    program(kernel.name, kernel.cubin_sha256).launch(*grid, params, vectors, writable)
+    try:
+        program(kernel.name, kernel.cubin_sha256).launch(*grid, params, readable, writable)
+    except Exception as error:
+        if memory.errors is not None:
+            memory.errors.append(error)
+        raise

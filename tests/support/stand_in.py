@@ -28,7 +28,7 @@ class StandIn:
         self.streams = {0: 0, 1: 0}
         """Each GPU's current stream."""
         for module in (gemm_run, fused_run, launch):
-            monkeypatch.setattr(module, "describe", self._describe)
+            monkeypatch.setattr(module, "describe", self._describe_operand)
         monkeypatch.setattr(rows_run, "describe", self._describe_input)
         monkeypatch.setattr(tensors, "allocator", self._allocator)
         monkeypatch.setattr(tensors, "stream_getter", lambda x: lambda: self.streams[x.index])
@@ -38,6 +38,9 @@ class StandIn:
         if x.is_cpu:
             layout = layout._replace(device=torch.device("cuda", self.ordinal))
         return tuple(layout)
+
+    def _describe_operand(self, x):
+        return self._describe(x) if memory.errors is None else self._describe_input(x)
 
     def _describe_input(self, x):
         if memory.launched:

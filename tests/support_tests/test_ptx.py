@@ -31,6 +31,12 @@ READ_FAR = MAP + "ld.shared::cluster.b32 %r9, [%r5];"
 THREADS = np.arange(128) % 64
 
 
+@pytest.fixture(params=["", "fence.proxy.async;"], ids=["plain", "roles"])
+def wait(request):
+    """The fence alone gives the kernel the bookkeeping of warps with roles."""
+    return "griddepcontrol.wait;" + request.param
+
+
 def run(body, wait="griddepcontrol.wait;", cluster=2):
     """On two blocks of 64 threads. Their 128 words are writable, and the next 4 readable."""
     memory = torch.arange(1000, 1256, dtype=torch.int32)
@@ -62,6 +68,8 @@ def run(body, wait="griddepcontrol.wait;", cluster=2):
         (COPY + "@%p0 " + LAND + READ, "thread 1: read with a cp.async pending"),
         (COPY + "cp.async.wait_group 0;" + READ, "read with a cp.async pending"),
         (COPY + COMMIT + "cp.async.wait_group 1;" + READ, "read with a cp.async pending"),
+        ("@%p0 cp.async.ca.shared.global [%r2], [%rd1+528], 8, 1;", "outside the readable"),
+        ("@%p0 cp.async.ca.shared.global [%r2], [%rd1], 8, 9;", "source size over"),
         (COPY, "exit with a cp.async pending"),
         (COPY + BAR + LAND + READ_OTHER, "race: read after"),
         (WRITE + READ_OTHER, "race: read after"),
@@ -91,9 +99,9 @@ def run(body, wait="griddepcontrol.wait;", cluster=2):
         ("A: @%p0 bra A;", "endless loop"),
     ],
 )
-def test_faults(body, problem):
+def test_faults(wait, body, problem):
     with pytest.raises(Fault, match=problem):
-        run(body)
+        run(body, wait)
 
 
 @pytest.mark.parametrize("body", ["ld.global.b32 %r9, [%rd0];", "st.global.b32 [%rd0], 0;", COPY])
@@ -112,6 +120,23 @@ def test_every_thread_must_wait_for_the_previous_grid(body):
         (WRITE + BAR + "@%p0 " + FENCE + RELAXED + READ_FAR + RELAXED, THREADS),
         (COPY + LAND + BAR + READ_OTHER, 1000 + (np.arange(128) ^ 1)),
         (COPY + COMMIT + COMMIT + "cp.async.wait_group 1;" + READ, 1000 + np.arange(128)),
+        (  # 1000 + i is 0x3E8 + i, of which a thread copies none, one, two or three bytes.
+            "and.b32 %r5, %r0, 3; cp.async.ca.shared.global [%r2], [%rd0], 4, %r5;" + LAND + READ,
+            (1000 + np.arange(128)) % 256 ** (THREADS % 4),
+        ),
+        (WRITE + "cp.async.ca.shared.global [%r2], [%rd2], 4, 0;" + LAND + READ, 0),
+        ("atom.global.add.u32 %r9, [%rd1], 2;" + SYNC, 1000 + 2 * np.arange(128)),
+        (
+            f"st.global.b32 [%rd0], 0; {SYNC} red.global.add.f32 [%rd1], 0.5; {SYNC}"
+            f"ld.global.b32 %r9, [%rd1]; {SYNC}",
+            0x42800000,
+        ),
+        ("elect.sync _|%p2, -1; selp.b32 %r9, 1, 0, %p2;", THREADS % 32 == 0),
+        (
+            "st.shared.b32 [%r2], %r1; cvt.u64.u32 %rd2, %r2; cvta.shared.u64 %rd2, %rd2;"
+            f"xor.b32 %r4, %r1, 1; mapa.u64 %rd2, %rd2, %r4; {SYNC} ld.b32 %r9, [%rd2]; {SYNC}",
+            np.repeat([1, 0], 64),
+        ),
         ("ld.global.v4.b32 {%r6, %r7, %r9, %r8}, [%rd1+512];", 1130),
         ("st.global.b32 [%rd0], 0x8000; ld.global.s16 %r9, [%rd0];", 0xFFFF8000),
         ("st.global.b32 [%rd0], -1; ld.global.u16 %r9, [%rd0];", 0xFFFF),
@@ -133,8 +158,23 @@ def test_every_thread_must_wait_for_the_previous_grid(body):
         ),
     ],
 )
-def test_programs(body, expected):
-    np.testing.assert_array_equal(run(body), expected)
+def test_programs(wait, body, expected):
+    np.testing.assert_array_equal(run(body, wait), expected)
+
+
+def test_only_a_kernel_from_before_hopper_need_not_wait():
+    def launch(target):
+        text = KERNEL.replace("WAIT", "").replace("BODY", "mov.b32 %r9, 7;")
+        start = memory.data_ptr()
+        Program(f".target {target}\n{text}").launch(
+            1, 64, 1, 0, [start, 0, 0], [], [(start, start + 256)]
+        )
+
+    memory = torch.zeros(64, dtype=torch.int32)
+    launch("sm_80")
+    assert set(memory.tolist()) == {7}
+    with pytest.raises(Fault, match="griddepcontrol"):
+        launch("sm_120a")
 
 
 def test_a_grid_runs_in_batches(monkeypatch):
@@ -190,7 +230,7 @@ def test_arithmetic(body, expected):
 
 
 @pytest.mark.parametrize(
-    "body", ["trap;", "add.rz.f32 %r9, %r0, %r0;", "mov.u32 %r9, %clock;", "bar.sync 1, 32;"]
+    "body", ["trap;", "add.rz.f32 %r9, %r0, %r0;", "mov.u32 %r9, %clock;", "bar.warp.sync 1;"]
 )
 def test_unknown_instructions_are_refused_even_if_never_reached(body):
     with pytest.raises(Unsupported, match="line 9"):

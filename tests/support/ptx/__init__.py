@@ -1,8 +1,10 @@
 """A PTX interpreter that runs a kernel on host memory, and faults where a GPU might go wrong.
 
-It is stricter than the ISA: every thread of a mask, block or cluster must meet at the same
-`shfl.sync` or barrier instruction, and none may have exited. It does not see races in global
-memory, the error of `.approx` instructions, or the multiplies and adds that ptxas may fuse.
+It is stricter than the ISA: a warp's threads must meet at the same `shfl.sync` or barrier
+instruction, as must a block's or a cluster's unless the warps have roles (see `machine`), and none
+that a barrier counts may have exited. It does not see races in global memory, the scopes of fences
+and arrivals, a use of WGMMA's accumulators before the wait, the error of `.approx` instructions and
+of the tensor cores' sums, or the multiplies and adds that ptxas may fuse.
 """
 
 from .machine import Program

@@ -7,20 +7,21 @@ import numpy as np
 from . import arithmetic
 from .arithmetic import ANY, TYPES, width
 from .memory import RANK_SHIFT, require
-from .operands import GARBAGE, Operands, constant, literal, pick, storage
+from .operands import GARBAGE, SHARED_WINDOW, Operands, constant, literal, pick, spread, storage
 from .parse import Unsupported, elements
 
 CACHING = r"(?:\.(?:nc|ca|cg|cs|lu|cv|wb|wt|L[12]::(?:evict_\w+|no_allocate|\d+B)))*"
-SPACE, VECTOR = r"(global|shared|shared::cta|shared::cluster)", r"(?:\.v([24]))?\.([bsuf]\d+)"
+SPACE, VECTOR = r"(?:\.(global|shared(?:::cta|::cluster)?))?", r"(?:\.v([24]))?\.([bsuf]\d+)"
+ATOMIC = r"(?:\.(?:relaxed|acquire|release|acq_rel))?(?:\.(?:gpu|sys))?"
 RULES = []
 rule = functools.partial(arithmetic.rule, rules=RULES)
 
 
-def compile_step(kernel, places, instruction):
+def compile_step(kernel, places, instruction, rules):
     c, opcode = Operands(kernel, places, bool(instruction.guard)), instruction.opcode
     if found := arithmetic.lookup(opcode):
         step = compute(c, instruction.operands, *found)
-    elif found := next(((f, x) for p, f in RULES if (x := p.fullmatch(opcode))), None):
+    elif found := next(((f, x) for p, f in rules if (x := p.fullmatch(opcode))), None):
         step = found[0](c, instruction.operands, *found[1].groups())
     else:
         raise Unsupported(f"the instruction {opcode}")
@@ -35,6 +36,18 @@ def compile_step(kernel, places, instruction):
     return guarded
 
 
+def gated(step, size=32, passes=None):
+    """Threads come to `step` in aligned groups of `size`, once `passes(machine, mask)` has them."""
+
+    def gate(m, mask):
+        if size > 1 and mask is not m.everyone:
+            mask = m.whole_groups(mask, size)
+        return passes(m, mask) if passes and mask is not None else mask
+
+    step.gate = gate
+    return step
+
+
 def compute(c, operands, function, result, kinds):
     if len(operands) != 1 + len(kinds):
         raise Unsupported(f"{len(operands)} operands")
@@ -46,7 +59,7 @@ def compute(c, operands, function, result, kinds):
 
 
 @rule(rf"mov\.(?:pred|{ANY})")
-@rule(r"cvta(?:\.to)?\.global\.(u64)")
+@rule(r"cvta(?:\.to)?\.(?:global|param)\.(u64)")
 def move(c, operands, kind):
     kind, (targets, sources) = kind or "pred", map(elements, operands)
     if len(targets) == len(sources) == 1:
@@ -69,63 +82,93 @@ def move(c, operands, kind):
     return unpack
 
 
+@rule(r"cvta(\.to)?\.shared(?:::cta|::cluster)?\.u64")
+def convert_address(c, operands, to):
+    function = (lambda x: x - SHARED_WINDOW) if to else (lambda x: x + SHARED_WINDOW)
+    return compute(c, operands, function, "u64", ["u64"])
+
+
 @rule(rf"ld\.param\.{ANY}")
 def load_parameter(c, operands, kind):
     write, name = c.target(operands[0], kind), operands[1].strip("[]")
-    if name not in c.kernel.params or width(c.kernel.params[name]) < width(kind):
+    if c.kernel.params.get(name, "map") == "map" or width(c.kernel.params[name]) < width(kind):
         raise Unsupported(f"the parameter {name} as .{kind}")
     return lambda m, mask: write(m, mask, m.values[name].view(TYPES[kind])[:1])
 
 
-def memory(m, space):
-    """The memory, and what to add to the arguments of its `load` and `store`."""
-    return (m.memory, ()) if space == "global" else (m.shared, (space == "shared::cluster",))
+def memory(m, space, threads, addresses):
+    """The memory, the addresses in it, and what to add to the arguments of `load` and `store`."""
+    if space is None and addresses[0] >= SHARED_WINDOW:
+        require(addresses >> 32 == SHARED_WINDOW >> 32, threads, "wild generic address", addresses)
+        return m.shared, addresses - SHARED_WINDOW, (True,)
+    if space is None:
+        require(m.waited[threads], threads, "global access before griddepcontrol.wait")
+    if space in ("global", None):
+        return m.memory, addresses, ()
+    return m.shared, addresses, (space == "shared::cluster",)
 
 
-@rule(rf"ld\.{SPACE}{CACHING}{VECTOR}")
+@rule(rf"ld{SPACE}{CACHING}{VECTOR}")
 def load(c, operands, space, count, kind):
     vector, address = operands
     writes, addresses = c.vector(vector, count, kind, c.target), c.address(address, space)
     dtype = TYPES[kind]
 
     def step(m, mask):
-        threads, (source, more) = m.active(mask), memory(m, space)
-        data = source.load(threads, addresses(m, threads), len(writes) * dtype.itemsize, *more)
-        for write, column in zip(writes, data.view(dtype).T, strict=True):
-            value = np.empty(len(mask), dtype)
-            value[slice(None) if mask is m.everyone else threads] = column
-            write(m, mask, value)
+        threads = m.active(mask)
+        source, at, more = memory(m, space, threads, addresses(m, threads))
+        data = source.load(threads, at, len(writes) * dtype.itemsize, *more)
+        spread(m, mask, writes, data.view(dtype).T)
 
     return step
 
 
-@rule(rf"(st)\.{SPACE}{CACHING}{VECTOR}")
-@rule(r"(red)(?:\.relaxed)?(?:\.gpu)?\.(global)\.add(?:\.v([24]))?\.(f32|[su]32|u64)")
+@rule(rf"(st){SPACE}{CACHING}{VECTOR}")
+@rule(rf"(red){ATOMIC}\.(global)\.add(?:\.v([24]))?\.(f32|[su]32|u64)")
 def store(c, operands, name, space, count, kind):
     address, vector = operands
     reads, addresses = c.vector(vector, count, kind, c.source), c.address(address, space)
 
     def step(m, mask):
-        threads, (target, more) = m.active(mask), memory(m, space)
+        threads = m.active(mask)
+        target, at, more = memory(m, space, threads, addresses(m, threads))
         values = np.stack([pick(read(m), threads) for read in reads], axis=1)
         if name == "red":
-            target.add(threads, addresses(m, threads), values)
+            target.add(threads, at, values)
         else:
-            target.store(threads, addresses(m, threads), values.view("u1"), *more)
+            target.store(threads, at, values.view("u1"), *more)
 
     return step
 
 
-@rule(r"cp\.async\.c[ag]\.shared(?:::cta)?\.global(?:\.L2::\d+B)?")
-def copy(c, operands):
-    if len(operands) != 3:
-        raise Unsupported("a cp.async that may read less than it writes")
-    targets, sources = c.address(operands[0], "shared"), c.address(operands[1], "global")
-    size = literal(operands[2])
+@rule(rf"atom{ATOMIC}\.global\.add\.([su]32|u64)")
+def fetch_and_add(c, operands, kind):
+    write, addresses = c.target(operands[0], kind), c.address(operands[1], "global")
+    read, dtype = c.source(operands[2], kind), TYPES[kind]
 
     def step(m, mask):
         threads = m.active(mask)
-        data = m.memory.load(threads, sources(m, threads), size)
+        at, values, before = addresses(m, threads), pick(read(m), threads), []
+        for one in (slice(i, i + 1) for i in range(len(threads))):
+            before.append(m.memory.load(threads[one], at[one], dtype.itemsize).view(dtype)[0])
+            m.memory.add(threads[one], at[one], values[one, None])
+        spread(m, mask, [write], np.stack(before, axis=1))
+
+    return step
+
+
+@rule(r"cp\.async\.c[ag]\.shared(?:::cta)?\.global(\.L2::cache_hint)?(?:\.L2::\d+B)?")
+def copy(c, operands, policy):
+    targets, sources = c.address(operands[0], "shared"), c.address(operands[1], "global")
+    size, *counts = operands[2 : -1 if policy else None]
+    size, counts = literal(size), counts and c.source(counts[0], "u32")
+
+    def step(m, mask):
+        threads = m.active(mask)
+        if counts:
+            data = m.memory.load_first(threads, sources(m, threads), size, pick(counts(m), threads))
+        else:
+            data = m.memory.load(threads, sources(m, threads), size)
         m.shared.start_copy(threads, targets(m, threads), data)
 
     return step
@@ -144,12 +187,28 @@ def copy_group(c, operands, name):
     return step
 
 
-@rule(r"mapa\.shared::cluster\.u32")
-def map_address(c, operands):
+@rule(r"mapa\.shared::cluster\.(u32|u64)")
+@rule(r"mapa\.(u64)")
+def map_address(c, operands, kind):
     def function(address, rank):
-        return address & (1 << RANK_SHIFT) - 1 | np.minimum(rank, 254) + 1 << RANK_SHIFT
+        return address ^ address & 255 << RANK_SHIFT | np.minimum(rank, 254) + 1 << RANK_SHIFT
 
-    return compute(c, operands, function, "u32", ["u32"] * 2)
+    return compute(c, operands, function, kind, [kind, "u32"])
+
+
+@rule(r"elect\.sync")
+def elect(c, operands):
+    """The lowest lane of the mask."""
+    lane, chosen = map(c.target, elements(operands[0]), ["u32", "pred"])
+    members = c.source(operands[1], "u32")
+
+    def step(m, mask):
+        team = members(m)
+        leader = np.log2(team & -team).astype("u4")
+        lane(m, mask, leader)
+        chosen(m, mask, m.threads % 32 == leader)
+
+    return step
 
 
 @rule(r"shfl\.sync\.(up|down|bfly|idx)\.b32")
@@ -181,8 +240,6 @@ def shuffle(c, operands, mode):
 
 @rule(r"(?:bar|barrier)(?:\.cta)?\.sync(?:\.aligned)?")
 def block_barrier(c, operands):
-    if len(operands) != 1 or not operands[0].isdigit():
-        raise Unsupported("a barrier for part of a block")
     return lambda m, mask: m.order.stamp(m.order.met, mask)
 
 
@@ -225,10 +282,11 @@ def wait_for_grid(c, operands):
 
 
 @rule(r"griddepcontrol\.launch_dependents|prefetch\.global\.L[12](?:::evict_\w+)?")
+@rule(r"prefetch(?:\.param)?\.tensormap|cp\.async\.bulk\.prefetch\..*")
 def hint(c, operands):
     return lambda m, mask: None
 
 
 @rule(r"ret|exit")
 def leave(c, operands):
-    return lambda m, mask: m.shared.leave(mask)
+    return lambda m, mask: m.leave(mask)

@@ -2,6 +2,9 @@
 
 Threads that are at the same block run it together, the first block first. A `shfl.sync` or a
 barrier starts a block, and threads wait there until nothing else can run.
+
+A kernel whose threads meet only at whole barriers gets the quick bookkeeping of `memory`. One whose
+warps have roles gets that of `clocks` and `tracked`.
 """
 
 import itertools
@@ -10,18 +13,26 @@ import re
 
 import numpy as np
 
+from . import barriers, instructions, mbarriers, mma, tma, wgmma
 from .arithmetic import width
+from .clocks import TOGETHER, Clocks
 from .instructions import compile_step
 from .memory import Fault, Global, Order, Shared, Violation
-from .operands import GARBAGE, Operands, constant
+from .operands import GARBAGE, Operands, constant, map_address
 from .parse import Kernel, Unsupported
+from .tracked import Tracked
 
 BATCH_THREADS = 16384
 INSTRUCTION_LIMIT = 2_000_000
 JUMPS, EXITS = ("bra", "bra.uni"), ("ret", "exit")
-IN_WARP = ("shfl.sync", "vote.sync")
-MEETINGS = (*IN_WARP, "bar.", "barrier.")
-NO_RESULT = ("st.", "red.", "cp.", "bar.sync", "barrier", "bra", "prefetch.")
+IN_WARP = ("shfl.sync", "vote.sync", "elect.sync")
+MATRICES = ("ldmatrix.", "stmatrix.", "wgmma.")
+MEETINGS = (*IN_WARP, *MATRICES, "mma.", "bar.", "barrier.", "mbarrier.try_wait", "setmaxnreg.")
+NO_RESULT = ("st", "red.", "cp.", "bar", "bra", "prefetch.", "wgmma.")
+NO_RESULT += ("mbarrier.init", "mbarrier.expect_tx")
+OF_ROLES = (*MATRICES, "mbarrier.", "bar.warp.", "cp.async.bulk.tensor.", "fence.proxy.")
+RULES = instructions.RULES + mma.RULES
+ROLE_RULES = barriers.RULES + mbarriers.RULES + tma.RULES + wgmma.RULES + RULES
 
 
 class Program:
@@ -32,7 +43,8 @@ class Program:
         starts |= {i + 1 for i, x in enumerate(code) if x.opcode in JUMPS + EXITS}
         spans = list(itertools.pairwise(sorted(starts)))
         lasting = {name for start, end in spans for name in inputs(code[start:end])}
-        self.blocks = {start: Block(kernel, start, end, lasting) for start, end in spans}
+        self.machine, rules = (Roles, ROLE_RULES) if any(map(has_roles, code)) else (Machine, RULES)
+        self.blocks = {start: Block(kernel, start, end, lasting, rules) for start, end in spans}
         kinds = {name: kernel.registers[name] for name in lasting}
         garbage = {kind: constant(GARBAGE, kind) for kind in set(kinds.values())}
         self.registers = {name: garbage[kind] for name, kind in kinds.items()}
@@ -42,7 +54,8 @@ class Program:
     ):
         """Runs a 1-D grid. The ranges are (start, end) addresses in this process.
 
-        `limit` is how many instructions a batch of clusters may take.
+        A tensor map is as `tma` describes, or None. `limit` is how many instructions a batch of
+        clusters may take.
         """
         if threads % 32 or not 0 < threads <= 1024 or self.kernel.threads not in (None, threads):
             raise ValueError(f"the kernel cannot have blocks of {threads} threads")
@@ -50,14 +63,27 @@ class Program:
             raise ValueError(f"{blocks} blocks are not whole clusters of {cluster}")
         if len(params) != len(self.kernel.params):
             raise ValueError(f"{len(params)} parameters for {len(self.kernel.params)}")
-        pairs = zip(self.kernel.params.items(), params, strict=True)
-        values = self.registers | {name: argument(name, kind, x) for (name, kind), x in pairs}
+        values, maps = dict(self.registers), {}
+        for (name, kind), x in zip(self.kernel.params.items(), params, strict=True):
+            if kind == "map":
+                maps[map_address(self.kernel, name)] = x
+            else:
+                values[name] = argument(name, kind, x)
         memory, batch = Global(readable, writable), max(BATCH_THREADS // threads // cluster, 1)
         for first in range(0, blocks, batch * cluster):
             own = range(first, min(first + batch * cluster, blocks))
-            machine = Machine(own, blocks, threads, cluster, smem_bytes, values, memory)
+            machine = self.machine(own, blocks, threads, cluster, smem_bytes, values, memory)
+            machine.maps, machine.waited[:] = maps, not self.kernel.overlaps
             with np.errstate(all="ignore"):
                 machine.run(self.blocks, limit or INSTRUCTION_LIMIT)
+
+
+def has_roles(x):
+    """Whether an instruction orders memory among only some threads, or is asynchronous."""
+    if named := re.match(r"(?:bar|barrier)(?:\.cta)?\.(sync|arrive|red)", x.opcode):
+        number, *count = x.operands[1:-1] if named[1] == "red" else x.operands
+        return bool(count) or not number.isdigit()
+    return x.opcode.startswith(OF_ROLES)
 
 
 def argument(name, kind, value):
@@ -84,7 +110,7 @@ def inputs(code):
 class Block:
     """A basic block. Its threads go on to `end`; or if `guard` holds, to `target` or out."""
 
-    def __init__(self, kernel, start, end, lasting):
+    def __init__(self, kernel, start, end, lasting, rules):
         self.code, self.end, self.steps = kernel.instructions[start:end], end, []
         names = (name for x in self.code for name in registers(*x.operands) if name not in lasting)
         places = {name: i for i, name in enumerate(dict.fromkeys(names))}
@@ -101,17 +127,21 @@ class Block:
                 if x.opcode in JUMPS:
                     self.target = kernel.labels[x.operands[0]]
                 else:
-                    self.steps.append((compile_step(kernel, places, x), x))
+                    self.steps.append((compile_step(kernel, places, x, rules), x))
             except (Unsupported, KeyError, ValueError) as error:
                 raise Unsupported(f"{x}: cannot interpret {error}") from error
+        self.gate = getattr(self.steps[0][0], "gate", None) if self.meets else None
 
 
 class Machine:
     """The state of some whole clusters. A mask of no threads is None, and of all is `everyone`."""
 
+    order_type, shared_type = Order, Shared
+
     def __init__(self, own, blocks, threads, cluster, smem_bytes, values, memory):
-        self.first, self.memory, self.order = own[0], memory, Order(len(own), threads, cluster)
-        self.shared = Shared(len(own), smem_bytes, self.order)
+        self.first, self.memory, self.maps = own[0], memory, {}
+        self.order = self.order_type(len(own), threads, cluster)
+        self.shared = self.shared_type(len(own), smem_bytes, self.order)
         self.threads = np.arange(len(own) * threads)
         self.everyone, self.waited = self.threads >= 0, self.threads < 0
         block, thread = own[0] + self.threads // threads, self.threads % threads
@@ -133,9 +163,24 @@ class Machine:
         count = np.count_nonzero(mask)
         return self.everyone if count == len(mask) else mask if count else None
 
+    def whole_groups(self, mask, size):
+        """Those of `mask` whose whole warp, or warpgroup, is in it."""
+        blocks = mask.reshape(-1, self.order.threads)
+        end, whole = self.order.threads // size * size, np.zeros_like(blocks)
+        whole[:, :end] = blocks[:, :end].reshape(len(blocks), -1, size).all(axis=2).repeat(size, 1)
+        return self.normal(whole.ravel())
+
+    def leave(self, mask):
+        self.shared.leave(mask)
+
     def gathered(self, block, mask):
         """Those of the threads waiting at `block` whose partners are all there too."""
         opcode = block.code[0].opcode
+        if block.gate:
+            try:
+                return block.gate(self, mask)
+            except Violation as violation:
+                raise self.fault(block.code[0], *violation.args) from None
         if mask is self.everyone:
             return mask
         if opcode.startswith(IN_WARP):
@@ -154,7 +199,8 @@ class Machine:
                 if ready is not mask:
                     self.send(waiting, start, self.narrow(mask, ~ready))
                 return block, ready
-        problem = "deadlock or divergence: not all the threads that must come here do"
+        problem = "deadlock or divergence: what this waits for never comes"
+        problem += "".join(f"; others wait at {blocks[x].code[0]}" for x in starts[1:])
         raise self.fault(blocks[starts[0]].code[0], waiting[starts[0]].argmax(), problem)
 
     def send(self, waiting, start, mask):
@@ -182,3 +228,21 @@ class Machine:
     def fault(self, instruction, thread, problem):
         block, thread = divmod(thread, self.order.threads)
         return Fault(f"{instruction}, block {self.first + block}, thread {thread}: {problem}")
+
+
+class Roles(Machine):
+    """With the barriers and the asynchronous units that warps with roles use."""
+
+    order_type, shared_type = Clocks, Tracked
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.named, self.clusters = barriers.Barriers(self.order), barriers.Barriers(self.order)
+        self.mbarriers = mbarriers.Mbarriers(self.shared)
+        self.stores = tma.Groups(self.shared, lambda thread: thread % 32)
+        self.multiplies = tma.Groups(self.shared, lambda thread: TOGETHER)
+
+    def leave(self, mask):
+        for unit in (self.stores, self.multiplies, self.shared):
+            unit.leave(mask)
+        self.mbarriers.leave()

@@ -7,6 +7,7 @@ bytes for each thread.
 from types import SimpleNamespace
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from .arithmetic import flush
 
@@ -69,15 +70,32 @@ class Global:
         layout = {"data": (self.base, False), "shape": (size,), "typestr": "|u1", "version": 3}
         self.bytes = np.asarray(SimpleNamespace(__array_interface__=layout))
 
-    def locate(self, threads, addresses, size, use):
+    def locate(self, threads, addresses, size, use, used=None):
+        """`used` is how many bytes the access touches, if not `size`."""
         require(addresses & size - 1 == 0, threads, "misaligned global access", addresses)
-        inside = self.ranges[use].hold(addresses, size)
+        inside = self.ranges[use].hold(addresses, size if used is None else used)
         require(inside, threads, f"global access outside the {use} ranges", addresses)
         return (addresses - self.base) // size
 
     def load(self, threads, addresses, size):
         index = self.locate(threads, addresses, size, "readable")
         return as_rows(cells(self.bytes, size)[index], "u1")
+
+    def load_first(self, threads, addresses, size, counts):
+        """The first `counts` of `size` bytes, and then zeros."""
+        require(counts <= size, threads, "a source size over the copy's size")
+        data, some = np.zeros((len(threads), size), "u1"), counts > 0
+        if some.any():
+            counts = counts[some].astype("i8")
+            index = self.locate(threads[some], addresses[some], size, "readable", counts)
+            whole = as_rows(cells(self.bytes, size)[index], "u1")
+            data[some] = whole * (np.arange(size) < counts[:, None])
+        return data
+
+    def rows(self, thread, start, count, pitch, size, use):
+        """A view of `count` rows of `size` bytes."""
+        self.locate(np.full(count, thread), start + pitch * np.arange(count), 1, use, size)
+        return as_strided(self.bytes[start - self.base :], (count, size), (pitch, 1))
 
     def store(self, threads, addresses, data):
         size = data.shape[1]
@@ -148,7 +166,8 @@ class Shared:
         self.visited, self.exited = np.zeros(blocks, "i4"), np.zeros(blocks, bool)
         self.copies, self.groups = [], np.zeros(blocks * order.threads, "i4")
 
-    def locate(self, threads, addresses, size, remote):
+    def place(self, threads, addresses, size, remote, alignment=None):
+        """The offsets in `bytes`."""
         order, offsets = self.order, addresses - SHARED_BASE
         blocks = own = threads // order.threads
         if remote:
@@ -159,12 +178,22 @@ class Shared:
             require(started, threads, "access to a block that may not have started", addresses)
             there = (blocks == own) | ~self.exited[blocks]
             require(there, threads, "access to a block that may have exited", addresses)
-            self.visited[blocks[blocks != own]] = order.now
         inside = (offsets >= 0) & (offsets <= self.size - size)
         require(inside, threads, "shared access out of range", addresses)
-        require(offsets & size - 1 == 0, threads, "misaligned shared access", addresses)
-        places = blocks * self.pitch + offsets
+        aligned = offsets & (alignment or size) - 1 == 0
+        require(aligned, threads, "misaligned shared access", addresses)
+        return blocks * self.pitch + offsets
+
+    def locate(self, threads, addresses, size, remote):
+        places = self.place(threads, addresses, size, remote)
+        if remote:
+            blocks = places // self.pitch
+            far = blocks != threads // self.order.threads
+            self.visit(blocks[far], threads[far])
         return places // size, Words(places, size, threads)
+
+    def visit(self, blocks, threads):
+        self.visited[blocks] = self.order.now
 
     def after_write(self, words, threads, addresses, verb):
         """Checks an access against the last write, and gives that write's time."""

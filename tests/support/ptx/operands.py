@@ -13,6 +13,8 @@ from .parse import Unsupported, elements
 
 GARBAGE = 0xFFADFFADFFADFFAD
 """What a register holds at first: a NaN in 16 and 32 bits, and no valid address."""
+SHARED_WINDOW, PARAMETER_WINDOW = 1 << 62, 1 << 61
+"""Where those spaces lie among generic addresses."""
 SPECIAL = "tid.x", "ntid.x", "ctaid.x", "nctaid.x", "laneid", "clusterid.x", "nclusterid.x"
 SPECIAL += "cluster_ctarank", "cluster_nctarank", "dynamic_smem_size"
 
@@ -52,6 +54,8 @@ class Operands:
         if text.startswith("!"):
             read = self.source(text[1:], kind)
             return lambda m: ~read(m)
+        if self.kernel.params.get(text) == "map":
+            return self.source(str(map_address(self.kernel, text)), kind)
         declared = "u32" if text[1:] in SPECIAL else self.kernel.registers.get(text)
         if declared is None:
             value = SHARED_BASE if text in self.kernel.shared else literal(text)
@@ -84,10 +88,10 @@ class Operands:
         return write
 
     def address(self, text, space):
-        """`addresses(machine, threads)`"""
+        """`addresses(machine, threads)`. With no `space` they are generic."""
         if not (match := re.fullmatch(r"\[([^+]+)(?:\+(-?\w+))?\]", text)):
             raise Unsupported(f"the address {text}")
-        kind = "s64" if space == "global" else "u32"
+        kind = "s64" if space in ("global", None) else "u32"
         base, offset = self.source(match[1], kind), constant(literal(match[2] or "0"), kind)
 
         def addresses(m, threads):
@@ -101,6 +105,19 @@ class Operands:
         if len(names := elements(text)) != int(count or 1):
             raise Unsupported(f"{len(names)} elements for {count or 1}")
         return [make(name, kind) for name in names]
+
+
+def map_address(kernel, name):
+    return PARAMETER_WINDOW + 128 * list(kernel.params).index(name)
+
+
+def spread(m, mask, writes, rows):
+    """Writes registers from `rows`, which have an element for each active thread."""
+    threads = slice(None) if mask is m.everyone else m.active(mask)
+    for write, row in zip(writes, rows, strict=True):
+        value = np.empty(len(mask), rows.dtype)
+        value[threads] = row
+        write(m, mask, value)
 
 
 def pick(value, threads):

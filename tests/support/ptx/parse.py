@@ -39,6 +39,9 @@ class Kernel:
         required = re.search(r"\.reqntid\s+(\d+)", entry[2])
         self.threads = required and int(required[1])
         self.shared = re.findall(r"\.extern\s+\.shared\s.*?([\w$]+)\[\]", text)
+        target = re.search(r"\.target\s+sm_(\d+)", text)
+        self.overlaps = "griddepcontrol" in text or bool(target and int(target[1]) >= 90)
+        """Whether it may start before the previous kernel ends."""
         self.registers, self.labels, self.instructions = {}, {}, []
         self.read_body(text, entry.end())
 
@@ -64,6 +67,8 @@ class Kernel:
 
 
 def parameter(text):
+    if match := re.fullmatch(r"\s*\.param\s+\.align\s+(?:64|128)\s+\.b8\s+(\S+)\[128\]\s*", text):
+        return match[1], "map"
     if not (match := re.fullmatch(r"\s*\.param\s+\.([busf]\d+)\s+(?:\..*\s)?([\w$]+)\s*", text)):
         raise Unsupported(f"the parameter `{text.strip()}`")
     return match[2], match[1]

@@ -1,0 +1,149 @@
+"""The GEMM kernels' PTX, interpreted on the edges of their tiles; and broken on purpose."""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+from support import interpreted, packs
+from support.ptx import Fault, Program
+
+import quack_aot
+from quack_aot.core.problem import parse_kernel_name
+from quack_aot.harness import edges
+
+SLOW = pytest.mark.slow
+KERNELS = packs.gemm_kernels()
+RAGGED, ALIGNED, ONE_ROW, ADDED, ADDED_FP32, MANY = 0, 28, 29, 30, 31, 32
+SERIAL, PARALLEL, SEPARATE, SPLIT_ADDED, PAIRS, TAIL, DYNAMIC = range(33, 40)
+"""Places in `edges.cases`."""
+
+
+@pytest.fixture(autouse=True)
+def small_card(emulated, driver, monkeypatch):
+    """With few SMs, a persistent block gets several tiles of a small problem."""
+    driver.cards[:] = [x._replace(gpcs=(8,)) for x in driver.cards]
+    monkeypatch.setattr(edges, "DEVICE", "cpu")
+
+
+def fault_in(kernel_name, cases=None):
+    """As `edges.first_fault`, in the interpreter, which may also raise a `Fault`.
+
+    Each of `cases` is an `edges.Case` or a place in `edges.cases`. By default all of those run.
+    """
+    (_, _, epilogue), config = parse_kernel_name(kernel_name)
+    every = list(edges.cases(config, 2 if epilogue == "gated" else 1))
+    chosen = [every[x] if isinstance(x, int) else x for x in cases or every]
+    torch.manual_seed(0)
+    with pytest.MonkeyPatch.context() as patch, interpreted.gemms():
+        patch.setattr(edges, "cases", lambda *_: chosen)
+        return edges.first_fault(kernel_name)
+
+
+def smallest(pattern):
+    """Of the kernels that match, the one with the least work in a case."""
+
+    def work(name):
+        config = parse_kernel_name(name)[1]
+        return config.span[0] * config.span[1] * config.tile_k * config.stages
+
+    return min((x for x in KERNELS if re.fullmatch(pattern, x)), key=work)
+
+
+def laps(name, rows=1):
+    """`rows` tiles, each of which goes round the ring more than once."""
+    config = parse_kernel_name(name)[1]
+    (m, n), depth = config.span, config.tile_k * (config.stages + 2)
+    return edges.Case(rows * m, n, depth, config)
+
+
+SPLIT = smallest(r"gemm_bf16_nt_split_.*_c1x1_s\d+_swap")
+MULTICAST = smallest(r"gemm_bf16_nn_split_.*_c(1x2|2x1)_.*")
+PERSISTENT = smallest(r"gemm_bf16_tn_persistent_.*_c1x1_s\d+")
+PINGPONG = smallest(r"gemm_fp16_nt_persistent_.*_c(1x2|2x1)_s\d+_pingpong")
+SAMPLE = {
+    smallest(r"gemm_fp16_nt_gemv_.*"): [RAGGED, ADDED],
+    SPLIT: [RAGGED, ONE_ROW, SERIAL, PARALLEL, PAIRS],
+    MULTICAST: [RAGGED, ALIGNED, ONE_ROW],
+    smallest(r"gemm_gated_bf16_nt_split_.*"): [RAGGED, ALIGNED, SEPARATE],
+    PERSISTENT: [RAGGED, ALIGNED, ADDED_FP32],
+    PINGPONG: [ALIGNED, ADDED_FP32],
+    smallest(r"gemm_bf16_nt_persistent_.*_c1x1_.*_swap"): [RAGGED, ALIGNED],
+    smallest(r"gemm_dact_bf16_nn_persistent_.*"): [ALIGNED],
+}
+
+
+@pytest.mark.parametrize("name", SAMPLE)
+def test_a_sample(name):
+    assert fault_in(name, SAMPLE[name]) is None
+
+
+def test_the_dynamic_scheduler_with_a_split_tail():
+    config = parse_kernel_name(PERSISTENT)[1]
+    config = replace(config, split_k=2, split_tail=True, is_dynamic_persistent=True)
+    assert fault_in(PERSISTENT, [edges.Case(9, 16, 2 * config.tile_k, config, batch=19)]) is None
+
+
+def test_operands_that_are_repacked(driver):
+    a, b = edges.integers((5, 27), torch.bfloat16), edges.integers((27, 9), torch.bfloat16)
+    with interpreted.gemms():
+        assert torch.equal(quack_aot.gemm(a, b), a @ b)
+    assert "repack" in {x.name for x in driver.loaded}
+
+
+@SLOW
+@pytest.mark.parametrize("name", SAMPLE)
+def test_the_sample_on_every_case(name):
+    assert fault_in(name) is None
+
+
+@SLOW
+@pytest.mark.parametrize("name", KERNELS)
+def test_every_kernel(name):
+    assert fault_in(name, [RAGGED, ALIGNED, laps(name)]) is None
+
+
+def wait_number(n):
+    """A pattern for the text before a kernel's `n`th mbarrier wait, and for that wait."""
+    return rf"(?s)\A((?:.*?try_wait){{{n}}}.*?)mbarrier\.try_wait\S+ (\w+), (\S+), ([%\w]+)[^;]*;"
+
+
+NO_WAIT = r"\1 mov.pred \2, 1;"
+OTHER_PARITY = r"\1 .reg .b32 q; xor.b32 q, \4, 1; mbarrier.try_wait.parity.shared.b64 \2, \3, q;"
+COUNT = r"(mbarrier\.init\S+\s+\S+) ([%\w]+);"
+FEWER = r"{ .reg .b32 q; sub.s32 q, \2, 1; max.s32 q, q, 1; \1 q; }"
+BREAKAGES = {
+    "the loader does not wait": (SPLIT, wait_number(0), NO_WAIT, "race: write"),
+    "the consumers do not wait": (SPLIT, wait_number(1), NO_WAIT, "race"),
+    "the loader's parity": (SPLIT, wait_number(0), OTHER_PARITY, "deadlock"),
+    "the consumers' parity": (SPLIT, wait_number(1), OTHER_PARITY, "race|deadlock"),
+    "a count too low": (SPLIT, COUNT, FEWER, "race"),
+    "a count too high": (SPLIT, COUNT, r"{ .reg .b32 q; add.s32 q, \2, 1; \1 q; }", "deadlock"),
+    "an early release": (SPLIT, r"(wgmma\.wait_group\S+\s+)\d", r"\g<1>2", "in flight"),
+    "no barrier before the sum": (SPLIT, r"bar\.sync\s+1, \d+;", "", "race: write"),
+    "no drain": (MULTICAST, wait_number(1), NO_WAIT, "may yet signal|may have exited"),
+    "no fence before a store": (PERSISTENT, r"fence\.proxy\S+;", "", "no fence.proxy"),
+    "no wait for a store": (PERSISTENT, r"cp\.async\.bulk\.wait[^;]+;", "", "in flight"),
+    "no barriers in a warp": (PERSISTENT, r"bar\.warp\.sync[^;]+;", "", "race"),
+    "no wait for the previous kernel": (SPLIT, r"griddepcontrol\.wait;", "", "griddepcontrol"),
+}
+
+
+def break_kernel(monkeypatch, name, pattern, replacement):
+    text = interpreted.ptx_of(name, packs.shipped().kernels[name].cubin_sha256)
+    broken, count = re.subn(pattern, replacement, text)
+    assert count
+    monkeypatch.setattr(interpreted, "program", lambda *_: Program(broken))
+
+
+@pytest.mark.parametrize("breakage", BREAKAGES)
+def test_a_broken_kernel_faults(monkeypatch, breakage):
+    name, pattern, replacement, problem = BREAKAGES[breakage]
+    break_kernel(monkeypatch, name, pattern, replacement)
+    with pytest.raises(Fault, match=problem):
+        fault_in(name, [laps(name)])
+
+
+def test_a_wrong_sign_is_found(monkeypatch):
+    break_kernel(monkeypatch, SPLIT, r"(wgmma\.mma_async[^;]+ p, )1", r"\1-1")
+    assert fault_in(SPLIT, [RAGGED]).startswith("wrong on")

@@ -144,6 +144,18 @@ def test_a_broken_kernel_faults(monkeypatch, breakage):
         fault_in(name, [laps(name)])
 
 
+def test_a_kernel_may_not_write_an_operand(monkeypatch):
+    name = smallest(r"gemm_bf16_nt_gemv_.*")
+    break_kernel(
+        monkeypatch,
+        name,
+        r"(@p )ld\.global\.v4\.b32 (\{.*?\}), (\S+);",
+        r"\1st.global.v4.b32 \3, \2;",
+    )
+    with pytest.raises(Fault, match="outside the writable"):
+        fault_in(name, [ALIGNED])
+
+
 def test_a_wrong_sign_is_found(monkeypatch):
     break_kernel(monkeypatch, SPLIT, r"(wgmma\.mma_async[^;]+ p, )1", r"\1-1")
     assert fault_in(SPLIT, [RAGGED]).startswith("wrong on")

@@ -132,6 +132,7 @@ def test_a_box_is_swizzled_and_filled_with_zeros(span, rows_alike, space):
         (either("second", WRITE + "bar.arrive 3, 64;", "bar.sync 3, 64;" + READ_WARP), 512),
         (either("second", wait(0) + READ_WARP, WRITE + WARP + ARRIVE), 0),
         (either("far", wait(0), SIGNAL), 0),
+        ("@first mbarrier.expect_tx.shared.b64 [gate], 1024;" + load(size=0) + wait(0) + READ, 1),
         (COPY + BAR + READ_WARP + BAR + COPY, 512),
         (load() + wait(0) + READ + BAR + load("8, 0, 0") + wait(1) + READ, 9),
         (WRITE + PROXY + BAR + STORE + STORED + BAR + WRITE + BAR + load() + wait(0) + READ, 0),

@@ -40,9 +40,14 @@ class Clocks:
             self.known[warps, first + warps % self.warps] = self.now
         self.now += 1
 
-    def offer(self, threads, relaxed=False):
-        """The warps of `threads`, and for each the clock that an arrival of theirs passes on."""
-        warps, lanes = np.unique(threads >> 5, return_counts=True)
+    def offer(self, threads, relaxed=False, groups=None):
+        """The warps of `threads`, and for each the clock that an arrival of theirs passes on.
+
+        `groups` numbers the threads that arrive together, if that is not all of a warp's.
+        """
+        groups = threads >> 5 if groups is None else groups
+        _, firsts, lanes = np.unique(groups, return_index=True, return_counts=True)
+        warps = threads[firsts] >> 5
         clocks, rows, own = self.known[warps], np.arange(len(warps)), warps % self.warps
         clocks[rows, self.part + own] = self.now
         for first in (0, self.over):

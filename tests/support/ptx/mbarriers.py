@@ -137,15 +137,12 @@ def arrive(c, operands, name, relaxed, remote):
         threads = m.active(mask)
         at, given = places(m, threads), pick(amounts(m), threads)
         firsts, groups = by_warp(threads, at)
-        for group, first in enumerate(firsts):
-            own, thread = groups == group, int(threads[first])
-            barrier, total = m.mbarriers.find(thread, int(at[first])), int(given[own].sum())
-            if name == "expect_tx":
-                m.mbarriers.signal(thread, barrier, size=total)
-            else:
-                counts = (total, 0) if name == "arrive" else (int(own.sum()), total)
-                (clock,) = m.order.offer(threads[own], bool(relaxed))[1]
-                m.mbarriers.signal(thread, barrier, *counts, clock)
+        totals, lanes = np.bincount(groups, given).astype(int), np.bincount(groups)
+        counts = {"arrive": (totals, 0 * lanes), "expect_tx": (0 * lanes, totals)}
+        table = np.stack([threads[firsts], at[firsts], *counts.get(name, (lanes, totals))], axis=1)
+        clocks = m.order.offer(threads, bool(relaxed), groups)[1] * (name != "expect_tx")
+        for (thread, place, *signal), clock in zip(table.tolist(), clocks, strict=True):
+            m.mbarriers.signal(thread, m.mbarriers.find(thread, place), *signal, clock)
         write(m, mask, garbage)
 
     return step

@@ -121,10 +121,7 @@ class Tracked(Shared):
         self.follow_reads(users, words[:1], self.reads[span].max(axis=0, keepdims=True))
         self.follow_visitors(users, words)
         self.reads[span], self.bytes[place : place + len(data)] = 0, data
-        self.entrust(span, barrier)
-
-    def entrust(self, words, barrier):
-        self.column[words], self.written[words] = barrier.column, barrier.phase + 1
+        self.column[span], self.written[span] = barrier.column, barrier.phase + 1
 
     def borrow(self, users, words):
         """Starts a read through the async proxy, and gives what `give_back` takes."""

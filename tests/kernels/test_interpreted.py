@@ -93,6 +93,7 @@ def test_operands_that_are_repacked(driver):
 
 @SLOW
 @pytest.mark.parametrize("name", SAMPLE)
+@pytest.mark.timeout(3600)
 def test_the_sample_on_every_case(name):
     assert fault_in(name) is None
 

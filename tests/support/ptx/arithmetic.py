@@ -14,6 +14,7 @@ KINDS = {"b": "u", "u": "u", "s": "i", "f": "f"}
 TYPES = {f"{x}{8 * n}": np.dtype(f"{KINDS[x]}{n}") for x in "bus" for n in (1, 2, 4, 8)}
 TYPES |= {"pred": np.dtype(bool), "f32": np.dtype("f4"), "f64": np.dtype("f8")}
 TYPES |= {x + pair: TYPES["b32" if pair else "b16"] for x in ("f16", "bf16") for pair in ("", "x2")}
+TYPES["b128"] = np.dtype("c16")  # only ever moved
 INT, BITS, ANY = r"([su](?:16|32|64))", r"(b(?:16|32|64))", r"([bsuf](?:16|32|64))"
 NAN, TINY = np.uint32(0x7FFFFFFF).view("f4"), np.finfo("f4").tiny
 RULES = []

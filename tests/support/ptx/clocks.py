@@ -6,8 +6,8 @@ A warp has a vector clock. For every warp of its cluster that holds three times,
     over    its reads are over, which a relaxed barrier shows too
     part    all is visible that it did as one, or in the lanes that have since released
 
-and for every mbarrier of the cluster, how many phases are complete. What a lane acquires, its whole
-warp is taken to know.
+for every mbarrier of the cluster, how many phases are complete; and for every block, the time up to
+which its `tcgen05` MMAs are. What a lane acquires, its whole warp is taken to know.
 """
 
 import numpy as np
@@ -25,7 +25,8 @@ class Clocks:
         self.now, self.threads, self.cluster = 1, threads, cluster
         self.warps = warps = threads // 32 * cluster
         self.over, self.part, self.phases = warps, 2 * warps, 3 * warps
-        shape = 2, blocks * threads // 32, self.phases + MBARRIERS * cluster
+        self.summed = self.phases + MBARRIERS * cluster
+        shape = 2, blocks * threads // 32, self.summed + cluster
         self.known, self.fenced = np.zeros(shape, "i4")
         # When each thread last passed a cluster barrier, released, and ran each special fence.
         times = np.zeros((4, blocks * threads), "i4")

@@ -7,13 +7,14 @@ A kernel whose threads meet only at whole barriers gets the quick bookkeeping of
 warps have roles gets that of `clocks` and `tracked`.
 """
 
+import collections
 import itertools
 import operator
 import re
 
 import numpy as np
 
-from . import barriers, instructions, mbarriers, mma, tma, wgmma
+from . import barriers, instructions, launch_control, mbarriers, mma, tcgen05, tma, wgmma
 from .arithmetic import width
 from .clocks import TOGETHER, Clocks
 from .instructions import compile_step
@@ -28,11 +29,16 @@ JUMPS, EXITS = ("bra", "bra.uni"), ("ret", "exit")
 IN_WARP = ("shfl.sync", "vote.sync", "elect.sync")
 MATRICES = ("ldmatrix.", "stmatrix.", "wgmma.")
 MEETINGS = (*IN_WARP, *MATRICES, "mma.", "bar.", "barrier.", "mbarrier.try_wait", "setmaxnreg.")
+MEETINGS += tuple(f"tcgen05.{x}" for x in ("alloc", "relinquish", "dealloc", "ld", "wait"))
+CANCEL = "clusterlaunchcontrol.try_cancel"
 NO_RESULT = ("st", "red.", "cp.", "bar", "bra", "prefetch.", "wgmma.")
-NO_RESULT += ("mbarrier.init", "mbarrier.expect_tx")
+NO_RESULT += ("mbarrier.init", "mbarrier.expect_tx", CANCEL)
+NO_RESULT += tuple(f"tcgen05.{x}" for x in ("alloc", "dealloc", "mma", "commit"))
 OF_ROLES = (*MATRICES, "mbarrier.", "bar.warp.", "cp.async.bulk.tensor.", "fence.proxy.")
+OF_ROLES += ("tcgen05.", CANCEL)
 RULES = instructions.RULES + mma.RULES
-ROLE_RULES = barriers.RULES + mbarriers.RULES + tma.RULES + wgmma.RULES + RULES
+ROLE_RULES = barriers.RULES + mbarriers.RULES + tma.RULES + wgmma.RULES + tcgen05.RULES
+ROLE_RULES += launch_control.RULES + RULES
 
 
 class Program:
@@ -45,6 +51,7 @@ class Program:
         lasting = {name for start, end in spans for name in inputs(code[start:end])}
         self.machine, rules = (Roles, ROLE_RULES) if any(map(has_roles, code)) else (Machine, RULES)
         self.blocks = {start: Block(kernel, start, end, lasting, rules) for start, end in spans}
+        self.cancels = any(x.opcode.startswith(CANCEL) for x in code)
         kinds = {name: kernel.registers[name] for name in lasting}
         garbage = {kind: constant(GARBAGE, kind) for kind in set(kinds.values())}
         self.registers = {name: garbage[kind] for name, kind in kinds.items()}
@@ -70,10 +77,14 @@ class Program:
             else:
                 values[name] = argument(name, kind, x)
         memory, batch = Global(readable, writable), max(BATCH_THREADS // threads // cluster, 1)
-        for first in range(0, blocks, batch * cluster):
-            own = range(first, min(first + batch * cluster, blocks))
+        unstarted = collections.deque(range(0, blocks, cluster))
+        while unstarted:
+            count = min(launch_control.RESIDENT if self.cancels else batch, len(unstarted))
+            firsts = [unstarted.popleft() for _ in range(count)]
+            own = range(firsts[0], firsts[-1] + cluster)
             machine = self.machine(own, blocks, threads, cluster, smem_bytes, values, memory)
             machine.maps, machine.waited[:] = maps, not self.kernel.overlaps
+            machine.unstarted = unstarted
             with np.errstate(all="ignore"):
                 machine.run(self.blocks, limit or INSTRUCTION_LIMIT)
 
@@ -140,6 +151,8 @@ class Machine:
 
     def __init__(self, own, blocks, threads, cluster, smem_bytes, values, memory):
         self.first, self.memory, self.maps = own[0], memory, {}
+        self.unstarted = collections.deque()
+        """The first block of each cluster that no batch has had."""
         self.order = self.order_type(len(own), threads, cluster)
         self.shared = self.shared_type(len(own), smem_bytes, self.order)
         self.threads = np.arange(len(own) * threads)
@@ -241,8 +254,11 @@ class Roles(Machine):
         self.mbarriers = mbarriers.Mbarriers(self.shared)
         self.stores = tma.Groups(self.shared, lambda thread: thread % 32)
         self.multiplies = tma.Groups(self.shared, lambda thread: TOGETHER)
+        self.tensor = tcgen05.TensorMemory(self.order)
+        self.requests = launch_control.Requests(self.mbarriers)
 
     def leave(self, mask):
         for unit in (self.stores, self.multiplies, self.shared):
             unit.leave(mask)
         self.mbarriers.leave()
+        self.tensor.leave(self.shared.exited)

@@ -12,7 +12,7 @@ from . import arithmetic
 from .arithmetic import TYPES
 from .clocks import MBARRIERS
 from .instructions import gated
-from .memory import PENDING, Violation, require
+from .memory import PENDING, RANK_SHIFT, Violation, require
 from .operands import GARBAGE, constant, pick
 
 RULES = []
@@ -75,9 +75,9 @@ class Mbarriers:
             barrier.phase, barrier.pending = barrier.phase + 1, barrier.count
             self.phases[barrier.place // 8], barrier.completed = barrier.phase, barrier.gathered
 
-    def deliver(self, thread, place, data, barrier_place):
-        """An asynchronous write of bytes, which an mbarrier in the same block counts."""
-        if place // self.shared.pitch != barrier_place // self.shared.pitch:
+    def deliver(self, thread, place, data, barrier_place, group=1):
+        """An asynchronous write, counted by an mbarrier in the same `group` of blocks."""
+        if place // (group * self.shared.pitch) != barrier_place // (group * self.shared.pitch):
             raise Violation(thread, "the data and its mbarrier are in different blocks")
         barrier = self.find(thread, barrier_place)
         self.shared.deliver(thread, place, data, barrier)
@@ -102,6 +102,17 @@ def places_of(c, operand, remote=False, size=8):
     """`places(machine, threads)`"""
     addresses = c.address(operand, "shared")
     return lambda m, threads: m.shared.place(threads, addresses(m, threads), size, bool(remote))
+
+
+def in_block(address, rank):
+    return address & (1 << RANK_SHIFT) - 1 | rank + 1 << RANK_SHIFT
+
+
+def receivers_of(thread, mask):
+    """The ranks of a multicast."""
+    if not mask:
+        raise Violation(thread, "a multicast to no block")
+    return [rank for rank in range(16) if mask >> rank & 1]
 
 
 def by_warp(threads, places):

@@ -10,7 +10,8 @@ import re
 import numpy as np
 
 from . import arithmetic
-from .memory import RANK_SHIFT, Violation, require
+from .mbarriers import in_block, receivers_of
+from .memory import Violation, require
 from .operands import literal, pick
 from .parse import Unsupported
 
@@ -105,20 +106,23 @@ def boxes_of(c, operand):
 
 @rule(
     rf"{TENSOR}\.shared::(cta|cluster)\.global(?:\.tile)?\.mbarrier::complete_tx::bytes"
-    rf"(\.multicast::cluster)?{HINT}"
+    rf"(\.multicast::cluster)?(?:\.cta_group::([12]))?{HINT}"
 )
-def load(c, operands, space, multicast):
+def load(c, operands, space, multicast, group):
+    """With `cta_group::2`, a multicast signals the same one block of each pair that it reaches."""
     targets, boxes = c.address(operands[0], "shared"), boxes_of(c, operands[1])
     barriers, remote = c.address(operands[2], "shared"), space == "cluster"
-    receivers = c.source(operands[3] if multicast else "0", "u16")
+    receivers, group = c.source(operands[3] if multicast else "0", "u16"), int(group or 1)
 
-    def copies(box, addresses, ranks):
+    def counter_of(m, box, barrier):
+        return int(m.shared.place(box.threads, np.array([barrier]), 8, remote)[0])
+
+    def copies(m, box, target, barrier, mask):
         if not multicast:
-            return [addresses]
-        if not ranks:
-            raise Violation(box.thread, "a multicast to no block")
-        local = addresses & (1 << RANK_SHIFT) - 1
-        return [local | i + 1 << RANK_SHIFT for i in range(16) if ranks >> i & 1]
+            return [(target, barrier)]
+        odd = counter_of(m, box, barrier) // m.shared.pitch % group
+        ranks = receivers_of(box.thread, mask)
+        return [(in_block(target, x), in_block(barrier, x - x % group + odd)) for x in ranks]
 
     def step(m, mask):
         threads = m.active(mask)
@@ -127,10 +131,9 @@ def load(c, operands, space, multicast):
             part, source = box.inside(m, "readable")
             data = np.zeros((box.height, box.width), "u2")
             data[part] = source
-            for target, barrier in copies(box, pair, int(own)):
-                place = box.place(m, target, remote)
-                (counter,) = m.shared.place(box.threads, np.array([barrier]), 8, remote).tolist()
-                m.mbarriers.deliver(box.thread, place, box.permuted(data, target), counter)
+            for target, barrier in copies(m, box, *pair, int(own)):
+                place, counter = box.place(m, target, remote), counter_of(m, box, barrier)
+                m.mbarriers.deliver(box.thread, place, box.permuted(data, target), counter, group)
 
     return step
 

@@ -2,7 +2,7 @@
 
 An asynchronous operation moves its data when it is issued, and only its bookkeeping is late. A
 write belongs to a phase of an mbarrier (`deliver`), which a later access must know to be complete.
-A read is in flight from `borrow` until `give_back`.
+A read is in flight from `borrow` until `give_back`, or from `multiply` until a commit.
 
 `words` are indices of 4-byte words in the batch's memory, and `users` are the threads that access
 them, in any shape that broadcasts.
@@ -29,6 +29,7 @@ class Tracked(Shared):
         self.column, self.afar = np.zeros_like(self.written), np.zeros(len(self.written), bool)
         # The last read of a word by each warp of its block, as time << 6 | lane.
         self.reads = np.zeros((len(self.written), order.threads // 32), "i4")
+        self.multiplied = np.zeros_like(self.written)  # when a tcgen05 MMA last read it
         self.visits = np.zeros((blocks, order.warps), "i4")
         self.gone, self.loans = np.zeros(blocks * order.threads, bool), itertools.count(IN_FLIGHT)
 
@@ -64,7 +65,14 @@ class Tracked(Shared):
         self.follow_writes(users, words, "write")
         self.follow_reads(users, words, self.reads[words])
         self.follow_visitors(users, words)
+        self.follow_multiplies(users, words, self.multiplied[words])
         self.reads[words] = 0
+
+    def follow_multiplies(self, users, words, times):
+        if times.any():
+            order, problem = self.order, "race: write before an MMA is seen to be complete"
+            known = order.known[users >> 5, order.summed + 4 * words // self.pitch % order.cluster]
+            self.check(known >= times, users, words, problem)
 
     def follow_visitors(self, users, words):
         if (afar := self.afar[words]).any():
@@ -120,17 +128,25 @@ class Tracked(Shared):
         self.follow_writes(users, words, "write")
         self.follow_reads(users, words[:1], self.reads[span].max(axis=0, keepdims=True))
         self.follow_visitors(users, words)
+        self.follow_multiplies(users, words[:1], self.multiplied[span].max(keepdims=True))
         self.reads[span], self.bytes[place : place + len(data)] = 0, data
         self.column[span], self.written[span] = barrier.column, barrier.phase + 1
 
-    def borrow(self, users, words):
-        """Starts a read through the async proxy, and gives what `give_back` takes."""
+    def read_by_proxy(self, users, words):
         order, times = self.order, self.written[words]
         self.follow_writes(users, words, "read")
         if not (delivered := self.column[words] >= order.phases).all():
             fenced = np.maximum(order.proxy_fenced[self.writer[words]], order.proxy_fenced[users])
             problem = "asynchronous read of a write with no fence.proxy.async"
             self.check(delivered | (fenced >= times), users, words, problem)
+
+    def multiply(self, users, words):
+        self.read_by_proxy(users, words)
+        self.multiplied[words] = self.order.now
+
+    def borrow(self, users, words):
+        """Starts a read through the async proxy, and gives what `give_back` takes."""
+        self.read_by_proxy(users, words)
         places = (words * self.reads.shape[1] + (users >> 5) % self.reads.shape[1]).ravel()
         self.reads.ravel()[places] = stamp = next(self.loans) << 6 | SEVERAL
         return places, stamp

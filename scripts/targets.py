@@ -10,8 +10,8 @@ from pathlib import Path
 import typer
 
 from quack_aot.cli.tune import present_machine
+from quack_aot.core.archs import DEFAULT_ARCH
 from quack_aot.core.dispatch import Dispatcher
-from quack_aot.core.gpu import DEFAULT_ARCH
 from quack_aot.core.pack import Pack, shipped_packs
 from quack_aot.core.workloads import benchmark_suite
 from quack_aot.generator.ops import gemm

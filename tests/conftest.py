@@ -13,7 +13,7 @@ from support.pretend import pretend_gpu
 from support.stand_in import StandIn, forget_devices
 
 from quack_aot.cli import main
-from quack_aot.core.gpu import ARCHS
+from quack_aot.core.archs import arch_of
 
 settings.register_profile("repeatable", derandomize=True, database=None, deadline=None)
 settings.load_profile("repeatable")
@@ -23,7 +23,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job sta
 
 @functools.cache
 def has_supported_gpu() -> bool:
-    return torch.cuda.is_available() and torch.cuda.get_device_capability() in ARCHS
+    return torch.cuda.is_available() and arch_of(torch.cuda.get_device_capability()) is not None
 
 
 def pytest_collection_modifyitems(items):

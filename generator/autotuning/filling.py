@@ -5,30 +5,31 @@ import functools
 from collections.abc import Collection, Container, Iterator
 from dataclasses import replace
 
+from quack_aot.core.archs import ARCHS
 from quack_aot.core.config import GemmConfig
 from quack_aot.core.problem import Group
 
 from ..ops import gemm
-from ..spaces import gemv
+from ..spaces.configs import configs_of
 from ..spaces.recipe import Pruned
-from ..spaces.sm90 import MAX_STAGES
-from ..spaces.sm90_configs import persistent_configs, split_configs
+from ..spaces.tiled import MAX_STAGES
 
 
 @functools.cache
-def known_configs() -> list[GemmConfig]:
-    """Persistent ones first, and the deepest ring first."""
-    families = persistent_configs(), split_configs(), gemv.configs()
-    return [x for own in families for x in sorted(own, key=lambda x: (x.tile_k, -(x.stages or 0)))]
+def known_configs(arch: str) -> list[GemmConfig]:
+    """In the order of the families, and the deepest ring first."""
+    place = ARCHS[arch].families.index
+    return sorted(configs_of(arch), key=lambda x: (place(x.family), x.tile_k, -(x.stages or 0)))
 
 
-def fillings(config: GemmConfig) -> Iterator[GemmConfig]:
+def fillings(config: GemmConfig, arch: str) -> Iterator[GemmConfig]:
     """Those of the generator's own space, and then any other."""
     tile = config.tile_m, config.tile_n
-    for known in known_configs():
+    for known in known_configs(arch):
         if (known.tile_m, known.tile_n) == tile and (filled := config.on(known)):
             yield filled
-    for family in [config.family] if config.family else ["persistent", "split"]:
+    tiled = [x for x in ARCHS[arch].families if x != "gemv"]
+    for family in [config.family] if config.family else tiled:
         for stages in [config.stages] if config.stages else range(MAX_STAGES, 1, -1):
             yield replace(config, family=family, tile_k=config.tile_k or 64, stages=stages)
 
@@ -37,7 +38,7 @@ def fill(
     config: GemmConfig, groups: Collection[Group], baked: Container[str], arch: str
 ) -> GemmConfig:
     """A filling that is baked, else the first that the hardware holds. Raises `Pruned`."""
-    every = list(fillings(config))
+    every = list(fillings(config, arch))
 
     def lacking(filled: GemmConfig) -> list[str]:
         return [x.kernel(filled) for x in groups if x.kernel(filled) not in baked]

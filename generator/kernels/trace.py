@@ -6,11 +6,13 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import cutlass
 import cutlass.cute as cute
 from cutlass import BFloat16, Constexpr, Float32, Int32, Int64
 from cutlass.experimental.cuda import create_tensor_map_tiled
 
 from ..spaces.recipe import Recipe
+from .common import target
 
 SCALAR = {"ptr": Int64, "i64": Int64, "i32": Int32, "f32": Float32}
 
@@ -30,7 +32,7 @@ def host(kernel: Constexpr, recipe: Constexpr, args: Any, address: Int64, size: 
     kernel(*maps, args, recipe.geometry).launch(
         grid=(size, 1, 1),
         block=(recipe.threads, 1, 1),
-        cluster=(size + 1, 1, 1),
+        cluster=(size + 1, 1, 1) if cutlass.const_expr(target.has_clusters()) else None,
         smem=recipe.smem_bytes,
         min_blocks_per_mp=recipe.blocks_per_sm,
         preferred_smem_carveout=100,  # or the DSL would ask a GPU
@@ -38,15 +40,16 @@ def host(kernel: Constexpr, recipe: Constexpr, args: Any, address: Int64, size: 
 
 
 def trace(recipe: Recipe) -> tuple[str, bytes]:
-    """The kernel's PTX and its cubin."""
-    kernel = importlib.import_module(f"{__package__}.{recipe.module}").kernel
+    """The kernel's PTX and its cubin, both for `recipe.source`."""
+    kernel = getattr(importlib.import_module(f"{__package__}.{recipe.module}"), recipe.function)
+    target.traced_for.set(recipe.source)
     kernel.set_name_prefix(
         recipe.entry.removesuffix("_0"), remove_cutlass_symbol=True, keep_mangled_name=False
     )
     scalars = {name: SCALAR[kind](0) for name, kind in recipe.params if kind != "map"}
     args = collections.namedtuple("Args", scalars)(**scalars)
     with tempfile.TemporaryDirectory() as dump:
-        options = f"--gpu-arch {recipe.arch} --divmod-semantics=legacy"
+        options = f"--gpu-arch {recipe.source} --divmod-semantics=legacy"
         options += f" --keep-ptx --keep-cubin --dump-dir {dump}"
         cute.compile(host, kernel, recipe, args, Int64(0), Int32(1), options=options)
         ptx, cubin = (next(Path(dump).glob(x)).read_bytes() for x in ("*.ptx", "*.cubin"))

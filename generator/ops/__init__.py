@@ -52,9 +52,9 @@ class Op(Hashable, Protocol):
         """Raises `Pruned`."""
 
     def runs_anything(self, kernel: str) -> bool:
-        """Whether it takes every problem of its group, with every argument."""
+        """Whether it takes every problem of its group, with every argument, on any card."""
 
-    def required(self, group: str) -> list[str]:
+    def required(self, group: str, arch: str) -> list[str]:
         """Kernels that every table has, whether or not they win."""
 
     def options(self, kernel: str) -> list[str]: ...

@@ -1,20 +1,20 @@
 """The GEMM, as the stages see it. `Op`, in this package, says what each function means."""
 
 import functools
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from quack_aot.core import cost
+from quack_aot.core.archs import ARCHS, DEFAULT_ARCH
 from quack_aot.core.config import parse_config
 from quack_aot.core.cost import Array
 from quack_aot.core.gpu import Gpu
 from quack_aot.core.problem import DTYPES, EPILOGUES, LAYOUTS, GemmProblem, Group, parse_kernel_name
 
-from ..spaces import fused, gemv, sm90
-from ..spaces.recipe import Recipe
-from ..spaces.sm90_configs import persistent_configs, split_configs
+from ..spaces import fused, gemv, sm90, sm100, warp_mma
+from ..spaces.configs import configs_of
+from ..spaces.recipe import Pruned, Recipe
 from .gemm_prior import prior
 from .gemm_shapes import problems
 from .sampling import TUNED_DTYPE, twins
@@ -44,10 +44,20 @@ GROUPS: Mapping[str, float] = {
     for dtype in DTYPES
     for x, weight in WEIGHTS.items()
 }
-REQUIRED = (
-    "persistent_128x256x64_c2x1_s4",  # what `GemmConfig(cluster_m=2)` names; not for fused
-    "persistent_128x128x64_c2x1_s6_pingpong",
-)
+REQUIRED = {
+    "persistent": "persistent_128x128x64_c2x1_s6_pingpong",
+    "warp": "warp_128x128x64_c1x1_s3",
+    "warpcp": "warpcp_128x128x64_c1x1_s3",
+}
+"""On each architecture that has the family. They fit all of its cards."""
+DEFAULT_CONFIG = "persistent_128x256x64_c2x1_s4"
+"""What `GemmConfig(cluster_m=2)` names. Hopper's tables have it too, but not fused."""
+SPACES = {
+    **dict.fromkeys(("persistent", "split"), sm90),
+    **dict.fromkeys(("warp", "warpcp"), warp_mma),
+    "tmem": sm100,
+    "gemv": gemv,
+}
 
 
 @functools.lru_cache(maxsize=2**16)
@@ -56,10 +66,9 @@ def group(name: str) -> str:
 
 
 def kernels(arch: str) -> Iterator[str]:
-    configs = itertools.chain(persistent_configs(), split_configs(), gemv.configs())
-    for config in dict.fromkeys(configs):
+    for config in configs_of(arch):
         yield from (Group(TUNED_DTYPE, layout).kernel(config) for layout in LAYOUTS)
-        if fused.takes(config):
+        if config.family != "gemv" and not (config.is_persistent and config.swap_ab):
             yield from (Group(TUNED_DTYPE, y, x).kernel(config) for x, y in EPILOGUES.items())
 
 
@@ -70,23 +79,24 @@ def recipe(kernel: str, arch: str) -> Recipe:
 @functools.cache
 def _recipe(kernel: str, arch: str) -> Recipe:
     (dtype, layout, epilogue), config = parse_kernel_name(kernel)
-    if epilogue:
-        own = fused.recipe(kernel, dtype, layout, config, epilogue)
-    elif config.family == "gemv":
-        own = gemv.recipe(kernel, arch, dtype, layout, config)
-    else:
-        own = sm90.recipe(kernel, dtype, layout, config)
-    twin = _recipe(kernel.replace(dtype, "bf16"), arch) if dtype == "fp16" else None
+    if config.family not in (families := ARCHS[arch].families):
+        raise Pruned(f"family: {arch} has {', '.join(families)}")
+    own: Recipe = SPACES[config.family].recipe(kernel, arch, dtype, layout, config, epilogue)
+    own = replace(own, facts={**own.facts, **fused.facts(epilogue)}) if epilogue else own
+    # tcgen05 takes the type as bits of a constant, which no renaming reaches.
+    renamed = dtype == "fp16" and config.family != "tmem"
+    twin = _recipe(kernel.replace(dtype, "bf16"), arch) if renamed else None
     return replace(own, bf16_twin=twin)
 
 
 def runs_anything(kernel: str) -> bool:
-    return parse_kernel_name(kernel)[1].family != "gemv"
+    return parse_kernel_name(kernel)[1].family not in ("gemv", "tmem")
 
 
-def required(group: str) -> list[str]:
-    fused = any(x in group for x in EPILOGUES)
-    return [f"{group}_{config}" for config in REQUIRED[fused:]]
+def required(group: str, arch: str = DEFAULT_ARCH) -> list[str]:
+    families, is_fused = ARCHS[arch].families, any(x in group for x in EPILOGUES)
+    default = [DEFAULT_CONFIG] if "persistent" in families and not is_fused else []
+    return [f"{group}_{x}" for x in (*default, *(REQUIRED[x] for x in families if x in REQUIRED))]
 
 
 def options(kernel: str) -> list[str]:
@@ -105,8 +115,8 @@ def pin(problem: str) -> tuple[str, int, int]:
 
 
 def pack_option(recipe: Recipe, option: str, gpu: Gpu) -> bytes:
-    layout, k_multiple = Group.split(recipe.name)[0].layout, recipe.facts.get("k_multiple", 1)
-    return cost.Option(parse_config(option), layout, recipe.blocks_per_sm, k_multiple).pack(gpu)
+    layout = Group.split(recipe.name)[0].layout
+    return cost.Option.of(parse_config(option), layout, recipe, gpu).pack(gpu)
 
 
 def pack_problem(problem: str) -> bytes:

@@ -2,31 +2,51 @@
 
 import math
 
+from quack_aot.core.archs import ARCHS
+from quack_aot.core.config import GemmConfig
 from quack_aot.core.cost import COEFFICIENTS
 from quack_aot.core.gpu import Gpu
 from quack_aot.core.problem import parse_kernel_name
 
 from ..spaces.recipe import Recipe
+from . import cards
 
 CYCLES_PER_US = 1700
 SM_BYTES_PER_US = 90_000  # what one SM can draw from the L2
 SHARED_BYTES_PER_US = 45_000  # the same, while all of them do
 LOAD_LATENCY_US = 0.8
+SLICE_CYCLES, BARRIER_CYCLES = 40, 60  # the least that a warp takes over 16 of K, and over a step
+NO_OVERLAP_US = 1.2  # what a launch adds where there is no dependent launch
 FUSED_WORK = {"act": 1.0, "gated": 0.8, "dact": 1.5, "dgated": 2.5}
+
+
+def multiplying_us(recipe: Recipe, config: GemmConfig, gpu: Gpu) -> float:
+    """Of one step of K, if the block has the SM's tensor cores and shared memory to itself."""
+    rows, cols, depth = config.tile_m, config.tile_n, config.tile_k or 1
+    if config.family in ("warp", "warpcp"):
+        read = recipe.threads // 32 * sum(recipe.geometry.warp_tile)
+        math_us = 2 * rows * cols * depth / cards.warp_peak(gpu)
+    elif config.family == "tmem":
+        read = rows + (cols >> config.pair)
+        math_us = 2 * rows * cols * depth / cards.peak(gpu)
+    else:  # one WGMMA of 64 x N x 16 takes N / 2 cycles, unless reading shared memory takes longer
+        return rows / 64 * depth / 16 * max(cols / 2, 16 + cols / 4) / CYCLES_PER_US
+    memory_us = 2 * depth * (read + rows + (cols >> config.pair)) / 128 / CYCLES_PER_US
+    return float(math_us**4 + memory_us**4) ** 0.25
 
 
 def prior(recipe: Recipe, gpu: Gpu) -> tuple[list[float], list[float]]:
     (_, layout, epilogue), config = parse_kernel_name(recipe.name)
     rows, cols, depth, stages = config.tile_m, config.tile_n, config.tile_k or 1, config.stages or 1
-    persistent, gemv = config.family == "persistent", config.family == "gemv"
-    # One WGMMA of 64 x N x 16 takes N / 2 cycles, unless reading shared memory takes longer.
-    mma_us = rows / 64 * depth / 16 * max(cols / 2, 16 + cols / 4) / CYCLES_PER_US
-    step_bytes = 2 * depth * (rows + (2 if gemv else cols))
+    persistent, gemv = config.is_persistent, config.family == "gemv"
+    mma_us = multiplying_us(recipe, config, gpu)
+    step_bytes = 2 * depth * (rows + (2 if gemv else cols >> config.pair))
     l2_bytes = (
         step_bytes if gemv else 2 * depth * (rows / config.cluster_n + cols / config.cluster_m)
     )
     step_us = max(mma_us, step_bytes / SM_BYTES_PER_US)
-    store_us = rows * cols * (0.5e-5 if config.pingpong else 3e-5 if persistent else 4e-5)
+    hidden = config.pingpong or config.family == "tmem"
+    store_us = rows * cols * (0.5e-5 if hidden else 3e-5 if persistent else 4e-5)
     estimate = {
         "chain": 0.8 * max(step_us, LOAD_LATENCY_US / (1 if gemv else stages - 1)),
         "crowd": 0.8 * step_us,
@@ -42,6 +62,11 @@ def prior(recipe: Recipe, gpu: Gpu) -> tuple[list[float], list[float]]:
         "separate": 1.5,
         "separate_dram": 0.3,
     }
+    if config.family in ("warp", "warpcp"):  # a lone block's warps also wait for each other
+        least_us = (depth / 16 * SLICE_CYCLES + BARRIER_CYCLES) / CYCLES_PER_US
+        estimate["chain"] = max(1.15 * estimate["chain"], least_us)
+    if not ARCHS[gpu.arch].has_clusters:
+        estimate.update({x: estimate[x] + NO_OVERLAP_US for x in ("launch", "scratch", "separate")})
     if epilogue:  # it has one path, which ping-pong hides
         estimate["tile"] *= 2 * FUSED_WORK[epilogue]
         estimate["general_tile"] = estimate["tile"] / 2

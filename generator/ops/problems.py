@@ -10,8 +10,9 @@ from quack_aot.core.row_dispatch import RowDispatcher
 from quack_aot.core.rows import UNIT, RowProblem
 from quack_aot.core.shapes import Problem, nearest_timed, operand_bytes
 
+from .cards import peak
+
 LAUNCH_US = 2.0
-SM_FLOPS_PER_US = 6e6
 
 
 def parse(name: str) -> Problem:
@@ -38,7 +39,7 @@ def floor_us(name: str, gpu: Gpu) -> float:
     x = parse(name)
     flops = 2 * x.batch * x.m * x.n * x.k if isinstance(x, GemmProblem) else 0
     moving_us = operand_bytes(x) / (1e3 * max(1, gpu.memory_gbps))
-    return LAUNCH_US + max(moving_us, flops / (SM_FLOPS_PER_US * gpu.sms))
+    return LAUNCH_US + max(moving_us, flops / (peak(gpu) * gpu.sms))
 
 
 class Chooser:
@@ -58,4 +59,4 @@ def suitable(name: str) -> Callable[[str], bool]:
     """Which options a short race may choose for a problem; see `is_heavy`."""
     if isinstance(x := parse(name), RowProblem) or not is_heavy(x):
         return lambda option: True
-    return lambda option: (y := parse_config(option)).cluster_m * y.cluster_n > 1
+    return lambda option: not parse_config(option).forgoes_multicast

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from quack_aot.core import row_cost
+from quack_aot.core.archs import DEFAULT_ARCH
 from quack_aot.core.cost import Array
 from quack_aot.core.gpu import Gpu
 from quack_aot.core.problem import DTYPES
@@ -74,7 +75,7 @@ def runs_anything(kernel: str) -> bool:
     return not _parse(kernel)[1].fits
 
 
-def required(group: str) -> list[str]:
+def required(group: str, arch: str = DEFAULT_ARCH) -> list[str]:
     return [f"{group}_{RowConfig(256, 2 if 'norm' in group else 4)}"]
 
 

@@ -23,7 +23,11 @@ class Geometry:
     """Loads of one row that a thread keeps in flight."""
 
 
-def recipe(name: str, arch: str, dtype: str, layout: str, config: GemmConfig) -> Recipe:
+def recipe(
+    name: str, arch: str, dtype: str, layout: str, config: GemmConfig, epilogue: str | None
+) -> Recipe:
+    if epilogue:
+        raise Pruned("fused: a gemv has no such epilogue")
     if layout != "nt":
         raise Pruned("layout: plain 16-byte loads need both operands K-major")
     if config.tile_m not in (8, 16) or config.tile_n != TOKENS or not config.swap_ab:

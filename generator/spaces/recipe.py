@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from quack_aot.core.archs import ARCHS
+
 Params = tuple[tuple[str, str], ...]
 """A kernel's parameters in order, as (name, type). The types are in `core.pack.PARAM_BYTES`."""
 
@@ -19,7 +21,7 @@ class Recipe:
     name: str
     arch: str
     module: str
-    """The source, relative to `generator.kernels`. It defines `kernel(*maps, args, geometry)`."""
+    """The source, relative to `generator.kernels`."""
     geometry: Any
     """A frozen record of constants. Its repr is part of the cache key."""
     params: Params
@@ -29,8 +31,22 @@ class Recipe:
     """How many blocks the compiler must leave registers for."""
     facts: Mapping[str, Any] = field(default_factory=dict)
     """What the planner must know to launch it, such as TMA boxes. It goes in the manifest."""
+    function: str = "kernel"
+    """In that module. It takes `(*maps, args, geometry)`."""
+    is_native: bool = False
+    """It has instructions that only its architecture has, so it shares its PTX with no other."""
     bf16_twin: "Recipe | None" = None
     """A kernel whose PTX is this one's, once `.bf16` reads `.f16`. That saves most of a compile."""
+
+    @property
+    def source(self) -> str:
+        """What it is traced for."""
+        return self.target if self.is_native else ARCHS[self.arch].source
+
+    @property
+    def target(self) -> str:
+        """What it is assembled for."""
+        return ARCHS[self.arch].target
 
     @property
     def entry(self) -> str:

@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from quack_aot.core.archs import ARCHS
 from quack_aot.core.config import MAX_CLUSTER_BLOCKS
-from quack_aot.core.gpu import BLOCK_SMEM_BYTES
 from quack_aot.core.rows import INPUTS, KINDS, UNIT, RowConfig, RowGroup, assumptions
 
 from .recipe import Params, Pruned, Recipe, params
 
-SM_THREADS = 2048
 SM_REGISTERS = 65_536
 CROWDS = (512, 768, 1024, 1536, 2048)
 """Threads an SM."""
@@ -87,8 +86,8 @@ def recipe(name: str, arch: str, group: RowGroup, config: RowConfig) -> Recipe:
     threads, blocks = config[:2]
     if threads not in (32, 64, 128, 256, 512, 1024):
         raise Pruned("threads: a block is a power of two of warps, up to 32")
-    if threads * blocks > SM_THREADS:
-        raise Pruned(f"threads: an SM holds {SM_THREADS}")
+    if threads * blocks > ARCHS[arch].sm_threads:
+        raise Pruned(f"threads: an SM holds {ARCHS[arch].sm_threads}")
     module, own = SOURCES[group.kind.removesuffix("_backward")]
     assumed = assumptions(group.kind, group.form)
     weights = tuple(x for x in WEIGHTS.get(group.kind, ()) if x not in assumed)
@@ -104,8 +103,9 @@ def recipe(name: str, arch: str, group: RowGroup, config: RowConfig) -> Recipe:
         config.fits,
     )
     signature = TEAMS + READS + WRITES + own
-    shape = threads, BLOCK_SMEM_BYTES, blocks
-    return Recipe(name, arch, f"rows.{module}", geometry, signature, *shape, {"assumed": assumed})
+    shape = threads, ARCHS[arch].block_smem_bytes, blocks
+    facts = {"assumed": assumed, "sized_at_launch": True}
+    return Recipe(name, arch, f"rows.{module}", geometry, signature, *shape, facts)
 
 
 def load_words(group: RowGroup) -> int:

@@ -36,6 +36,14 @@ LOADS = params(
     i32="a_batched b_batched a_readers b_readers stage_bytes prefetch_steps lead_steps",
 )
 
+# For `cp.async`: each operand has `_rows` of `k`, and `up` is the up weight, where the weight
+# itself is the gate's. `_row` leads from one contiguous line to the next.
+COPIES = params(
+    ptr="a b up",
+    i64="a_row a_batch b_row b_batch up_row up_batch",
+    i32="a_rows b_rows k lead_steps",
+)
+
 # Clusters go `raster_group` at a time along one side, which is `grouped` clusters long, and sweep
 # the other, which is `swept` long. `along_m`: the grouped side is the MMA's M.
 # `per_` is a divisor's inverse (`plan.inverse`): of all the tiles, of those in a batch

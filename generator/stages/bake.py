@@ -5,8 +5,8 @@ import math
 import shutil
 from pathlib import Path
 
+from quack_aot.core.archs import ARCHS, CARD_ARCHS, DEFAULT_ARCH, arch_of
 from quack_aot.core.errors import DriverError, PackError, QuackError
-from quack_aot.core.gpu import ARCHS, DEFAULT_ARCH
 from quack_aot.core.pack import write_pack
 from quack_aot.core.progress import console
 from quack_aot.core.settings import force_cache_update, wanted_archs
@@ -35,22 +35,24 @@ def bake(tables_folder: Path, cubins: Path, packs: Path, cold: bool = False) -> 
         write_pack(packs / arch, arch, built.values(), tables)
         verified = sum(any(x.has_verified(kernel) for x in tables) for kernel, _ in built.values())
         console.print(f"baked {len(built)} kernels for {arch}; {verified} were verified on a GPU")
-    for arch in set(ARCHS.values()) - set(archs):
+    for arch in set(ARCHS) - set(archs):
         shutil.rmtree(packs / arch, ignore_errors=True)
 
 
 def choose_archs() -> list[str]:
-    known, wanted = sorted(set(ARCHS.values())), wanted_archs()
+    known, wanted = list(ARCHS), wanted_archs()
     if unknown := [arch for arch in wanted if arch not in (*known, "all")]:
         raise ValueError(
             f"QUACK_AOT_ARCHS names {unknown[0]!r}; it takes {', '.join(known)} or all"
         )
     if wanted:
-        return [arch for arch in known if arch in wanted or "all" in wanted]
+        return [
+            arch for arch in known if arch in wanted or ("all" in wanted and arch in CARD_ARCHS)
+        ]
     present = set()
     with contextlib.suppress(DriverError):
         driver = open_driver()
-        present = {ARCHS.get(driver.properties(x).capability) for x in range(driver.device_count())}
+        present = {arch_of(driver.properties(x).capability) for x in range(driver.device_count())}
     return [arch for arch in known if arch in present] or [DEFAULT_ARCH]
 
 

@@ -24,6 +24,7 @@ from ..ops import Model, Op, op_of
 from .folders import Folders
 from .network import Rows, train
 from .regression import Regression, spread_over
+from .space import runs_on, why_pruned
 from .timings import Race, current, read_races
 
 REGRESSION_SHARE = 0.5
@@ -78,19 +79,39 @@ def races_of(op: Op, races: Sequence[Race]) -> list[Race]:
 
 def fit_gpu(folders: Folders, op: Op, gpu: Gpu) -> Fitted:
     """Fit to the card's own races, starting from the fit of the most measured card like it."""
-    kernels = [x for x, pruned in folders.load("space").items() if not pruned and op_of(x) is op]
-    if not kernels:
+    listed = [x for x, pruned in folders.load("space").items() if not pruned and op_of(x) is op]
+    if not listed or any(why_pruned(op, x, gpu.arch) for x in listed):
         raise QuackError(
-            f"the space has no kernel of {next(iter(op.GROUPS))}: run `quack-aot space`"
+            f"the space is not that of {next(iter(op.GROUPS))} on {gpu.arch}: "
+            f"run `quack-aot space --arch {gpu.arch}`"
         )
+    kernels = [x for x in listed if runs_on(op, x, gpu)]
     cards = {x.slug: x for x in (*folders.gpus(), gpu)}
     races = {slug: races_of(op, read_races(folders.timings(x))) for slug, x in cards.items()}
-    peers = [x for x in (gpu, *folders.gpus()) if x.arch == gpu.arch]
-    teacher = max(peers, key=lambda x: sum(len(race.us) for race in races[x.slug]))
-    start = None
+
+    def standing(card: Gpu) -> tuple[bool, int]:
+        """A card of another architecture teaches by the kernels that both have."""
+        timed = [x.kernel for race in races[card.slug] for x in race.entries()]
+        is_peer = card.arch == gpu.arch
+        return is_peer and bool(timed), len(timed if is_peer else set(timed).intersection(kernels))
+
+    teacher, start = max((gpu, *folders.gpus()), key=standing), None
     if teacher.slug != gpu.slug:
-        start = fit(op, teacher, kernels, current(races[teacher.slug]))
+        taught = [x for x in kernels if runs_on(op, x, teacher)]
+        lesson = fit(
+            op, teacher, taught, current(races[teacher.slug]), with_network=teacher.arch == gpu.arch
+        )
+        start = carry_over(lesson, gpu, kernels)
     return fit(op, gpu, kernels, current(races[gpu.slug]), start)
+
+
+def carry_over(lesson: Fitted, gpu: Gpu, kernels: Sequence[str]) -> Fitted:
+    """Each kernel is as far from its prior on this card as it was on the other."""
+    op, taught = lesson.op, tuple(lesson.rows)
+    scales = np.exp(priors(op, gpu, taught)[0] - priors(op, lesson.gpu, taught)[0])
+    rows = zip(taught, lesson.coefficients * scales, strict=True)
+    known = {x: dict(zip(op.COEFFICIENTS, row, strict=True)) for x, row in rows}
+    return extend(op, gpu, kernels, known, lesson.network)
 
 
 @functools.lru_cache(maxsize=8)
@@ -126,6 +147,7 @@ def fit(
     start: Fitted | None = None,
     freedom: float = 1.0,
     until: float = math.inf,
+    with_network: bool = True,
 ) -> Fitted:
     """With a `freedom` below 1, it stays nearer its start. `until` is a monotonic time."""
     prior, features = priors(op, gpu, tuple(kernels))
@@ -159,6 +181,8 @@ def fit(
     correction = features @ shared
     correction[seen] += own
     estimate = estimate._replace(coefficients=np.exp(prior + correction))
+    if not with_network:  # it learns one architecture's quirks
+        return estimate
 
     model, by_race = estimate.model(options), numbers.argsort(kind="stable")
     left = (target - np.log(model.time_us(problems)))[by_race]

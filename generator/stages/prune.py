@@ -81,7 +81,7 @@ def leaders(
             0, DOUBT, len(row)
         )
 
-    required = op.required(op.group(problems[0]))
+    required = op.required(op.group(problems[0]), fitted.gpu.arch)
     kept = {*cover(times, owners, cap), *required}
     times[:, [owner not in kept for owner in owners]] = np.inf
     chosen = [best_of(row, owners, count) for row in times]

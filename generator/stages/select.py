@@ -5,10 +5,12 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Container, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from quack_aot.core.archs import ARCHS, DEFAULT_ARCH, STAND_INS
 from quack_aot.core.cost import Array
 from quack_aot.core.errors import QuackError
 from quack_aot.core.gpu import Gpu
@@ -41,29 +43,33 @@ def select(
     max_kernels: int | None = None,
     shared: bool = False,
     op_names: Sequence[str] = (),
+    estimate: bool = False,
 ) -> Table:
     """With `shared`, only kernels of other cards' tables are chosen, so the wheel gains none.
 
     `max_kernels` holds for each op. With `op_names`, the other ops keep what the old table has.
+    With `estimate`, the card needs no timings.
     """
     ops, old = named_ops(op_names), folders.table(gpu) or Table(gpu, {})
     races = current(read_races(folders.timings(gpu)))
-    if not races:
-        raise QuackError(f"{folders.timings(gpu)} has no timings: run `quack-aot measure`")
+    if not (races or estimate):
+        remedy = "run `quack-aot measure`, or pass --estimate"
+        raise QuackError(f"{folders.timings(gpu)} has no timings: {remedy}")
     broken = faults(races)
     passed = {x.kernel: x.cubin for race in races for x in race.entries() if x.kernel not in broken}
-    others = (folders.table(x) for x in folders.gpus() if x.slug != gpu.slug)
-    lent = {x for other in others if other for x in other.kernels}
+    lent = lent_kernels(folders, gpu, races)
     if shared:
         passed = {x: y for x, y in passed.items() if x in lent}
         if not passed:
             raise QuackError(f"no other table in {folders.tables} has a kernel that was timed")
     table = without(old, list(ops.values()), gpu)
+    table = replace(table, source="measured" if races else "estimated")
     for op_name, op in ops.items():
         fitted, timed = fit_gpu(folders, op, gpu), [x for x in races_of(op, races) if x.times()]
         table.networks.update({op_name: fitted.network} if fitted.network else {})
         table.estimated.extend([] if timed else [op_name])
-        groups, rivals = by_group(op, op.problems(UNTIMED_PROBLEMS, -1)), passed if timed else lent
+        groups = by_group(op, op.problems(UNTIMED_PROBLEMS, -1))
+        rivals = passed if timed else lent | {x for x in fitted.rows if is_opt_in(fitted, x)}
         for problems in track(groups.values(), "select"):
             add_group(table, fitted, timed, problems, rivals, broken, max_kernels)
 
@@ -76,6 +82,17 @@ def select(
     contents = f"{len(table.kernels)} kernels and {len(table.pins)} pins"
     console.print(f"{gpu.name}: {contents}, from {len(races)} races")
     return table
+
+
+def lent_kernels(folders: Folders, gpu: Gpu, races: Sequence[Race]) -> set[str]:
+    """Those of the other tables. A card that never ran takes only what its stand-in has run."""
+    others = [table for x in folders.gpus() if x.slug != gpu.slug and (table := folders.table(x))]
+    source = ARCHS[gpu.arch].source
+    stand_ins = [
+        x for x in others if x.gpu.arch in STAND_INS and ARCHS[x.gpu.arch].source == source
+    ]
+    lenders = others if races or gpu.arch == DEFAULT_ARCH else stand_ins or others
+    return {name for table in lenders for name in table.kernels}
 
 
 def add_group(
@@ -91,13 +108,25 @@ def add_group(
     op, group = fitted.op, fitted.op.group(untimed[0])
     own = [race for race in races if op.group(race.problem) == group]
     rivals = [x for x in fitted.rows if op.group(x) == group and x in passed]
-    required = [x for x in op.required(group) if x not in broken]
+    required = [x for x in op.required(group, fitted.gpu.arch) if x not in broken]
     cap = int((max_kernels or op.MAX_KERNELS) * op.GROUPS[group] + 1e-9)
-    chosen = choose_set(fitted, rivals, required, own, untimed, cap)
-    menu = useful_options(fitted, chosen, [race.problem for race in own] + untimed)
+    problems, usual = (
+        [x.problem for x in own] + untimed,
+        [x for x in rivals if not is_opt_in(fitted, x)],
+    )
+    chosen = choose_set(fitted, usual, required, own, untimed, cap)
+    menu = useful_options(fitted, chosen, problems)
+    if opt_in := [x for x in rivals if x not in usual]:  # the others must serve without them
+        chosen = choose_set(fitted, opt_in, chosen, own, untimed, len(chosen) + (cap + 1) // 2)
+        useful = {*menu, *useful_options(fitted, chosen, problems)}
+        menu = [x for x in options_of(op, chosen) if x in useful]
     add_menu(table, fitted, menu)
     for key, ranges in find_pins(fitted, menu, own).items():
         table.pins.update(dict.fromkeys((key, *op.twins(key)), ranges))
+
+
+def is_opt_in(fitted: Fitted, kernel: str) -> bool:
+    return "opt_in" in fitted.op.recipe(kernel, fitted.gpu.arch).facts
 
 
 def without(old: Table, ops: list[Op], gpu: Gpu) -> Table:

@@ -4,6 +4,7 @@ import functools
 from collections import Counter
 from collections.abc import Mapping
 
+from quack_aot.core.gpu import Gpu
 from quack_aot.core.progress import console
 
 from ..ops import OPS, Op
@@ -23,6 +24,10 @@ def why_pruned(op: Op, kernel: str, arch: str) -> str | None:
     except Pruned as reason:
         return str(reason)
     return None
+
+
+def runs_on(op: Op, kernel: str, gpu: Gpu) -> bool:
+    return not why_pruned(op, kernel, gpu.arch) and gpu.holds(op.recipe(kernel, gpu.arch))
 
 
 def count_limits(reasons: Mapping[str, str | None]) -> Counter[str]:

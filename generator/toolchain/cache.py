@@ -63,9 +63,12 @@ def build(
     label = f"compile {len(missing)} kernels, {len(built)} cached"
     if until is None:
         missing.sort(key=lambda recipe: recipe.bf16_twin is not None)
-    with tempfile.TemporaryDirectory() as traced:
-        kept = cache / "ptx" if keep_ptx else None
-        work = work or functools.partial(compile_recipe, Path(traced), kept, until is not None)
+    with tempfile.TemporaryDirectory() as fresh:
+        traced, kept = (
+            Path(fresh) if cold else cache / "traced",
+            cache / "ptx" if keep_ptx else None,
+        )
+        work = work or functools.partial(compile_recipe, traced, kept, until is not None)
         results = with_retries(work, missing, limit_s, math.inf if until is None else until)
         for recipe, result in track(results, label, len(missing)) if until is None else results:
             if isinstance(result, Failure):

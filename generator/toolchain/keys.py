@@ -4,6 +4,7 @@ import ast
 import functools
 import importlib.metadata
 import importlib.util
+from dataclasses import replace
 from pathlib import Path
 
 from quack_aot.core import activations
@@ -19,7 +20,13 @@ TRACED = {activations.__name__: Path(activations.__file__)}
 
 
 def cache_key(recipe: Recipe) -> str:
-    return digest(f"{recipe!r}\n{source_hash(recipe.module)}\n{tool_versions()}".encode())
+    tools = source_hash(recipe.module), tool_versions()
+    return digest(repr((recipe, recipe.source, recipe.target, *tools)).encode())
+
+
+def ptx_key(recipe: Recipe) -> str:
+    """The same on each architecture that takes this PTX."""
+    return cache_key(replace(recipe, arch=recipe.source, smem_bytes=0))
 
 
 @functools.cache
@@ -35,10 +42,12 @@ def tool_versions() -> list[str]:
 def source_hash(module: str) -> str:
     """Covers the kernel's module, the compiler's callers, and all that they import of ours."""
     waiting = [f"{GENERATOR}.{x}" for x in (f"kernels.{module}", "toolchain.build_one")]
-    sources = {}
+    sources = {__name__: ""}  # this file is imported there, and shapes no cubin
     while waiting:
         name = waiting.pop()
         parent, _, last = name.rpartition(".")
+        if name == f"{CORE}.archs.ARCHS":
+            continue  # the recipe holds all that a kernel takes from it
         if name.startswith(f"{CORE}.") and last.isupper():
             sources[name] = repr(getattr(importlib.import_module(parent), last))
         elif name not in sources and (path := locate(name)):

@@ -107,7 +107,11 @@ class ModelGoal:
         """Problems that the fit never saw, with what dispatch runs today and what it would."""
         session = self.session
         at_hand = {x: y for x, y in model.kernels.items() if x in session.stock.kernels}
-        draft = session.draft(study.name, replace(model, kernels=at_hand, pins={}))
+        verified = {
+            x: session.stock.kernels[x].short_hash for x in at_hand if session.has_passed(x)
+        }
+        table = replace(model, kernels=at_hand, pins={}, verified=verified)
+        draft = session.draft(study.name, table)
         new_choice = Chooser(Dispatcher(session.base, session.gpu, [draft]))
         drawn = study.op.problems(CHECKED_PROBLEMS, CHECK_SEED)
         unseen = [x for x in drawn if not session.ledger.by_problem.get(x)]

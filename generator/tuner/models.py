@@ -29,7 +29,8 @@ def choose_model(study: Study, races: list[Race], seconds: float) -> Table:
     table = Table(session.gpu, {}, networks={study.name: fitted.network} if fitted.network else {})
     for problems in by_group(op, op.problems(min(count, UNTIMED_PROBLEMS), -1)).values():
         group = op.group(problems[0])
-        if any(op.group(x) == group for x in passed) or not broken.issuperset(op.required(group)):
+        required = op.required(group, session.gpu.arch)
+        if any(op.group(x) == group for x in passed) or not broken.issuperset(required):
             add_group(table, fitted, races[-count:], problems, passed, broken)
     if session.job.objective != "time":
         table.pins.clear()  # they would rest on estimates of power

@@ -57,7 +57,8 @@ def update_pack(
         built = {x: stock.built(x) if x in stock.kernels else built[x] for x in sorted(names)}
 
         gone = {*before.retired, *before.named_kernels()} - names
-        verified = {x: y for x, y in table.verified.items() if x in names}
+        opt_in = {x for x, kernel in stock.kernels.items() if kernel.is_opt_in}
+        verified = {x: y for x, y in table.verified.items() if x in names or x in opt_in}
         tables[gpu.slug] = replace(table, retired=sorted(gone), verified=verified)
         write_pack(draft, gpu.arch, built.values(), tables.values())
     return out / gpu.arch

@@ -96,7 +96,8 @@ def write(session: Session, change: Callable[[Table], Table] | None) -> str:
         check_numbers(table)
         passed = filter(session.has_passed, table.named_kernels())
         verified = table.verified | {x: stock.kernels[x].short_hash for x in passed}
-        return replace(table, verified=verified, objective=job.objective)
+        source = "measured" if change else table.source
+        return replace(table, verified=verified, objective=job.objective, source=source)
 
     if job.out:
         news = "" if change else "Nothing was gained. "

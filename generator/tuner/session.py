@@ -104,7 +104,7 @@ class Session:
         self.hidden: set[str] = set()
         """Kernels that only an earlier tuning chose, until this one asks for them."""
         if job.from_nothing and (offered or cubins):
-            required = {x for op in OPS.values() for y in op.GROUPS for x in op.required(y)}
+            required = {x for op in OPS.values() for y in op.GROUPS for x in op.required(y, arch)}
             self.hidden = set(self.stock.kernels).difference(
                 required, *(x.kernels for x in offered)
             )

@@ -12,7 +12,7 @@ from ..ops import OPS, op_of
 from ..ops.sampling import original
 from ..stages.fit import extend, fit, observations, predict
 from ..stages.select import Menu, options_of
-from ..stages.space import space_of, why_pruned
+from ..stages.space import runs_on, space_of
 from ..stages.timings import Race
 from .session import Session
 
@@ -34,9 +34,12 @@ class Study:
         self.space = space_of(op, session.gpu.arch)
         known = {} if job.from_nothing or table is None else table.kernels
         own = (x for x in known if op_of(x) is op and x == original(x))
-        self.known = [x for x in own if not why_pruned(op, x, session.gpu.arch)]
+        self.known = [x for x in own if runs_on(op, x, session.gpu)]
         """The kernels of the table that it starts from."""
-        kernels = [*(x for x, pruned in self.space.items() if not pruned), *self.known]
+        kernels = [
+            *(x for x, why in self.space.items() if not why and runs_on(op, x, session.gpu)),
+            *self.known,
+        ]
         if not job.out and job.shapes and not job.from_nothing:
             kernels = self.known  # a whole table can pin only its own kernels
         elif session.stock.cubins is None:

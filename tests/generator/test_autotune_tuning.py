@@ -367,6 +367,7 @@ def test_the_command_fails_if_it_tunes_nothing(lab, command, line, message):
 
 
 @pytest.mark.gpu
+@packs.on_hopper
 def test_the_guides_example_on_a_gpu(command, monkeypatch):
     report = command(write_example())
     assert "2 keys tuned" in report and "differs" not in report, report

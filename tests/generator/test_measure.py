@@ -102,7 +102,7 @@ def test_verify_records_only_the_kernels_that_passed(folders, monkeypatch):
     wrong, crashed = packs.gemm_kernels()[:2]
     monkeypatch.setenv("FAULTS", f"{wrong}=wrong {crashed}=crash")
     pack = packs.shipped()
-    faults = verify.verify(pack, workers.fake_check)
+    faults = verify.verify(pack, packs.h100(), workers.fake_check)
     assert faults == {wrong: "wrong", crashed: "crashed with exit code -6"}
 
     folders.save_table(packs.h100_table())

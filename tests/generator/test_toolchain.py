@@ -65,7 +65,7 @@ def test_a_new_activation_recompiles_only_the_fused_kernels(monkeypatch, tmp_pat
         ("rows.UNIT", "rows.softmax"),
         ("rows.EXCHANGE_BYTES", "rows.softmax"),
         ("rows.NORM_STATISTICS", "rows.norm"),
-        ("problem.BY_HALF", "sm90.fused_split"),
+        ("problem.BY_HALF", "sm90.fused"),
     ],
 )
 def test_a_constant_of_the_core_recompiles_the_kernels_that_use_it(monkeypatch, constant, kernel):

@@ -2,6 +2,7 @@ import random
 
 import numpy as np
 import pytest
+from support import packs
 
 from quack_aot.core.problem import GemmProblem
 from quack_aot.harness.gemm import GemmTrial
@@ -23,7 +24,7 @@ def test_a_change_of_clock_in_a_crowded_race_is_taken_out():
 
 @pytest.mark.gpu
 def test_a_wrong_option_is_not_timed():
-    right, wrong = "persistent_128x256x64_c2x1_s4", "persistent_128x256x64_c2x1_s4+k2"
+    right, wrong = str(packs.PINGPONG), f"{packs.PINGPONG}+k2"
     trial = GemmTrial(GemmProblem.dense(256, 512, 1024))
     expected = trial.exact[-1]
 

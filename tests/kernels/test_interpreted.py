@@ -6,6 +6,19 @@ from dataclasses import replace
 import pytest
 import torch
 from support import interpreted, packs
+from support.gemm_cases import (
+    ADDED,
+    ADDED_FP32,
+    ALIGNED,
+    ONE_ROW,
+    PAIRS,
+    PARALLEL,
+    RAGGED,
+    SEPARATE,
+    SERIAL,
+    fault_in,
+    laps,
+)
 from support.ptx import Fault, Program
 
 import quack_aot
@@ -14,9 +27,6 @@ from quack_aot.harness import edges
 
 SLOW = pytest.mark.slow
 KERNELS = packs.gemm_kernels()
-RAGGED, ALIGNED, ONE_ROW, ADDED, ADDED_FP32, MANY = 0, 28, 29, 30, 31, 32
-SERIAL, PARALLEL, SEPARATE, SPLIT_ADDED, PAIRS, TAIL, DYNAMIC = range(33, 40)
-"""Places in `edges.cases`."""
 
 
 @pytest.fixture(autouse=True)
@@ -24,20 +34,6 @@ def small_card(emulated, driver, monkeypatch):
     """With few SMs, a persistent block gets several tiles of a small problem."""
     driver.cards[:] = [x._replace(gpcs=(8,)) for x in driver.cards]
     monkeypatch.setattr(edges, "DEVICE", "cpu")
-
-
-def fault_in(kernel_name, cases=None):
-    """As `edges.first_fault`, in the interpreter, which may also raise a `Fault`.
-
-    Each of `cases` is an `edges.Case` or a place in `edges.cases`. By default all of those run.
-    """
-    (_, _, epilogue), config = parse_kernel_name(kernel_name)
-    every = list(edges.cases(config, 2 if epilogue == "gated" else 1))
-    chosen = [every[x] if isinstance(x, int) else x for x in cases or every]
-    torch.manual_seed(0)
-    with pytest.MonkeyPatch.context() as patch, interpreted.gemms():
-        patch.setattr(edges, "cases", lambda *_: chosen)
-        return edges.first_fault(kernel_name)
 
 
 def smallest(pattern):
@@ -48,13 +44,6 @@ def smallest(pattern):
         return config.span[0] * config.span[1] * config.tile_k * config.stages
 
     return min((x for x in KERNELS if re.fullmatch(pattern, x)), key=work)
-
-
-def laps(name, rows=1):
-    """`rows` tiles, each of which goes round the ring more than once."""
-    config = parse_kernel_name(name)[1]
-    (m, n), depth = config.span, config.tile_k * (config.stages + 2)
-    return edges.Case(rows * m, n, depth, config)
 
 
 SPLIT = smallest(r"gemm_bf16_nt_split_.*_c1x1_s\d+_swap")

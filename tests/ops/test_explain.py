@@ -96,4 +96,4 @@ def test_with_no_gpu_it_asks_for_a_name(monkeypatch):
 
 @pytest.mark.gpu
 def test_the_default_is_the_current_gpu():
-    assert explain(8, 8, 8).gpu == torch.cuda.get_device_name()
+    assert explain(8, 8, 8).gpu.partition(" as sm_")[0] == torch.cuda.get_device_name()

@@ -68,7 +68,7 @@ def check(make, epilogue, a, b, view=None, dtype=None, **options):
 
 def ways(epilogue):
     """Options that reach each family, swapped or not, and each way to sum a split."""
-    split = packs.baked("split", layout=EPILOGUES[epilogue], epilogue=epilogue)
+    split = packs.baked(packs.SPLIT, layout=EPILOGUES[epilogue], epilogue=epilogue)
     configs = [packs.PINGPONG, *{x.swap_ab: x for x in split}.values()]
     splits = [(1, SplitKMode.SERIAL), (4, SplitKMode.SERIAL), *((16, x) for x in SplitKMode)]
     yield {}

@@ -96,7 +96,7 @@ def test_inference_mode(make):
 def test_any_number_of_parts(make, mode):
     a, b = make.pair(70, 136, 37 * 64 - 8)
     bias, c = make.ints(136), make.ints(70, 136)
-    for config in (None, packs.COOPERATIVE, packs.PINGPONG, *packs.baked("split")[:2]):
+    for config in (None, packs.COOPERATIVE, packs.PINGPONG, *packs.baked(packs.SPLIT)[:2]):
         for parts in (1, 2, 3, 7, 8, 12, 37, 1000):
             options = {"config": config, "split_k": parts, "split_k_mode": mode}
             check(a, b, c, bias=bias, alpha=2.0, **options)
@@ -138,7 +138,7 @@ def test_normal_data_is_within_rounding_of_float64(make, dtype, shape):
 def test_ordered_sums_give_the_same_bits_on_every_run(mode):
     make = Operands("cuda")
     a, b = make.normal(136, 8192), make.normal(520, 8192).T
-    for config in (None, packs.COOPERATIVE, packs.PINGPONG, *packs.baked("split")[:2]):
+    for config in (None, packs.COOPERATIVE, packs.PINGPONG, *packs.baked(packs.SPLIT)[:2]):
         for parts in (4, 11, 32):
             options = {"config": config, "split_k": parts, "split_k_mode": mode}
             runs = torch.stack([gemm(a, b, out_dtype=torch.float32, **options) for _ in range(20)])

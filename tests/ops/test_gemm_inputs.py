@@ -32,7 +32,7 @@ def test_over_two_billion_elements(n, k):
     (a, b), repeats = make.pair(period, n, k), 2**31 // (period * max(n, k)) + 2
     expected, tall = exact(a, b).bfloat16(), a.repeat(repeats, 1)
     out = torch.empty(repeats, period, n, dtype=a.dtype, device=a.device)
-    for config in (None, packs.COOPERATIVE, *packs.baked("split")[:1]):
+    for config in (None, packs.COOPERATIVE, *packs.baked(packs.SPLIT)[:1]):
         gemm(tall, b, out.fill_(torch.nan).view(-1, n), config=config)
         assert (out == expected).all(), config
 

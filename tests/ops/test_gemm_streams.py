@@ -91,14 +91,14 @@ def test_blocks_that_share_tiles_outlive_each_others_signals(make):
     """Many short blocks under heavy loads: a late signal to one that has left would be a fault."""
     a, b = make.pair(1, 64128, 3072)
     expected = exact(a, b)
-    for config in packs.baked("split"):
+    for config in packs.baked(packs.SPLIT):
         if config.cluster_m * config.cluster_n > 1:
             outs = [gemm(a, b, config=config, split_k=1 + i % 2) for i in range(100)]
             assert_exact(torch.cat(outs), expected.expand(100, -1))
 
 
 def each_family(epilogue, layout):
-    return [packs.PINGPONG, packs.baked("split", layout=layout, epilogue=epilogue)[0]]
+    return [packs.PINGPONG, packs.baked(packs.SPLIT, layout=layout, epilogue=epilogue)[0]]
 
 
 @pytest.mark.parametrize("name", ["A", "B", "B_up", "C", "bias", "PreAct"])

@@ -12,7 +12,6 @@ from support.row_ops import each_op
 
 from quack_aot import PackError, batch_invariant, rmsnorm, softmax
 from quack_aot.core.dispatch import Dispatcher
-from quack_aot.core.gpu import BLOCK_SMEM_BYTES
 from quack_aot.core.row_dispatch import RowDispatcher
 from quack_aot.core.rows import (
     EXCHANGE_BYTES,
@@ -58,7 +57,7 @@ def test_a_plan_is_within_the_limits(kind, rows, n, dtype, config):
     for launch in plan.launches:
         kernel = packs.shipped().kernels[launch.kernel]
         assert 0 < launch.blocks < 2**31 and launch.blocks % launch.cluster == 0
-        assert launch.cluster <= 8 and launch.smem_bytes <= BLOCK_SMEM_BYTES
+        assert launch.cluster <= 8 and launch.smem_bytes <= packs.h100().block_smem_bytes
         integers = (x.removesuffix(":i32") for x in kernel.params.split() if x.endswith(":i32"))
         assert all(0 <= launch.values.get(x, 0) < 2**31 for x in integers)
     first, v = plan.launches[0], plan.launches[0].values

@@ -39,8 +39,8 @@ def test_parameters_arrive_in_the_manifests_order(driver, stand_in):
     assert record.blocks == 2 * 2 * 3 and record.overlaps_previous
     facts = record.kernel.facts
     expected = {
-        "a": TensorMap(a.data_ptr(), (72, 300, 1), (144, 144), tuple(facts["a_box"])),
-        "b": TensorMap(b.data_ptr(), (72, 520, 1), (144, 144), tuple(facts["b_box"])),
+        "a": TensorMap(a.data_ptr(), (72, 300, 1), (144, 144), tuple(facts["a_box"]), 128),
+        "b": TensorMap(b.data_ptr(), (72, 520, 1), (144, 144), tuple(facts["b_box"]), 128),
         **{"out": out.data_ptr(), "out_row": 1040, "out_col": 2, "m": 300, "n": 520},
         **{"c": c.data_ptr(), "c_row": 2080, "c_col": 4, "bias": bias.data_ptr()},
         **{"alpha": 0.5, "beta": -3.0, "alpha_at": 0, "beta_at": 0},

@@ -251,10 +251,10 @@ def test_paths_may_be_relative_repeated_or_empty(layers, monkeypatch, tmp_path):
 def test_another_architecture_is_skipped_only_beside_a_pack_or_a_card_that_fits(
     layers, driver, tmp_path
 ):
-    other = user_pack(tmp_path / "sm_100a", arch="sm_100a")
+    other = user_pack(tmp_path / "sm_100f", arch="sm_100f")
     own = user_pack(tmp_path / "sm_90a", pinning(GEMV))
     layers(own, other)
-    with pytest.raises(PackError, match=f"{other / MANIFEST} is for sm_100a.*only sm_90"):
+    with pytest.raises(PackError, match=f"{other / MANIFEST} is for sm_100f.*only sm_90"):
         get_device(0)
     layers(tmp_path)
     assert get_device(0).dispatcher.choose(PROBLEM).pack == own
@@ -267,13 +267,13 @@ def test_info_lists_the_layers_and_what_each_gives_a_gpu(layers, monkeypatch, ca
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     table = pinning(GEMV, objective="energy", functions={"a:f": {"1": str(GEMV)}})
     own = user_pack(tmp_path / "a" / "sm_90a", table)
-    other, bare = user_pack(tmp_path / "a" / "sm_100a", arch="sm_100a"), user_pack(tmp_path / "b")
+    other, bare = user_pack(tmp_path / "a" / "sm_100f", arch="sm_100f"), user_pack(tmp_path / "b")
     layers(tmp_path / "a", bare)
     info()
     printed = capsys.readouterr().out
     assert f"{own} (QUACK_AOT_PACKS)" in printed and "tuned for energy; 1 keys of a:f" in printed
     assert printed.splitlines()[-4:] == [
-        f"  {other}: skipped, as it is for sm_100a",
+        f"  {other}: skipped, as it is for sm_100f",
         f"  {own}: has its own table",
         f"  {bare}: has no table, and gives only kernels for config=",
         f"  {packs.shipped().folder}: has its own table",

@@ -23,7 +23,7 @@ SPLIT = GemmConfig.parse("split_64x16x64_c1x1_s5_swap")
 GEMV = GemmConfig.parse("gemv_8x8x2048_c1x1_s4_swap")
 GATED = GemmConfig.parse("split_64x64x64_c1x1_s7")
 
-pytestmark = pytest.mark.filterwarnings("error:.*no longer")
+pytestmark = [pytest.mark.filterwarnings("error:.*no longer"), packs.on_hopper]
 
 
 @pytest.fixture(autouse=True)

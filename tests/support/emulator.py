@@ -77,12 +77,23 @@ def mapped(tensor_map, dtype):
     return memory(tensor_map.address, tensor_map.sizes[::-1], strides, dtype)
 
 
+def operand(launch, name, order, dtype, batch):
+    """As (batch or 1, lines, contiguous elements), through its tensor map or its pointer."""
+    p = launch.params
+    if f"{name}_batched" in p:
+        return mapped(p[name], dtype)[: None if p[f"{name}_batched"] else 1].float()
+    strides, rows = (p[f"{name}_batch"], p[f"{name}_row"], 2), p[f"{order[0]}_rows"]
+    assert not any(x % 16 for x in (p[name], *strides[:2]))
+    shape = (rows, p["k"]) if order[1] else (p["k"], rows)
+    return memory(p[name], (batch if strides[0] else 1, *shape), strides, dtype).float()
+
+
 def tiled(launch, p, dtype, layout, config):
-    batch = p.tiles // (p.grouped * p.swept)
-    maps = [(p.a, p.a_batched), (p.b, p.b_batched)][:: -1 if config.swap_ab else 1]
-    a, b = (mapped(x, dtype)[: None if batched else 1].float() for x, batched in maps)
+    batch, names = p.tiles // (p.grouped * p.swept), "ba" if config.swap_ab else "ab"
+    orders = list(zip(names, (layout[0] == "n", layout[1] == "t"), strict=True))
+    a, b = (operand(launch, x[0], x, dtype, batch) for x in orders)
     if vars(p).get("up"):
-        up = mapped(p.up, dtype)[: None if p.up_batched else 1].float()
+        up = operand(launch, "up", orders[1], dtype, batch)
         b = torch.stack(torch.broadcast_tensors(b, up), 2).flatten(1, 2)
     a, b = (a if layout[0] == "n" else a.mT), (b if layout[1] == "n" else b.mT)
     depths = [config.tile_k * (p.part_steps + (i < p.longer_parts)) for i in range(p.parts)]

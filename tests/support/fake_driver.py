@@ -46,7 +46,9 @@ SIGNATURES = {
     "cuLaunchKernelEx": "pppp",
 }
 _SCALARS = {"ptr": "Q", "i64": "q", "i32": "i", "f32": "f"}
-_ENCODED_MAP = "9Q"
+_ENCODED_MAP = "11Q"
+LARGE_BIT = 1 << 21
+"""Of a map's second word. Some drivers set it for a small tensor too, which Blackwell faults on."""
 _ERROR_TEXT = ctypes.create_string_buffer(b"refused by the fake driver")
 
 
@@ -55,6 +57,8 @@ class Card(NamedTuple):
     capability: tuple[int, int] = (9, 0)
     gpcs: tuple[int, ...] = (18, 18, 16, 16, 16, 16, 16, 16)
     """The SMs in each group that a cluster must stay within."""
+    sm_smem_bytes: int = SM_SMEM_BYTES
+    memory_gbps: int = 3352
 
 
 class TensorMap(NamedTuple):
@@ -153,8 +157,8 @@ class FakeDriver:
         write(result, f"{length}s", self._card(ordinal).name.encode())
 
     def cuDeviceGetAttribute(self, result, attribute, ordinal):
-        _, (major, minor), gpcs = self._card(ordinal)
-        memory = {36: 2_619_000, 37: 5120, 38: 50 * 2**20, 81: SM_SMEM_BYTES}
+        _, (major, minor), gpcs, smem_bytes, gbps = self._card(ordinal)
+        memory = {36: 1000 * gbps, 37: 4000, 38: 50 * 2**20, 81: smem_bytes}
         write(result, "i", {16: sum(gpcs), 75: major, 76: minor, **memory}[attribute])
 
     def cuDevicePrimaryCtxRetain(self, result, ordinal):
@@ -198,7 +202,8 @@ class FakeDriver:
 
     def cuKernelSetAttribute(self, attribute, value, kernel, ordinal):
         require(attribute == MAX_DYNAMIC_SHARED_SIZE, f"attribute {attribute}")
-        require(0 <= value <= SM_SMEM_BYTES - RESERVED_SMEM_BYTES, f"{value} bytes")
+        most = self._card(ordinal).sm_smem_bytes - RESERVED_SMEM_BYTES
+        require(0 <= value <= most, f"{value} bytes")
         self._smem_limits[kernel, ordinal] = value
 
     def cuKernelGetFunction(self, result, kernel):
@@ -210,6 +215,8 @@ class FakeDriver:
         *dims, smem_bytes, stream, first, count = read(config, "7IPPI")
         entries = (read(first + 72 * i, "2I3I") for i in range(count))
         attributes = {entry[0]: entry[2:] for entry in entries}
+        is_older = self._card(self._ordinal()).capability < (9, 0)
+        require(not (is_older and attributes), f"launch attributes {list(attributes)}")
         cluster = attributes.get(CLUSTER_DIMENSION, (1, 1, 1))
         require(function in self._handles, "not a kernel", INVALID_HANDLE)
         require(0 < dims[0] < 2**31 and dims[1:3] == [1, 1], f"grid {dims[:3]}")
@@ -223,12 +230,13 @@ class FakeDriver:
 
     def cuOccupancyMaxActiveClusters(self, result, function, config):
         _, cluster, smem_bytes, _, _ = self._configure(config, function)
-        blocks = SM_SMEM_BYTES // (smem_bytes + RESERVED_SMEM_BYTES)
-        write(result, "i", sum(sms * blocks // cluster for sms in self._card(self._ordinal()).gpcs))
+        card = self._card(self._ordinal())
+        blocks = card.sm_smem_bytes // (smem_bytes + RESERVED_SMEM_BYTES)
+        write(result, "i", sum(sms * blocks // cluster for sms in card.gpcs))
 
     def cuTensorMapEncodeTiled(self, result, kind, rank, address, *arrays_and_modes):
         sizes, strides, box, steps, interleave, swizzle, promotion, fill = arrays_and_modes
-        self._ordinal()
+        require(self._card(self._ordinal()).capability >= (9, 0), "the card has no TMA")
         require((kind, rank, interleave, fill) == (1, 3, 0, 0), "not a 3-D map of 16-bit elements")
         sizes, strides, box = read(sizes, "3Q"), read(strides, "2Q"), read(box, "3I")
         require(result % 64 == 0, "the map is not 64-byte aligned")
@@ -241,7 +249,20 @@ class FakeDriver:
         require(read(steps, "3I") == (1, 1, 1) and 0 <= promotion <= 3, "steps or promotion")
         within = swizzle == 0 or (swizzle <= 3 and 2 * box[0] <= 16 << swizzle)
         require(within, f"box {box} with swizzle {swizzle}")
-        write(result, _ENCODED_MAP, address, *sizes, *strides, *box[:2], swizzle and 16 << swizzle)
+        swizzle_bytes = swizzle and 16 << swizzle
+        write(
+            result, _ENCODED_MAP, 0, LARGE_BIT, address, *sizes, *strides, *box[:2], swizzle_bytes
+        )
+
+    def _decode(self, at):
+        _, flags, *x = read(at, _ENCODED_MAP)
+        if not any(x):
+            return None
+        found = TensorMap(x[0], tuple(x[1:4]), tuple(x[4:6]), tuple(x[6:8]), x[8])
+        extent = 2 * x[1] + (x[2] - 1) * x[4] + (x[3] - 1) * x[5]
+        is_small = extent < 128 * 1024 and self._card(self._ordinal()).capability >= (10, 0)
+        require(flags == (0 if is_small else LARGE_BIT), f"bit 85 of a map of {extent} bytes")
+        return found
 
     def cuLaunchKernelEx(self, config, function, pointers, extra):
         blocks, cluster, smem_bytes, stream, attributes = self._configure(config, function)
@@ -251,8 +272,7 @@ class FakeDriver:
         declared = [param.split(":") for param in kernel.params.split()]
         for (name, kind), at in zip(declared, read(pointers, f"{len(declared)}P"), strict=True):
             if kind == "map":
-                x = read(at, _ENCODED_MAP)
-                params[name] = TensorMap(x[0], x[1:4], x[4:6], x[6:8], x[8]) if any(x) else None
+                params[name] = self._decode(at)
             else:
                 (params[name],) = read(at, _SCALARS[kind])
         early = attributes.get(PROGRAMMATIC_SERIALIZATION, (0,))[0] == 1

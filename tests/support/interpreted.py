@@ -13,8 +13,8 @@ import threading
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from quack_aot.core.archs import DEFAULT_ARCH
 from quack_aot.core.files import digest
-from quack_aot.core.gpu import DEFAULT_ARCH
 
 from .ptx import Program
 
@@ -95,7 +95,7 @@ def program(name: str, cubin_sha256: str) -> Program:
 
 def interpret(launch) -> None:
     kernel, readable, memory.launched = launch.kernel, memory.inputs, True
-    if kernel.name.startswith(PREFIXES):  # they load whole vectors
+    if kernel.name.startswith(PREFIXES) or "_warpcp_" in kernel.name:  # they load whole vectors
         readable = [(start & -16, end + 15 & -16) for start, end in readable if start < end]
     outputs = [launch.params.get(name) for name in ("out", "post")]
     writable = memory.results + [x for x in memory.inputs if x[0] in outputs]

@@ -1,33 +1,48 @@
 """The installed pack, and copies of it to change or damage."""
 
 import functools
+import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
+from quack_aot.core.archs import ARCHS, DEFAULT_ARCH
 from quack_aot.core.config import GemmConfig, SplitKMode
 from quack_aot.core.dispatch import Dispatcher
-from quack_aot.core.gpu import DEFAULT_ARCH, Gpu
+from quack_aot.core.gpu import Gpu
 from quack_aot.core.pack import Pack, shipped_packs, write_pack
 from quack_aot.core.problem import parse_kernel_name
 from quack_aot.core.table import Table
+from quack_aot.runtime.device import arch_for
 
+if "TESTED_ARCH" not in os.environ:  # a test's own processes inherit it, and need not open the GPU
+    os.environ["TESTED_ARCH"] = (torch.cuda.is_available() and arch_for(0)) or DEFAULT_ARCH
+ARCH = os.environ["TESTED_ARCH"]
+"""That of GPU 0. Where it is not Hopper's, only the tests marked `gpu` are meant to run."""
+SPLIT = next(x for x in ("split", "warp", "warpcp") if x in ARCHS[ARCH].families)
+"""The family whose blocks take one tile's share of K."""
 COOPERATIVE = GemmConfig(cluster_m=2)
 PINGPONG = GemmConfig.parse("persistent_128x128x64_c2x1_s6_pingpong")
 """These two are baked for every dtype and layout, whatever the tables choose."""
+if ARCH != DEFAULT_ARCH:
+    COOPERATIVE = PINGPONG = GemmConfig.parse(f"{SPLIT}_128x128x64_c1x1_s3")
+on_hopper = pytest.mark.skipif(ARCH != DEFAULT_ARCH, reason="it names Hopper's own kernels")
 OLD_RELEASE = Path(__file__).parents[1] / "fixtures" / "release-0.1"
 """Files as that release wrote them. Never write them again."""
 
 
 @functools.cache
 def shipped() -> Pack:
-    return Pack(shipped_packs()[DEFAULT_ARCH])
+    return Pack(shipped_packs()[ARCH])
 
 
 def h100() -> Gpu:
-    return next(gpu for gpu in shipped().gpus.values() if gpu.is_named("h100"))
+    """Or with another architecture's pack, the card that has least shared memory."""
+    cards = sorted(shipped().gpus.values(), key=lambda gpu: gpu.sm_smem_bytes)
+    return next((gpu for gpu in cards if gpu.is_named("h100")), cards[0])
 
 
 def h100_table(**changes) -> Table:
@@ -40,7 +55,8 @@ def h100_dispatcher() -> Dispatcher:
 
 
 def gemm_kernels() -> list[str]:
-    return [name for name in shipped().kernels if name.startswith("gemm_")]
+    kernels = shipped().kernels.values()
+    return [x.name for x in kernels if x.name.startswith("gemm_") and h100().holds(x)]
 
 
 def baked(family=None, dtype="bf16", layout="nt", epilogue=None) -> list[GemmConfig]:
@@ -76,9 +92,12 @@ def ways() -> dict[str, dict]:
         "serial": {"config": COOPERATIVE, "split_k": 3},
         "separate": {"config": PINGPONG, "split_k": 2, "split_k_mode": SplitKMode.SEPARATE},
     }
+    for config in baked("tmem")[-1:]:
+        found["tmem"] = {"config": config}
+        found["tmem dynamic"] = {"config": config, "dynamic_scheduler": True}
     for config in baked("gemv")[:1]:
         found["gemv"] = {"config": config}
-    for config in baked("split")[:1]:
+    for config in baked(SPLIT)[:1]:
         for name, parts in (("split", 1), ("cluster", 4), ("clusters", 16)):
             found[name] = {"config": config, "split_k": parts}
         found["pairs"] = {"config": replace(config, split_k=6, cluster_k=2, separate_sum=True)}

@@ -46,5 +46,5 @@ def test_pruning_is_set_against_every_option(tuner, targets, capsys):
 
 def test_a_cut_space_keeps_each_kernels_best_option(tuner, targets, capsys):
     targets["pruning"](packs.shipped().folder, shapes=1, within=1, cache=tuner.folder)
-    ((few, many),) = re.findall(r"raced: (\d+) against (\d+)", capsys.readouterr().out)
+    (many,) = re.findall(r"raced: \d+ against (\d+)", capsys.readouterr().out)
     assert int(many) - len(packs.baked()) in (0, 1)  # and perhaps the pruned winner

@@ -74,7 +74,7 @@ def prefetch_c(epilogue: Constexpr, args: Any, at: Place, columns: int) -> None:
     if (args.c_wide == BY_ROW) & (at.row < args.m) & (at.col < args.n):
         x = blocks.locate(args, "c", at._replace(col=scale * at.col), 1, Int32(1), scale * args.n)
         size_bytes = cutlass.min(x.cols, scale * columns) * Int32(x.odd)
-        ptx.asm("cp.async.bulk.prefetch.L2.global [$0], $1;", x.first, size_bytes)
+        ptx.prefetch(x.first, size_bytes)
 
 
 @cute.jit

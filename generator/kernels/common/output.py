@@ -133,7 +133,7 @@ def prefetch_c(args: Any, at: Place, columns: int) -> None:
     if (at.row < args.m) & (at.col < args.n):
         first = address_of(args.c, args.c_batch, args.c_row, args.c_col, at)
         size_bytes = cutlass.min(args.n - at.col, columns) * Int32(args.c_col)
-        ptx.asm("cp.async.bulk.prefetch.L2.global [$0], $1;", first, size_bytes)
+        ptx.prefetch(first, size_bytes)
 
 
 @cute.jit

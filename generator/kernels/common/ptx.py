@@ -9,6 +9,8 @@ from cutlass import AddressSpace, Boolean, Float32, Int32, Int64
 from cutlass._mlir import ir
 from cutlass._mlir.dialects import llvm
 
+from .target import has_clusters
+
 _CONSTRAINT = {Int32: "r", Int64: "l", Float32: "f"}
 
 
@@ -53,6 +55,10 @@ def load(opcode: str, address: Any, kind: Any, count: int = 1, when: Any = True)
 def store(opcode: str, address: Any, values: Sequence[Any], when: Any = True) -> None:
     """Write (or, with a `red` opcode, add) `values` to `address` where `when` is true."""
     count = len(values)
+    if count > 1 and opcode.startswith("red") and not has_clusters():  # sm_80 has no vector form
+        for i, value in enumerate(values):
+            store(opcode, address + 4 * i, [value], when)
+        return
     vector = f".v{count}" if count > 1 else ""
     space, _, width = opcode.rpartition(".")
     text = f"{space}{vector}.{width} [$0], {_operands(1, count)};"
@@ -61,6 +67,12 @@ def store(opcode: str, address: Any, values: Sequence[Any], when: Any = True) ->
     else:
         guarded = f"{{ .reg .pred p; setp.ne.s32 p, ${count + 1}, 0; @p {text} }}"
         asm(guarded, address, *values, Int32(Boolean(when)))
+
+
+def prefetch(address: Int64, size_bytes: Int32) -> None:
+    """Draw whole, aligned 16-byte units into the L2. On sm_80 it does nothing."""
+    if has_clusters():
+        asm("cp.async.bulk.prefetch.L2.global [$0], $1;", address, size_bytes)
 
 
 def pack(dtype: str, low: Float32, high: Float32) -> Int32:
@@ -112,6 +124,12 @@ def shared(address: Int32, kind: Any = Int64) -> cute.Pointer:
 def choose_pointer(condition: Any, if_true: Any, if_false: Any) -> Any:
     address = cutlass.select_(condition, Int64(if_true.toint()), Int64(if_false.toint()))
     return cute.make_ptr(Int64, Int64(address), AddressSpace.generic, assumed_align=64).llvm_ptr
+
+
+def address_of(pointer: Any) -> Int64:
+    """Of a tensor map's pointer, or of what `choose_pointer` gives."""
+    is_dsl = hasattr(pointer, "toint")
+    return Int64(pointer.toint() if is_dsl else llvm.ptrtoint(Int64.mlir_type, pointer))
 
 
 def shared_base() -> Int32:

@@ -20,6 +20,7 @@ from cutlass import Float32, Int32, Int64
 from quack_aot.core.rows import UNIT
 
 from ..common import ptx
+from ..common.target import wait_for_previous
 from .flow import Registers, either, loop, when
 from .pieces import Piece, Unit
 from .team import Team
@@ -33,7 +34,7 @@ class ColumnSums:
         self.team, self.args, self.half_bytes = team, team.args, 16 * team.g.threads
         self.on_chip = team.g.fits or team.args.sums_at != 0
         self.loose = [Registers(0.0), Registers(0.0)]
-        either(self.on_chip, lambda: None, cute.arch.griddepcontrol_wait)
+        either(self.on_chip, lambda: None, wait_for_previous)
         for which in loop(0, self.args.sums, 1):
             for col in team.columns():
                 self.clear(which, col)

@@ -18,6 +18,7 @@ from cutlass import Boolean, Float32, Int32
 from quack_aot.core.rows import EXCHANGE_BYTES
 
 from ..common import ptx
+from ..common.target import has_clusters
 from .flow import Registers, either, select, when
 
 BUFFER_BYTES = EXCHANGE_BYTES // 2
@@ -58,16 +59,20 @@ class Exchange:
             entry = buffer + ENTRY_BYTES * (warp - (warp & last) + (thread & last))
             result.set(*join(ptx.load("ld.shared.f32", entry, Float32, count), warps_log2))
 
-            with when(self.blocks_log2 > 0):
-                ptx.store("st.shared.f32", buffer + BLOCK_ENTRY, result.get(), thread == 0)
-                # A plain releasing arrival would also wait for the last row's stores.
-                ptx.asm("fence.release.sync_restrict::shared::cta.cluster;")
-                cute.arch.cluster_arrive_relaxed()
-                cute.arch.cluster_wait()
-                entry = ptx.in_block(buffer + BLOCK_ENTRY, thread & (1 << self.blocks_log2) - 1)
-                others = ptx.load("ld.shared::cluster.f32", entry, Float32, count)
-                result.set(*join(others, self.blocks_log2))
+            if has_clusters():
+                with when(self.blocks_log2 > 0):
+                    self.join_blocks(result, join, buffer + BLOCK_ENTRY, thread)
         return result.get()
+
+    def join_blocks(self, result: Registers, join: Join, own: Int32, thread: Int32) -> None:
+        ptx.store("st.shared.f32", own, result.get(), thread == 0)
+        # A plain releasing arrival would also wait for the last row's stores.
+        ptx.asm("fence.release.sync_restrict::shared::cta.cluster;")
+        cute.arch.cluster_arrive_relaxed()
+        cute.arch.cluster_wait()
+        entry = ptx.in_block(own, thread & (1 << self.blocks_log2) - 1)
+        others = ptx.load("ld.shared::cluster.f32", entry, Float32, result.count)
+        result.set(*join(others, self.blocks_log2))
 
     def any(self, condition: Boolean) -> Boolean:
         """True in all the threads that join together, if it is in one team of theirs."""
@@ -83,6 +88,7 @@ class Exchange:
 
     def close(self) -> None:
         """No block may leave while another can still read its entry."""
-        with when(self.blocks_log2 > 0):
-            cute.arch.cluster_arrive_relaxed()
-            cute.arch.cluster_wait()
+        if has_clusters():
+            with when(self.blocks_log2 > 0):
+                cute.arch.cluster_arrive_relaxed()
+                cute.arch.cluster_wait()

@@ -12,6 +12,7 @@ from cutlass import Constexpr, Float32, Int32, Int64
 from quack_aot.core.rows import UNIT
 
 from ..common import ptx
+from ..common.target import start_next, wait_for_previous
 from .floats import fold
 from .flow import Registers, loop, select, when
 
@@ -30,8 +31,8 @@ def run(args: Any, dtype: str, threads: int) -> None:
     of_bias = block >= args.sum_blocks
     level, in_block = ptx.divide(thread, width)
     col = (block - Int32(of_bias) * args.sum_blocks) * width + in_block
-    cute.arch.griddepcontrol_launch_dependents()  # first, so that the next kernel can prefetch
-    cute.arch.griddepcontrol_wait()
+    start_next()  # first, so that the next kernel can prefetch
+    wait_for_previous()
 
     def load(part: Int32) -> Float32:
         phase = args.first_phase + part * args.phase_step & UNIT - 1

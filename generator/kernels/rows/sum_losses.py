@@ -12,6 +12,7 @@ from cutlass import Constexpr, Float32
 from quack_aot.core.rows import CLASSES_STATISTICS
 
 from ..common import ptx
+from ..common.target import start_next, wait_for_previous
 from .exchange import Exchange
 from .floats import fold
 from .flow import Registers, loop, select, when
@@ -29,10 +30,10 @@ def run(args: Any, threads: int) -> None:
     thread = cute.arch.block_idx()[0] * threads + cute.arch.thread_idx()[0]
     step, row_bytes = threads << args.blocks_log2, 4 * CLASSES_STATISTICS
     exchange = Exchange(threads.bit_length() - 1, args.blocks_log2)
-    cute.arch.griddepcontrol_launch_dependents()  # first, so that the next kernel can prefetch
+    start_next()  # first, so that the next kernel can prefetch
     for row in loop(2 * thread, args.rows, 2 * step):  # the early ones have left the L2
         ptx.asm("prefetch.global.L2 [$0];", ptx.offset(args.statistics, row, row_bytes))
-    cute.arch.griddepcontrol_wait()
+    wait_for_previous()
     sums = Registers(0.0, 0.0)
     for start in loop(thread, args.rows, ROWS_IN_FLIGHT * step):
         rows = [start + i * step for i in range(ROWS_IN_FLIGHT)]

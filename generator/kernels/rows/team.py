@@ -29,6 +29,7 @@ from quack_aot.core.rows import EXCHANGE_BYTES, UNIT
 
 from ...spaces.rows import Geometry
 from ..common import ptx
+from ..common.target import start_next, wait_for_previous
 from . import units
 from .exchange import Exchange
 from .flow import Registers, either, least, loop, select, when
@@ -73,8 +74,8 @@ class Team:
         span = span if self.g.fits else least(span, args.kept_span)
         with when(self.cluster < args.prefetch_clusters):
             self.prefetch(source, span)
-        cute.arch.griddepcontrol_wait()
-        cute.arch.griddepcontrol_launch_dependents()
+        wait_for_previous()
+        start_next()
         for ahead, slot in self.slots(span):
             self.fetch(source, self.first_col + ahead, slot)
         for weights in Weights.by_type(self):

@@ -6,11 +6,12 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Int32, Int64
 
 from ..common import ptx
+from ..common.target import start_next, wait_for_previous
 
 
 @cute.kernel
 def kernel(args: Any, threads: Constexpr) -> None:
-    cute.arch.griddepcontrol_launch_dependents()
-    cute.arch.griddepcontrol_wait()
+    start_next()
+    wait_for_previous()
     unit = Int64(cute.arch.block_idx()[0]) * threads + cute.arch.thread_idx()[0]
     ptx.store("st.global.b32", args.start + 16 * unit, [Int32(0)] * 4, when=unit < args.units)

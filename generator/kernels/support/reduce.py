@@ -10,6 +10,7 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64
 
 from ..common import output, ptx
+from ..common.target import start_next, wait_for_previous
 
 PARTS_IN_FLIGHT = 8
 
@@ -33,8 +34,8 @@ def start(args: Any, threads: int) -> tuple[Int32, output.Place]:
     unit = cute.arch.block_idx()[0] * threads + cute.arch.thread_idx()[0]
     line, in_row = ptx.divide(unit, args.row_units, args.per_row_units)
     at = output.Place(*ptx.divide(line, args.m, args.per_m), 4 * in_row)
-    cute.arch.griddepcontrol_wait()
-    cute.arch.griddepcontrol_launch_dependents()
+    wait_for_previous()
+    start_next()
     return unit, at
 
 

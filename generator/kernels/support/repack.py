@@ -11,6 +11,7 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Int32, Int64
 
 from ..common import ptx
+from ..common.target import start_next, wait_for_previous
 
 
 @cute.kernel
@@ -38,8 +39,8 @@ def copy(args: Any, operand: str, block: Int32, threads: int, pairs: int) -> Non
     target += 2 * (Int64(line) * Int64(pitch) + Int64(first))
     # How many columns remain to read and to write, counting from `first`.
     readable, writable = (Int32(line < all_rows) * (end - first) for end in (cols, pitch))
-    cute.arch.griddepcontrol_wait()
-    cute.arch.griddepcontrol_launch_dependents()
+    wait_for_previous()
+    start_next()
 
     words = []
     for pair in range(pairs):

@@ -14,6 +14,8 @@ from cutlass import Constexpr, Float32, Int32, Int64
 
 from ...spaces.gemv import LOAD_DEPTH, TOKENS, Geometry
 from ..common import output, ptx
+from ..common.target import start_next, wait_for_previous
+from .fragments import mma
 
 
 @cute.kernel
@@ -34,8 +36,8 @@ def kernel(args: Any, g: Constexpr) -> None:
     prefetch_bytes = 2 * cutlass.min(args.prefetch_steps * tile_k, args.k)
     if (warp == 0) & (lane % 4 == 0) & (prefetch_bytes > 0):
         for i in cutlass.range_constexpr(len(rows)):
-            ptx.asm("cp.async.bulk.prefetch.L2.global [$0], $1;", rows[i], prefetch_bytes)
-    cute.arch.griddepcontrol_wait()
+            ptx.prefetch(rows[i], prefetch_bytes)
+    wait_for_previous()
 
     at = output.Place(
         batch, token_block * TOKENS + thread // g.rows, row_block * g.rows + thread % g.rows
@@ -45,7 +47,7 @@ def kernel(args: Any, g: Constexpr) -> None:
     acc.fill(0.0)
     for start in cutlass.range(warp * warp_depth, args.k, tile_k, unroll=1):
         if args.k - start <= (args.lead_steps + 1) * tile_k:
-            cute.arch.griddepcontrol_launch_dependents()
+            start_next()
         multiply(g, args, acc, rows, tokens, token < args.m, start + 8 * (lane % 4))
 
     # Shared memory holds the sums as [warp][token][row].
@@ -77,16 +79,11 @@ def multiply(
         ptx.load("ld.global.b32", tokens + offset + 2 * depth, Int32, 4, present & (left > depth))
         for depth in depths
     ]
-    kind = {"bf16": "bf16", "fp16": "f16"}[g.dtype]
-    mma = (
-        f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32"
-        " {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
-    )
     sums = [acc[i] for i in range(4)]
     for (upper, *others), x in zip(weights, inputs, strict=True):
         lower = others[0] if others else [Int32(0)] * 4
         for i in (0, 2):
             fragments = upper[i], lower[i], upper[i + 1], lower[i + 1], x[i], x[i + 1]
-            sums = ptx.asm(mma, *fragments, *sums, out=[Float32] * 4)
+            sums = mma(g.dtype, fragments, sums)
     for i in range(4):
         acc[i] = sums[i]

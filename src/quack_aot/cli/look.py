@@ -92,6 +92,11 @@ def show_device(device: "Device", ahead: list[Pack]) -> None:
     nearest = shipped.table.gpu.name if shipped.table else "none"
     uses = "has its own table" if shipped.own else f"has no table, and uses the nearest: {nearest}"
     card = f"GPU {device.ordinal}, {device.gpu.name} with {device.gpu.sms} SMs"
+    if shipped.table and shipped.table.source != "measured":
+        uses += ", which is estimated; `quack-aot tune` measures one"
+    if opt_in := [x for x in device.pack.kernels.values() if x.is_opt_in]:
+        used = f"{sum(map(device.dispatcher.may_choose, opt_in))} of {len(opt_in)} opt-in kernels"
+        print(f"{card}, uses {used}: those that `quack-aot verify` or `tune` has passed on it")
     if not ahead:
         print(f"{card}, {uses}")
         return

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ..core.archs import ARCHS, DEFAULT_ARCH
 from ..core.errors import QuackError
-from ..core.gpu import ARCHS, DEFAULT_ARCH, Gpu
+from ..core.gpu import Gpu
 from ..core.pack import Pack
 from ..core.progress import console
 from ..generator.stages.folders import Folders
@@ -49,8 +50,8 @@ def space(arch: str = DEFAULT_ARCH, build: Build = BUILD) -> None:
     """List every kernel, and prune those that the hardware cannot hold."""
     from ..generator.stages.space import enumerate_space
 
-    if arch not in ARCHS.values():
-        raise ValueError(f"--arch is {arch!r}; it takes {', '.join(ARCHS.values())}")
+    if arch not in ARCHS:
+        raise ValueError(f"--arch is {arch!r}; it takes {', '.join(ARCHS)}")
     enumerate_space(Folders(build, TABLES), arch)
 
 
@@ -104,6 +105,9 @@ def select(
     kernels: Annotated[int | None, typer.Option(min=1, help="The most kernels of an op.")] = None,
     op: Annotated[list[str] | None, typer.Option(help="Only this op: gemm or rows.")] = None,
     shared: Annotated[bool, typer.Option("--shared", help="Only kernels of other tables.")] = False,
+    estimate: Annotated[
+        bool, typer.Option("--estimate", help="With no timings: from gpu.json and other cards.")
+    ] = False,
     build: Build = BUILD,
     tables: Tables = TABLES,
 ) -> None:
@@ -111,7 +115,7 @@ def select(
     from ..generator.stages.select import select
 
     folders = Folders(build, tables)
-    select(folders, target_gpu(folders, gpu, "select"), kernels, shared, op or ())
+    select(folders, target_gpu(folders, gpu, "select"), kernels, shared, op or (), estimate)
 
 
 def bake(cold: Cold = False, build: Build = BUILD, tables: Tables = TABLES) -> None:
@@ -128,21 +132,30 @@ def verify(
     record: Annotated[
         Path | None, typer.Option(help="A folder of tables in which to record what passed.")
     ] = None,
+    out: Annotated[
+        Path, typer.Option(help="The pack that will say which opt-in kernels passed.")
+    ] = Path("tuned"),
 ) -> None:
     """Run every baked kernel on its tile edges, on GPU 0."""
     from ..generator.stages import verify
+    from ..generator.tuner.output import how_to_use, old_pack
 
     device = present_device("verify")
     opened = Pack(pack) if pack else device.pack
+    count = len(verify.runnable(opened, device.gpu))
+    if opts_in := any(x.is_opt_in for x in opened.kernels.values()):
+        old_pack(out, opened.arch)  # a folder that is in the way is refused before the long run
     with whole_turn():
-        faults = verify.verify(opened)
+        faults = verify.verify(opened, device.gpu)
     for name, fault in faults.items():
         print(f"{name}: {fault}")
     if record:
         verify.record(Folders(BUILD, record), device.gpu, opened, faults)
+    if opts_in:
+        print(how_to_use(verify.opt_in(out, device.gpu, opened, faults)))
     if faults:
-        raise QuackError(f"{len(faults)} of {len(opened.kernels)} kernels failed")
-    print(f"all {len(opened.kernels)} kernels passed on {device.gpu.name}")
+        raise QuackError(f"{len(faults)} of {count} kernels failed")
+    print(f"all {count} kernels passed on {device.gpu.name}")
 
 
 STAGES: dict[str, Callable[..., None]] = {

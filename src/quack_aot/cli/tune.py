@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..core.gpu import ARCHS
 from ..core.pack import shipped_packs
 from ..core.settings import force_cache_update
 from . import options, stages
@@ -135,12 +134,11 @@ def present_machine(objective: str = "time") -> "Machine":
     from ..generator.stages.turns import gpu_uuid, local_ordinal
     from ..generator.toolchain.cache import has_compiler
     from ..generator.tuner.session import Machine
-    from ..runtime.device import Device
-    from ..runtime.driver import open_driver
+    from ..runtime.device import Device, arch_for
 
     options.require_gpu("tune")
     ordinal = local_ordinal()
-    arch = ARCHS.get(open_driver().properties(ordinal).capability, "")
+    arch = arch_for(ordinal) or ""
     gpu, uuid = Device(ordinal, shipped_packs().get(arch)).gpu, gpu_uuid(ordinal)
     if objective != "time":
         from ..harness.energy import open_meter

@@ -5,7 +5,7 @@ import functools
 import re
 from dataclasses import dataclass, replace
 
-FAMILIES = ("persistent", "split", "gemv")
+FAMILIES = ("persistent", "split", "gemv", "warp", "warpcp", "tmem")
 MAX_CLUSTER_BLOCKS = 8
 
 
@@ -24,12 +24,12 @@ class SplitKMode(enum.IntEnum):
 class GemmConfig:
     """One way to run a GEMM.
 
-    The fields up to `swap_ab` are compiled into a kernel; the rest are launch arguments, so any
+    The fields up to `pair` are compiled into a kernel; the rest are launch arguments, so any
     baked kernel takes any value of them. Where None is allowed it means "choose for me".
     """
 
     family: str | None = None
-    """`persistent`, `split` (one tile's share of K a block) or `gemv`."""
+    """One of `FAMILIES`. docs/architecture.md says what each is, and which cards have it."""
     tile_m: int = 128
     tile_n: int = 256
     tile_k: int | None = None
@@ -39,17 +39,19 @@ class GemmConfig:
     pingpong: bool = False
     swap_ab: bool = False
     """Compute the transposed product: `tile_m` and `cluster_m` then count along N."""
+    pair: bool = False
+    """The two blocks of `cluster_m` issue one MMA, of twice `tile_m` rows (`tmem` family)."""
 
     split_k: int = 1
     """The number of parts that K is cut into."""
     cluster_k: int | None = None
-    """How many of the parts share a cluster (`split` family). It divides `split_k`."""
+    """How many of the parts share a cluster (`split` and `warp`). It divides `split_k`."""
     split_tail: bool = False
-    """Cut only the tiles of the last, partial wave (`persistent` family)."""
+    """Cut only the tiles of the last, partial wave (`persistent` and `tmem`)."""
     separate_sum: bool = False
     """A second kernel sums what the clusters hold, in order, whatever the `SplitKMode`."""
     is_dynamic_persistent: bool = False
-    """Blocks draw tiles from a counter, not by their index (`persistent` family)."""
+    """Blocks take the next tile that is left, not their index's (`persistent` and `tmem`)."""
     raster_order: str | None = None
     """`m` or `n`: the direction in which consecutive tiles lie."""
     raster_group: int | None = None
@@ -76,9 +78,27 @@ class GemmConfig:
         return extent[::-1] if self.swap_ab else extent
 
     @property
+    def is_persistent(self) -> bool:
+        """Whether a block takes one tile after another."""
+        return self.family in ("persistent", "tmem")
+
+    @property
+    def sums_in_cluster(self) -> bool:
+        """Whether parts of K can meet in a cluster's shared memory."""
+        return self.family in ("split", "warp")
+
+    @property
+    def forgoes_multicast(self) -> bool:
+        """Whether its blocks share no loads, in a family where they could."""
+        return self.family not in ("warp", "warpcp") and self.cluster_m * self.cluster_n == 1
+
+    @property
     def sums_in_order(self) -> bool:
-        """Whether K is summed 16 at a time from first to last, which fixes a result's bits."""
-        return self.split_k == 1 and self.family != "gemv"
+        """Whether K is summed 16 at a time from first to last, which fixes a result's bits.
+
+        A `tmem` kernel may not round as the `warp` ones beside it do.
+        """
+        return self.split_k == 1 and self.family not in ("gemv", "tmem")
 
     def compiled(self) -> "GemmConfig":
         """This config without its launch arguments."""
@@ -110,6 +130,7 @@ class GemmConfig:
                 f"_s{self.stages}" if self.stages else "",
                 "_pingpong" if self.pingpong else "",
                 "_swap" if self.swap_ab else "",
+                "_pair" if self.pair else "",
                 f"+k{self.split_k}" if self.split_k > 1 else "",
                 f"+ck{self.cluster_k}" if self.cluster_k else "",
                 "+tail" if self.split_tail else "",
@@ -123,7 +144,7 @@ class GemmConfig:
 _SPELLING = re.compile(
     r"(?:(?P<family>[a-z]+)_)?(?P<tile_m>\d+)x(?P<tile_n>\d+)(?:x(?P<tile_k>\d+))?"
     r"(?:_c(?P<cluster_m>\d+)x(?P<cluster_n>\d+))?(?:_s(?P<stages>\d+))?"
-    r"(?P<pingpong>_pingpong)?(?P<swap_ab>_swap)?"
+    r"(?P<pingpong>_pingpong)?(?P<swap_ab>_swap)?(?P<pair>_pair)?"
     r"(?:\+k(?P<split_k>\d+))?(?:\+ck(?P<cluster_k>\d+))?(?P<split_tail>\+tail)?"
     r"(?P<separate_sum>\+sep)?(?P<is_dynamic_persistent>\+dynamic)?"
     r"(?:\+r(?P<raster_order>[mn])?(?P<raster_group>\d+)?)?"

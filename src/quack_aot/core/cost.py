@@ -13,6 +13,7 @@ leaves out, such as how the blocks of overlapping launches fall on the SMs. `csr
 arithmetic, and the records that this module packs.
 """
 
+import itertools
 import math
 import struct
 from collections.abc import Iterator, Sequence
@@ -41,13 +42,15 @@ TAIL_SPLITS = (2, 3, 4, 6, 8)
 CLUSTER_GROUPS = (2, 4, 8, 16)
 SEPARATE_GROUPS = {2: (2, 3, 4, 5, 6, 8, 11, 16, 32), 4: (2, 3, 5, 7, 10, 15)}
 """By the blocks in a cluster. Small clusters can fill every SM, and larger ones store less."""
+SCRATCH_SPLITS = (2, 3, 4, 6, 8, 12, 16, 32, 64)
+"""Where there are no clusters."""
 
 _PROBLEM = struct.Struct("7d")
 
 
 def cluster_parts(config: GemmConfig, parts: int) -> int:
     """How many of `parts` share a cluster: as many as fit and divide them."""
-    if config.family != "split":
+    if not config.sums_in_cluster:
         return 1
     room = MAX_CLUSTER_BLOCKS // (config.cluster_m * config.cluster_n)
     limit = min(config.cluster_k or parts, room)
@@ -59,9 +62,12 @@ def cluster_parts(config: GemmConfig, parts: int) -> int:
 def splits(config: GemmConfig) -> Iterator[GemmConfig]:
     """The ways to cut K that the tuner tries for a kernel."""
     yield config
-    if config.family == "persistent":
+    if config.is_persistent:
         yield from (replace(config, split_k=parts, split_tail=True) for parts in TAIL_SPLITS)
-    if config.family != "split":
+    if config.family == "warpcp":
+        for parts, separate in itertools.product(SCRATCH_SPLITS, (False, True)):
+            yield replace(config, split_k=parts, separate_sum=separate)
+    if not config.sums_in_cluster:
         return
     multicast, area = config.cluster_m * config.cluster_n, config.tile_m * config.tile_n
     room = MAX_CLUSTER_BLOCKS // multicast
@@ -81,6 +87,12 @@ class Option(NamedTuple):
     layout: str
     blocks_per_sm: int
     k_multiple: int
+
+    @classmethod
+    def of(cls, config: GemmConfig, layout: str, kernel: Any, gpu: Gpu) -> "Option":
+        """`kernel` is an entry of a manifest, or a recipe."""
+        crowd = gpu.crowd(kernel.blocks_per_sm, kernel.smem_bytes)
+        return cls(config, layout, crowd, kernel.facts.get("k_multiple", 1))
 
     def pack(self, gpu: Gpu) -> bytes:
         x, together = self.config, cluster_parts(self.config, self.config.split_k)
@@ -113,7 +125,7 @@ class Option(NamedTuple):
             ),
             *(
                 x.family == "gemv",
-                x.family == "split",
+                not (x.is_persistent or x.family == "gemv"),
                 self.layout[0] == "t",
                 self.layout[1] == "n",
             ),

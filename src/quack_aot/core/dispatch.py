@@ -63,7 +63,8 @@ class Dispatcher:
         self.own_tables = [x.table for x in self.layers if x.table and x.own]
         # Cards of one model differ in which SMs are fused off, and so in how many clusters they
         # hold. The table's record makes them all choose alike, and so give the same bits.
-        self.gpu = self.own_tables[-1].gpu if self.own_tables else gpu
+        measured = [x.gpu for x in self.own_tables if x.source == "measured"]
+        self.gpu = measured[-1] if measured else gpu
         self.menu = functools.lru_cache(maxsize=64)(self._menu)
         self.cheapest = functools.lru_cache(maxsize=4096)(self._cheapest)
         self.pins = functools.lru_cache(maxsize=1024)(self._pins)
@@ -113,10 +114,15 @@ class Dispatcher:
         baked = self.baked(group)
         exact = config.compiled()
         for candidate in [exact] if exact in baked else baked:
-            if filled := config.on(candidate):
-                kernel = baked[candidate]
+            kernel = baked[candidate]
+            if (filled := config.on(candidate)) and (config.family or self.may_choose(kernel)):
                 return Choice(kernel, filled, "forced by config=", self.pack.home(kernel.name))
         return None
+
+    def may_choose(self, kernel: Kernel) -> bool:
+        """Whether a kernel runs without being asked for by name."""
+        trusted = not kernel.is_opt_in or any(x.has_verified(kernel) for x in self.own_tables)
+        return trusted and self.gpu.holds(kernel)
 
     def predict_us(self, problem: GemmProblem, choice: Choice) -> float | None:
         """None for a kernel that only another GPU's table has, or that needs K padded."""
@@ -168,7 +174,7 @@ class Dispatcher:
     ) -> list[Choice]:
         choices = []
         for config, kernel in self.baked(group).items():
-            if kernel.name not in table.kernels:
+            if kernel.name not in table.kernels or not self.may_choose(kernel):
                 continue
             if invariant:
                 configs = [config] if config.sums_in_order else []
@@ -184,15 +190,15 @@ class Dispatcher:
     def _model(self, table: Table, choices: list[Choice], layout: str) -> Model:
         options, coefficients = [], []
         for kernel, config, _, _ in choices:
-            option = Option(config, layout, kernel.blocks_per_sm, kernel.facts.get("k_multiple", 1))
-            options.append(option.pack(self.gpu))
+            options.append(Option.of(config, layout, kernel, self.gpu).pack(self.gpu))
             coefficients.append([table.kernels[kernel.name][name] for name in COEFFICIENTS])
         network = pack_network(table.networks.get("gemm", ()))
         return Model(b"".join(options), np.array(coefficients), network)
 
     def _pins(self, all_but_m: tuple[Any, ...]) -> list[Pin]:
         problem = GemmProblem(0, *all_but_m)
-        return self.pins_of(problem.group, str(problem))
+        pins, kernels = self.pins_of(problem.group, str(problem)), self.pack.kernels
+        return [x for x in pins if self.may_choose(kernels[problem.group.kernel(x[2])])]
 
     def _pinned(self, problem: GemmProblem) -> Choice | None:
         for low, high, text, folder in self.pins(problem[1:]):
@@ -208,6 +214,11 @@ class Dispatcher:
         if split_k is not None and split_k != config.split_k:
             config = replace(config, split_k=split_k, cluster_k=None)
         if choice := self.find(problem.group, config):
+            if not self.gpu.holds(choice.kernel):
+                raise ValueError(
+                    f"config {config} needs {choice.kernel.smem_bytes} bytes of shared memory; a "
+                    f"block on the {self.gpu.name} has {self.gpu.block_smem_bytes}"
+                )
             return choice
         tables = (x.pack.table(slug) for x in self.layers for slug in x.pack.gpus)
         for name in (name for table in tables for name in table.retired):

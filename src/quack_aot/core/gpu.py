@@ -6,14 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-ARCHS = {(9, 0): "sm_90a"}
-"""The architecture whose kernels run on each compute capability."""
+from .archs import ARCHS, RESERVED_SMEM_BYTES, SM_SMEM_BYTES
 
-DEFAULT_ARCH = "sm_90a"
 MAX_BLOCKS_PER_SM = 4
-BLOCK_SMEM_BYTES = 232_448
-SM_SMEM_BYTES = 233_472
-RESERVED_SMEM_BYTES = 1024  # the driver's share of each block
 
 
 @dataclass(frozen=True)
@@ -25,6 +20,7 @@ class Gpu:
     memory_gbps: int
     clusters: tuple[tuple[int, ...], ...]
     """`clusters[b - 1][c - 1]` clusters of c blocks are resident at once, at b blocks an SM."""
+    sm_smem_bytes: int = SM_SMEM_BYTES
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> "Gpu":
@@ -33,16 +29,43 @@ class Gpu:
     @property
     def slug(self) -> str:
         """The name of its folder in `tables/`, such as `h100-80gb-hbm3`."""
-        return re.sub(r"[^a-z0-9]+", "-", self.name.lower().removeprefix("nvidia ")).strip("-")
+        words = re.findall(r"[a-z0-9]+", self.name.lower())
+        return "-".join(x for x in words if x not in ("nvidia", "geforce"))
 
     def is_named(self, name: str) -> bool:
-        """By its full name, its slug, or the slug's first word, such as `h100`."""
-        return name.lower() in (self.name.lower(), self.slug, self.slug.split("-")[0])
+        """By its full name, its slug, or its model, such as `h100` or `5090`.
+
+        A stand-in goes by its architecture, such as `sm_80-on-90`.
+        """
+        model = next((x for x in self.slug.split("-") if not x.isalpha()), self.slug)
+        short = self.arch if " as sm_" in self.name else model
+        return name.lower() in (self.name.lower(), self.slug, short)
+
+    @property
+    def block_smem_bytes(self) -> int:
+        return min(self.sm_smem_bytes - RESERVED_SMEM_BYTES, ARCHS[self.arch].block_smem_bytes)
+
+    @property
+    def max_cluster(self) -> int:
+        return len(self.clusters[0])
+
+    def holds(self, kernel: Any) -> bool:
+        """Of a manifest's entry, or a recipe. Cards of one architecture differ in shared memory."""
+        return kernel.smem_bytes <= self.block_smem_bytes or "sized_at_launch" in kernel.facts
+
+    def crowd(self, blocks_per_sm: int, smem_bytes: int) -> int:
+        """How many of a kernel's blocks share an SM, if its registers allow so many."""
+        return max(1, min(blocks_per_sm, self.sm_smem_bytes // (smem_bytes + RESERVED_SMEM_BYTES)))
 
     def resident(self, blocks_per_sm: int, cluster: int) -> int:
-        return max(1, self.clusters[min(blocks_per_sm, MAX_BLOCKS_PER_SM) - 1][cluster - 1])
+        counts = self.clusters[min(blocks_per_sm, MAX_BLOCKS_PER_SM) - 1]
+        return max(1, counts[cluster - 1]) if cluster <= len(counts) else 1
 
     def distance(self, other: "Gpu") -> float:
-        """How unlike two cards are in what decides a winner: SMs, and bandwidth for each."""
+        """How unlike two cards are in what decides a winner: SMs, and bandwidth for each.
+
+        Shared memory counts most, as cards that differ in it also differ in their tensor cores.
+        """
         sms = math.log(self.sms / other.sms)
-        return abs(sms) + abs(math.log(max(1, self.memory_gbps) / other.memory_gbps) - sms)
+        bandwidth = math.log(max(1, self.memory_gbps) / other.memory_gbps) - sms
+        return abs(sms) + abs(bandwidth) + 10 * (self.sm_smem_bytes != other.sm_smem_bytes)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from .archs import ARCHS
 from .errors import PackError
 from .gpu import Gpu
 from .pack import MANIFEST, Pack
@@ -44,18 +45,22 @@ def packs_in(folder: Path) -> list[Pack]:
     raise PackError(f"QUACK_AOT_PACKS names {folder}, but it and its subfolders have no {MANIFEST}")
 
 
-def open_packs(folders: Sequence[Path], arch: str, present: Collection[str] = ()) -> list[Pack]:
+def open_packs(
+    folders: Sequence[Path], arch: str, present: Collection[tuple[int, int]] = ()
+) -> list[Pack]:
     """The folders' packs for one architecture, each read and checked in full.
 
-    A folder must have a pack for one of the architectures `present`, if any is given.
+    A folder must have a pack for one of the compute capabilities `present`, if any is given.
     """
     opened = []
     for folder in folders:
         packs = packs_in(folder)
-        if present and not any(pack.arch.rstrip("af") in present for pack in packs):
+        served = {x for pack in packs if pack.arch in ARCHS for x in ARCHS[pack.arch].capabilities}
+        if present and served.isdisjoint(present):
+            cards = ", ".join("sm_{}{}".format(*x) for x in sorted(present))
             raise PackError(
                 f"{packs[0].folder / MANIFEST} is for {packs[0].arch}, and this machine has only "
-                f"{', '.join(sorted(present))}: tune here, or take it out of QUACK_AOT_PACKS"
+                f"{cards}: tune here, or take it out of QUACK_AOT_PACKS"
             )
         opened += [pack for pack in packs if pack.arch == arch]
     for pack in opened:

@@ -38,6 +38,11 @@ class Kernel(NamedTuple):
     """What else a launch must know, such as TMA boxes, and what the kernel assumes of inputs."""
 
     @property
+    def is_opt_in(self) -> bool:
+        """Dispatch takes it only where a table says that this cubin passed on the card."""
+        return bool(self.facts.get("opt_in"))
+
+    @property
     def short_hash(self) -> str:
         """How tables and timings name this very cubin."""
         return self.cubin_sha256[:12]

@@ -20,8 +20,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .archs import RESERVED_SMEM_BYTES
 from .cost import MAX_CORRECTION, NETWORK_WIDTH, Array
-from .gpu import BLOCK_SMEM_BYTES, MAX_BLOCKS_PER_SM, RESERVED_SMEM_BYTES, SM_SMEM_BYTES, Gpu
+from .gpu import MAX_BLOCKS_PER_SM, Gpu
 from .rows import EXCHANGE_BYTES, KINDS, LOOSE_LANES, UNIT, RowConfig, RowProblem
 
 COEFFICIENTS = (
@@ -66,6 +67,9 @@ class Option(NamedTuple):
     fits: Any
     sms: Any
     l2_bytes: Any
+    block_smem_bytes: Any
+    sm_smem_bytes: Any
+    max_cluster: Any
     lone_clusters: Any
     """How many clusters the GPU holds at one block an SM."""
     crowded_clusters: Any
@@ -75,8 +79,9 @@ class Option(NamedTuple):
     def of(cls, config: RowConfig, gpu: Gpu) -> "Option":
         threads, blocks_per_sm, lanes, turns, kept, fits = config
         blocks = max(1, lanes // threads)
-        crowded = gpu.resident(MAX_BLOCKS_PER_SM, blocks) / MAX_BLOCKS_PER_SM
-        card = gpu.sms, gpu.l2_bytes, gpu.resident(1, blocks), crowded
+        crowded = max(1, gpu.resident(MAX_BLOCKS_PER_SM, blocks) / MAX_BLOCKS_PER_SM)
+        limits = gpu.block_smem_bytes, gpu.sm_smem_bytes, gpu.max_cluster
+        card = gpu.sms, gpu.l2_bytes, *limits, gpu.resident(1, blocks), crowded
         return cls(threads, blocks_per_sm, lanes or threads, turns, kept or 2**30, fits, *card)
 
 
@@ -105,14 +110,14 @@ def ceil_div(x: Any, y: Any) -> Any:
 def shape_of(work: Work, x: Option) -> Shape:
     blocks, teams = ceil_div(x.lanes, x.threads), ceil_div(x.threads, x.lanes)
     units = np.maximum(1, ceil_div(work.n // UNIT, x.lanes))
-    room, slot_bytes = (BLOCK_SMEM_BYTES - EXCHANGE_BYTES) // x.threads, UNIT * work.read_bytes
+    room, slot_bytes = (x.block_smem_bytes - EXCHANGE_BYTES) // x.threads, UNIT * work.read_bytes
     sums_bytes = units * SUM_BYTES * work.column_sums
     on_chip = sums_bytes + slot_bytes <= room
     sums_bytes = sums_bytes * on_chip
     laps = ceil_div(units, np.minimum(x.kept, (room - sums_bytes) // slot_bytes))
     kept = ceil_div(units, laps)
     smem_bytes = EXCHANGE_BYTES + x.threads * (kept * slot_bytes + sums_bytes)
-    crowd = np.minimum(x.blocks_per_sm, SM_SMEM_BYTES // (smem_bytes + RESERVED_SMEM_BYTES))
+    crowd = np.minimum(x.blocks_per_sm, x.sm_smem_bytes // (smem_bytes + RESERVED_SMEM_BYTES))
     resident = np.where(crowd > 1, crowd * x.crowded_clusters // 1, x.lone_clusters)
 
     # A group is a cluster for each phase.
@@ -156,6 +161,7 @@ def estimate(work: Work, x: Option, coefficients: Array) -> tuple[Array, list[An
     # Column sums take scratch for each cluster, and off the chip only one team may add to them.
     legal = (work.column_sums == 0) | (x.turns == 0) & (s.sums_on_chip | (s.teams == 1))
     legal &= ((x.fits == 0) | s.fits) & ((work.n % UNIT == 0) | (x.lanes >= LOOSE_LANES))
+    legal &= s.blocks <= x.max_cluster
     fills = work.n / (UNIT * s.units * x.lanes), s.clusters / (waves * s.resident)
     facts = [
         *(total, *(0.01 + y / bound for y in (memory, port, issue, chain)), *fills),

@@ -36,5 +36,9 @@ def compile_workers() -> int:
     return int(text)
 
 
+def stand_in() -> str:
+    return os.environ.get("QUACK_AOT_STAND_IN", "").strip().lower()
+
+
 def wanted_archs() -> list[str]:
     return re.findall(r"[^\s,;]+", os.environ.get("QUACK_AOT_ARCHS", "").lower())

@@ -30,8 +30,9 @@ class Table:
     networks: dict[str, list[list[float]]] = field(default_factory=dict)
     """For each op, the weights of the network that corrects its cost model."""
     source: str = "measured"
+    """Or `estimated`: nothing was timed on this GPU, and `gpu` has its published figures."""
     estimated: list[str] = field(default_factory=list)
-    """Ops that were never timed on this GPU: their coefficients are the cost model's priors."""
+    """Ops that were never timed on this GPU: their coefficients come from other cards."""
     functions: dict[str, dict[str, str]] = field(default_factory=dict)
     """For a tuned function's `module:qualname`, and then each of its keys: the winning config."""
     objective: str = "time"

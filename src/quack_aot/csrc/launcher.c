@@ -25,7 +25,9 @@ typedef struct {
   __typeof__(cuCtxPopCurrent) *pop;
   __typeof__(cuStreamGetCaptureInfo) *get_capture;
   CUcontext primary;
-  int64_t device;
+  int32_t device;
+  int32_t overlaps;   /* the kernels wait for the previous one themselves */
+  int32_t mends_maps; /* see `mend` */
 } Context;
 
 typedef struct {
@@ -69,6 +71,15 @@ static Capture capture_of(const Context *context, CUstream stream) {
   return (Capture){id + 1, count == 1 ? nodes[0] : NULL};
 }
 
+/* On Blackwell, some drivers encode a strided tensor of under 128 KiB so that TMA can fault. NVIDIA's
+ * remedy, in the release notes of driver 595.71.05, is to clear bit 85. */
+static void mend(CUtensorMap *map, const MapSpec *spec) {
+  enum { SMALL_BYTES = 128 << 10 };
+  double extent = 2.0 * spec->sizes[0]; /* as an integer it could overflow */
+  for (int i = 0; i < 2; i++) extent += (spec->sizes[i + 1] - 1.0) * spec->strides[i];
+  if (extent < SMALL_BYTES) map->opaque[1] &= ~(1ULL << (85 - 64));
+}
+
 static CUresult launch_step(const Context *context, const Step *step, const uint64_t *slots,
                             CUstream stream, int early) {
   static const cuuint32_t dense[3] = {1, 1, 1};
@@ -91,6 +102,7 @@ static CUresult launch_step(const Context *context, const Step *step, const uint
         spec->box, dense, CU_TENSOR_MAP_INTERLEAVE_NONE, spec->swizzle, spec->promotion,
         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     if (status != CUDA_SUCCESS) return status;
+    if (context->mends_maps) mend(&maps[i], spec);
   }
   for (uint32_t i = 0; i < step->cells; i++) {
     cells[i] = flags[i] == SLOTTED ? resolve(planned[i], slots) : planned[i];
@@ -107,7 +119,7 @@ static CUresult launch_step(const Context *context, const Step *step, const uint
       .gridDimX = step->blocks, .gridDimY = 1, .gridDimZ = 1,
       .blockDimX = step->threads, .blockDimY = 1, .blockDimZ = 1,
       .sharedMemBytes = step->smem_bytes, .hStream = stream,
-      .attrs = attributes, .numAttrs = step->cluster > 1 ? 2 : 1,
+      .attrs = attributes, .numAttrs = step->cluster > 1 ? 2 : context->overlaps,
   };
   return context->launch(&config, step->kernel, params, NULL);
 }
@@ -134,7 +146,7 @@ static CUresult launch_plan(const char *plan, const char *end, const uint64_t *s
         (at += step_bytes(step)) > end) {
       status = CUDA_ERROR_INVALID_VALUE;
     } else {
-      status = launch_step(context, step, slots, stream, early);
+      status = launch_step(context, step, slots, stream, early && context->overlaps);
       early = 1;
     }
   }

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..core.archs import DEFAULT_ARCH
 from ..core.config import GemmConfig
 from ..core.problem import GemmProblem
 from ..ops.explain import dispatcher_for, explain
@@ -127,8 +128,10 @@ def followed(call: Call) -> Call:
 @functools.cache
 def occupier() -> Callable[[], None]:
     """Waits for the GPU, then starts a GEMM of a few long tiles on another stream."""
-    config, stream, k = GemmConfig(cluster_m=2), torch.cuda.Stream(), 2**20
-    (m, n), clusters = config.span, dispatcher_for(None).gpu.sms // 4 // 2
+    gpu, stream, k = dispatcher_for(None).gpu, torch.cuda.Stream(), 2**20
+    is_hopper = gpu.arch == DEFAULT_ARCH
+    config = GemmConfig(cluster_m=2) if is_hopper else GemmConfig(tile_n=128, tile_k=64, stages=3)
+    (m, n), clusters = config.span, gpu.sms // 4 // config.cluster_m
     a, b = (
         torch.zeros(x, k, dtype=torch.bfloat16, device="cuda").expand(clusters, x, k)
         for x in (m, n)

@@ -57,7 +57,7 @@ def cases(config: GemmConfig, unit: int) -> Iterator[Case]:
     yield Case(
         m, n - 3 * unit, k, replace(config, split_k=6, cluster_k=2, separate_sum=True), batch=2
     )
-    if config.family == "persistent":
+    if config.is_persistent:
         tail = replace(config, split_k=3, split_tail=True)
         yield Case(m, n, 4 * depth, tail, batch=16)
         yield Case(m, n, 4 * depth, replace(tail, is_dynamic_persistent=True), batch=48)

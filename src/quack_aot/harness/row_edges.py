@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..core.config import MAX_CLUSTER_BLOCKS
 from ..core.rows import UNIT, RowConfig, RowGroup
-from ..ops.rows.plan import TooWideError
+from ..ops.rows.plan import UnfitError
 from . import edges
 from .gemm import TORCH_DTYPES
 from .row_case import RowCase
@@ -86,7 +86,7 @@ def first_fault(group: RowGroup, config: RowConfig) -> str | None:
     unit, variants = UNIT if group.form == "aligned" else 1, itertools.cycle(VARIANTS[group.form])
     for edge, variant in zip(cases(config, unit), variants, strict=False):
         case = case_of(group, edge, variant)
-        with contextlib.suppress(TooWideError):
+        with contextlib.suppress(UnfitError):
             if not case.is_right(edge.config, case.expected()):
                 return f"wrong on {edge.rows} rows of {edge.n}, {variant}, as {edge.config}"
     return None

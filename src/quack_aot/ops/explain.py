@@ -13,7 +13,7 @@ from .explanation import (
     Explanation,
     check_sizes,
     dispatcher_for,
-    objective_of,
+    model_facts,
     table_name,
 )
 from .gemm_call import Request, check_request, check_tensors, normalise
@@ -98,5 +98,5 @@ def explain(
         plan.parts,
         plan.scratch_bytes,
         pack,
-        objective_of(dispatcher, plan.problem),
+        *model_facts(dispatcher, plan.problem),
     )

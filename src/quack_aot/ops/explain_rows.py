@@ -10,7 +10,7 @@ from .explanation import (
     Explanation,
     check_sizes,
     dispatcher_for,
-    objective_of,
+    model_facts,
     table_name,
 )
 from .invariance import scopes
@@ -50,5 +50,5 @@ def explain_rows(op: str, m: int, n: int, dtype: torch.dtype, gpu: str | None) -
         1,
         plan.scratch_bytes,
         pack,
-        objective_of(shared, plan.problem),
+        *model_facts(shared, plan.problem),
     )

@@ -24,7 +24,7 @@ class Explanation:
     problem: GemmProblem | RowProblem
     gpu: str
     table: str
-    """The GPU on which the table was measured."""
+    """The GPU that the table is for."""
     config: GemmConfig | RowConfig | None
     """None when the result is empty or K is 0."""
     reason: str
@@ -38,6 +38,8 @@ class Explanation:
     """The one whose table made the choice, or that holds a forced kernel."""
     objective: str = "time"
     """That of the cost model. Unless it is time, the predictions are scores scaled to times."""
+    estimated: bool = False
+    """The cost model has never seen this op timed on its table's GPU."""
 
     def __str__(self) -> str:
         borrowed = "" if self.table == self.gpu else f", with the table of {self.table}"
@@ -50,6 +52,8 @@ class Explanation:
             "parts of K": self.split_k,
             "scratch": f"{self.scratch_bytes} bytes",
         }
+        if self.estimated:
+            rows["table"] = "estimated, not measured on this card; `quack-aot tune` measures one"
         if self.objective != "time":
             rows["objective"] = f"{self.objective}: predictions are its scores, scaled to times"
         if isinstance(self.problem, RowProblem):
@@ -72,9 +76,11 @@ def table_name(dispatcher: Dispatcher, folder: Path | None) -> str:
     return table.gpu.name if table else "none"
 
 
-def objective_of(dispatcher: Dispatcher, problem: GemmProblem | RowProblem) -> str:
+def model_facts(dispatcher: Dispatcher, problem: GemmProblem | RowProblem) -> tuple[str, bool]:
+    """The objective of the cost model that serves a problem, and whether it is estimated."""
     tables = (x.table for x in dispatcher.layers if x.table and x.has_model(f"{problem.group}_"))
-    return next((table.objective for table in tables), "time")
+    op = str(problem.group).partition("_")[0]
+    return next(((x.objective, op in x.estimated) for x in tables), ("time", False))
 
 
 def dispatcher_for(gpu: str | None) -> Dispatcher:

@@ -31,6 +31,8 @@ class Split(NamedTuple):
     cluster_k: int
     groups: int
     ticket: int
+    steals: bool
+    """The grid has a cluster for each job, and those that run take the jobs of the rest."""
     cleared_bytes: int
     partials: int = 0
     counters: int = 0
@@ -55,28 +57,25 @@ def tiled_launch(
     output: dict[str, Any],
     split: Split,
 ) -> Launch:
-    """A `persistent` or a `split` kernel."""
+    """Of any family but `gemv`."""
     kernel, config, _, _ = choice
     assert config.tile_k is not None
     m, n = (call.n, call.m) if config.swap_ab else (call.m, call.n)
     a, b = operands[1::-1] if config.swap_ab else operands[:2]
-    a_map, a_rows = operand_map(a, call.batch, kernel.facts["a_box"], config.tile_m)
-    b_map, b_rows = operand_map(b, call.batch, kernel.facts["b_box"], config.tile_n)
+    sources = by_map if "a_box" in kernel.facts else by_pointer
+    loads, a_rows, b_rows = sources(choice, call, a, b, operands[2:])
     rows = ceil_div(m, config.tile_m * config.cluster_m)
     cols = ceil_div(n, config.tile_n * config.cluster_n)
     steps, parts = ceil_div(call.k, config.tile_k), split.parts
     cluster = config.cluster_m * config.cluster_n * split.cluster_k
-    resident = gpu.resident(kernel.blocks_per_sm, cluster)
+    resident = gpu.resident(gpu.crowd(kernel.blocks_per_sm, kernel.smem_bytes), cluster)
     work = split.tiles + split.cut_tiles * (split.groups - 1)
     along_m, group = raster(config, rows, cols, resident)
     grouped, swept = (rows, cols) if along_m else (cols, rows)
-    values = {
+    values: dict[str, Any] = {
         **output,
-        "a": a_map,
-        "b": b_map,
-        "a_batched": a.batch_bytes > 0,
-        "b_batched": b.batch_bytes > 0,
-        "stage_bytes": 2 * config.tile_k * (a_rows + b_rows),
+        **loads,
+        "stage_bytes": 2 * config.tile_k * (a_rows + (b_rows >> config.pair)),
         "grouped": grouped,
         "swept": swept,
         "per_tiles": inverse(split.tiles),
@@ -99,11 +98,7 @@ def tiled_launch(
         "part_batches": split.part_batches,
         **streaming(config, rows, cols, min(work, resident) * cluster, a_rows, b_rows),
     }
-    if call.fused:
-        up, box = operands[-1], kernel.facts["a_box" if config.swap_ab else "b_box"]
-        values["up"] = operand_map(up, call.batch, box, 0)[0] if operands[2:] else UNUSED_MAP
-        values["up_batched"] = up.batch_bytes > 0
-    if config.family == "split":
+    if not config.is_persistent:
         return Launch(kernel.name, work * cluster, cluster, values)
 
     d = edge = UNUSED_MAP
@@ -114,8 +109,37 @@ def tiled_launch(
         if all(box := kernel.facts["d_edge_box"]):
             edge = tensor_map(*target, box, kernel.facts["d_edge_swizzle"])
     whole = split.tiles - split.cut_tiles
-    values.update(d=d, d_edge=edge, ticket=split.ticket, whole_tiles=whole, work=work)
-    return Launch(kernel.name, min(work, resident) * cluster, cluster, values)
+    values.update(d=d, d_edge=edge, whole_tiles=whole, work=work)
+    values.update(ticket=split.ticket, steals=split.steals)
+    clusters = work if split.steals else min(work, resident)
+    return Launch(kernel.name, clusters * cluster, cluster, values)
+
+
+def by_map(
+    choice: Choice, call: Call, a: Operand, b: Operand, ups: list[Operand]
+) -> tuple[dict[str, Any], int, int]:
+    """The parameters of a kernel that loads by TMA, and each operand's rows in a tile."""
+    config, facts = choice.config, choice.kernel.facts
+    a_map, a_rows = operand_map(a, call.batch, facts["a_box"], config.tile_m)
+    b_map, b_rows = operand_map(b, call.batch, facts["b_box"], config.tile_n)
+    values = {"a": a_map, "b": b_map, "up": UNUSED_MAP, "up_batched": False}
+    values["a_batched"], values["b_batched"] = a.batch_bytes > 0, b.batch_bytes > 0
+    for up in ups:
+        box = facts["a_box" if config.swap_ab else "b_box"]
+        values.update(up=operand_map(up, call.batch, box, 0)[0], up_batched=up.batch_bytes > 0)
+    return values, a_rows, b_rows
+
+
+def by_pointer(
+    choice: Choice, call: Call, a: Operand, b: Operand, ups: list[Operand]
+) -> tuple[dict[str, Any], int, int]:
+    """As `by_map`, for `cp.async`."""
+    values = {"k": call.k, "up": 0, "up_row": 0, "up_batch": 0}
+    for name, x in zip(("a", "b", "up"), (a, b, *ups), strict=False):
+        values |= {name: x.address, f"{name}_row": x.pitch_bytes, f"{name}_batch": x.batch_bytes}
+    a_rows, b_rows = (x.outer if x.k_major else x.inner for x in (a, b))
+    values.update(a_rows=a_rows, b_rows=b_rows)
+    return values, min(a_rows, choice.config.tile_m), min(b_rows, choice.config.tile_n)
 
 
 def operand_map(x: Operand, batch: int, box: list[int], tile_rows: int) -> tuple[bytes, int]:

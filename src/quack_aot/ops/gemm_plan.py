@@ -1,7 +1,7 @@
 """Planning a GEMM: choose its kernel, and list the launches around it.
 
     clear    zero the counters, if a split or the dynamic scheduler has any
-    repack   copy operands that TMA cannot address, or that a fused kernel wants in another layout
+    repack   copy operands that are not aligned, or that a fused kernel wants in another layout
     gemm     see `gemm_launch`
     reduce   sum the parts of a SEPARATE split; alone, it is the GEMM of K = 0
 
@@ -104,14 +104,14 @@ def plan_split(
     config, mode = choice.config, request.split_k_mode
     if config.family == "gemv" and config.split_k > 1:
         raise ValueError(f"split_k is {config.split_k}, but a gemv config cannot split K")
-    persistent = config.family == "persistent"
+    persistent = config.is_persistent
     multicast = config.cluster_m * config.cluster_n
     tiles = count_tiles(config, call)
     drifts = not request.config and tiles * multicast >= DRIFT_WAVES * dispatcher.gpu.sms
     asked = request.dynamic_scheduler or config.is_dynamic_persistent
     dynamic = persistent and (asked or (drifts and call.k >= DRIFT_DEPTH))
     if config.split_k == 1 and not dynamic:
-        return Split(tiles, 0, 1, 1, 0, 0)
+        return Split(tiles, 0, 1, 1, 0, False, 0)
     separate = config.separate_sum or mode == SplitKMode.SEPARATE
     atomic = not separate and mode == SplitKMode.PARALLEL
     cut = tiles
@@ -129,15 +129,16 @@ def plan_split(
     if groups > 1 and copy_bytes * (1 if atomic else groups) > room_bytes:
         groups = max(1, room_bytes // copy_bytes)
 
-    ticket = scratch.take(4) if dynamic else 0
+    steals = dynamic and config.family == "tmem"
+    ticket = scratch.take(4) if dynamic and not steals else 0
     if groups == 1:
-        return Split(tiles, 0, cluster_k, 1, ticket, scratch.size_bytes)
+        return Split(tiles, 0, cluster_k, 1, ticket, steals, scratch.size_bytes)
     counters = 0 if separate else scratch.take(4 * warps)
     cleared_bytes = scratch.size_bytes
     partials = scratch.take(copy_bytes * (1 if atomic else groups))
     cleared_bytes = scratch.size_bytes if atomic else cleared_bytes
     summing = partials, counters, atomic, call.batch if separate else 0
-    return Split(tiles, cut, cluster_k, groups, ticket, cleared_bytes, *summing)
+    return Split(tiles, cut, cluster_k, groups, ticket, steals, cleared_bytes, *summing)
 
 
 def part_pitch_bytes(n: int) -> int:

@@ -5,21 +5,32 @@ import threading
 import warnings
 from pathlib import Path
 
+from ..core.archs import ARCHS, RESERVED_SMEM_BYTES, STAND_IN_SUFFIX, STAND_INS, arch_of
 from ..core.config import MAX_CLUSTER_BLOCKS
 from ..core.dispatch import Dispatcher
 from ..core.errors import UnsupportedDeviceError
-from ..core.gpu import ARCHS, MAX_BLOCKS_PER_SM, RESERVED_SMEM_BYTES, Gpu
+from ..core.gpu import MAX_BLOCKS_PER_SM, Gpu
 from ..core.layers import open_packs
 from ..core.pack import Pack, shipped_packs
 from ..core.row_dispatch import RowDispatcher
-from ..core.settings import pack_folders
+from ..core.settings import pack_folders, stand_in
 from . import driver
 from .plan import HEADER, Launch, Loaded
 
 PROBE_KERNEL = "clear"
+BLACKWELL_MAJORS = (10, 12)
 
 _devices: dict[int, "Device"] = {}
 _lock = threading.Lock()
+
+
+def arch_for(ordinal: int) -> str | None:
+    """Of the pack that a GPU runs."""
+    arch, other = arch_of(driver.open_driver().properties(ordinal).capability), stand_in()
+    if other and other + STAND_IN_SUFFIX not in STAND_INS:
+        known = " or ".join(x.removesuffix(STAND_IN_SUFFIX) for x in STAND_INS)
+        raise ValueError(f"QUACK_AOT_STAND_IN is {other!r}; it takes {known}")
+    return other + STAND_IN_SUFFIX if other and arch == "sm_90a" else arch
 
 
 class Device:
@@ -27,15 +38,16 @@ class Device:
         self.ordinal = ordinal
         self.driver = driver.open_driver()
         self.properties = self.driver.properties(ordinal)
-        arch = ARCHS.get(self.properties.capability, "")
-        alone, folder = folder is not None, folder or shipped_packs().get(arch)
+        arch = arch_for(ordinal)
+        alone, folder = folder is not None, folder or shipped_packs().get(arch or "")
         if folder is None or (pack := Pack(folder)).arch != arch:
             raise UnsupportedDeviceError(
-                "GPU {}, {}, has compute capability {}.{}; the baked kernels are for {}".format(
+                "GPU {}, {}, has compute capability {}.{}; the baked kernels are for {}{}".format(
                     ordinal,
                     self.properties.name,
                     *self.properties.capability,
                     pack.arch if folder else ", ".join(shipped_packs()) or "no architecture",
+                    f". Build with QUACK_AOT_ARCHS={arch}" if arch and not alone else "",
                 )
             )
         self.pack = pack
@@ -43,7 +55,8 @@ class Device:
         ahead = [] if alone else self._packs_ahead()
         self._joined = pack.joined(ahead)
         self.context = self.driver.primary_context(ordinal)
-        self.header = HEADER.pack(*self.driver.entry_points(), self.context, ordinal)
+        quirks = ARCHS[pack.arch].has_clusters, self.properties.capability[0] in BLACKWELL_MAJORS
+        self.header = HEADER.pack(*self.driver.entry_points(), self.context, ordinal, *quirks)
         self.load = functools.cache(self._load)
         self.gpu = self._describe()
         self.dispatcher = Dispatcher(pack, self.gpu, ahead)
@@ -60,22 +73,30 @@ class Device:
         if not (folders := pack_folders()):
             return []
         cards = map(self.driver.properties, range(self.driver.device_count()))
-        return open_packs(folders, self.pack.arch, {"sm_{}{}".format(*x.capability) for x in cards})
+        return open_packs(folders, self.pack.arch, {x.capability for x in cards})
 
     def _load(self, name: str, smem_bytes: int = 0) -> Loaded:
         kernel = self._joined.kernels[name]
-        limit = smem_bytes or kernel.smem_bytes
+        limit = smem_bytes or min(kernel.smem_bytes, self.gpu.block_smem_bytes)
         fatbin = self._joined.fatbin(name)
         return Loaded(
             kernel, self.driver.load(fatbin, kernel.entry, self.ordinal, self.context, limit)
         )
 
     def _describe(self) -> Gpu:
-        """Ask the driver how many clusters fit, with a kernel sized to each share of an SM."""
         name, _, sms, l2_bytes, memory_gbps, sm_smem_bytes = self.properties
+        if (arch := self.pack.arch) in STAND_INS:
+            name += f" as {arch.removesuffix(STAND_IN_SUFFIX)}"
+        alone = tuple((sms * (b + 1),) for b in range(MAX_BLOCKS_PER_SM))
+        clusters = self._count_clusters() if ARCHS[arch].has_clusters else alone
+        return Gpu(name, arch, sms, l2_bytes, memory_gbps, clusters, sm_smem_bytes)
+
+    def _count_clusters(self) -> tuple[tuple[int, ...], ...]:
+        """Ask the driver how many fit, with a kernel sized to each share of an SM."""
+        sm_smem_bytes = self.properties.sm_smem_bytes
         probe = self.load(PROBE_KERNEL, sm_smem_bytes - RESERVED_SMEM_BYTES)
         shares = (sm_smem_bytes // (b + 1) - RESERVED_SMEM_BYTES for b in range(MAX_BLOCKS_PER_SM))
-        clusters = tuple(
+        return tuple(
             tuple(
                 self.driver.resident_clusters(
                     probe.handle, self.context, probe.kernel.threads, share, blocks + 1
@@ -84,7 +105,6 @@ class Device:
             )
             for share in shares
         )
-        return Gpu(name, self.pack.arch, sms, l2_bytes, memory_gbps, clusters)
 
     def bind(self, launches: list[Launch]) -> bytes:
         """The launches as the native launcher takes them. Loads their kernels."""

@@ -13,8 +13,8 @@ from ..core.pack import Kernel
 EARLY_ONLY = ("prefetch_steps", "prefetch_clusters")
 """Parameters that the launcher zeroes when a kernel will not start before the previous one ends."""
 
-HEADER = struct.Struct("<9Q")
-"""The start of a plan: the driver's entry points, the context and the device."""
+HEADER = struct.Struct("<8Q3i4x")
+"""The start of a plan: the launcher's `Context`."""
 
 _IF_EARLY = 2
 _STEP = struct.Struct("<Q6I")

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...core.config import MAX_CLUSTER_BLOCKS
 from ...core.row_cost import SUM_BYTES, Option, Work, shape_of
 from ...core.row_dispatch import RowDispatcher
 from ...core.rows import (
@@ -38,8 +37,8 @@ PREFETCH_BYTES = 4 * 2**20
 """About what memory could deliver between the end of one kernel and the start of the next."""
 
 
-class TooWideError(ValueError):
-    """A forced config is for rows that fit shared memory, and these do not."""
+class UnfitError(ValueError):
+    """A forced config needs clusters that the card lacks, or rows that fit shared memory."""
 
 
 class Call(NamedTuple):
@@ -75,8 +74,10 @@ def plan_rows(dispatcher: RowDispatcher, call: Call) -> Plan:
     blocks, teams, units, kept, on_chip, smem_bytes, _, resident, clusters, fits = map(
         int, shape_of(work, option)
     )
+    if blocks > gpu.max_cluster:
+        raise UnfitError(f"config {config} needs clusters, and the {gpu.name} has none")
     if config.fits and not fits:
-        raise TooWideError(f"config {config} cannot run {problem}")
+        raise UnfitError(f"config {config} cannot run {problem}")
     if sums and not on_chip and teams > 1:  # only a forced config, or rows not priced as they lie
         return plan_rows(dispatcher, call._replace(config=config._replace(lanes=0)))
     slot_bytes, step = 0, UNIT * option.lanes
@@ -109,7 +110,7 @@ def plan_rows(dispatcher: RowDispatcher, call: Call) -> Plan:
     launches = [Launch(group.kernel(config), clusters * blocks, cluster, own, smem_bytes)]
     launches = launches if rows else []
     if reduced:
-        launches.append(sum_losses(values))
+        launches.append(sum_losses(values, gpu.max_cluster))
     if sums and n:
         launches.append(sum_columns(dispatcher, group.dtype, values))
     return Plan(problem, config, launches, 4 * values["parts"] * sums * values["sums_pitch"])
@@ -153,10 +154,8 @@ def as_asked(problem: RowProblem, invariant: bool) -> RowProblem:
     return problem._replace(rows=INVARIANT_ROWS, written_bytes=written)
 
 
-def sum_losses(values: dict[str, Any]) -> Launch:
-    blocks = min(
-        MAX_CLUSTER_BLOCKS, 1 << (max(0, values["rows"] - 1) // LOSSES_A_BLOCK).bit_length()
-    )
+def sum_losses(values: dict[str, Any], max_cluster: int) -> Launch:
+    blocks = min(max_cluster, 1 << (max(0, values["rows"] - 1) // LOSSES_A_BLOCK).bit_length())
     return Launch("sum_losses", blocks, blocks, values | {"blocks_log2": blocks.bit_length() - 1})
 
 

@@ -1,8 +1,10 @@
-"""The ring of operand tiles in shared memory: one warp fills it by TMA, WGMMA empties it.
+"""The ring of operand tiles in shared memory: TMA fills it, and the MMAs empty it.
 
     barrier    waited on by   signalled by
-    full[s]    consumers      the loader's arrival, and the bytes of stage s from every sharer
-    empty[s]   the loader     each consumer warp on that tile, in every block of the multicast
+    full[s]    its readers    the loader's arrival, and the bytes of stage s from every sharer
+    empty[s]   the loader     each reader of that tile, in every block of the multicast
+
+In a pair, the first block reads both blocks' stages. So all their bytes go to its `full`.
 
 A position in the ring counts from 0 to 2 * stages: the stage, and the parity of the lap.
 
@@ -10,19 +12,20 @@ A position in the ring counts from 0 to 2 * stages: the stage, and the parity of
 of its weight's tile comes from the gate's map, and the second from this one.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import cutlass
 import cutlass.cute as cute
-import cutlass.utils.hopper_helpers as hopper
-from cutlass import BFloat16, Constexpr, Float16, Float32, Int32
-from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
+from cutlass import BFloat16, Constexpr, Float16, GridConstant, Int32, Int64
+from cutlass.cute.nvgpu import OperandMajorMode
 from cutlass.experimental import primitives as prims
+from cutlass.experimental.cuda import TensorMap
 
-from ...spaces.sm90 import MAX_STAGES, Geometry, OperandTile
+from ...spaces.tiled import MAX_STAGES, Geometry, OperandTile
 from ..common import ptx
 from ..common.raster import choose
 
+Map: TypeAlias = GridConstant[TensorMap]
 ELEMENT = {"bf16": BFloat16, "fp16": Float16}
 RING_BARRIER_BYTES = 16 * MAX_STAGES
 
@@ -47,6 +50,12 @@ def empty(g: Geometry, stage: Any) -> cute.Pointer:
     return full(g, stage + MAX_STAGES)
 
 
+def starts(g: Geometry, stage: Any) -> tuple[Int32, Int32]:
+    """Of each operand's tile."""
+    a = ptx.shared_base() + stage * g.a.size_bytes
+    return a, ptx.shared_base() + g.stages * g.a.size_bytes + stage * g.held.size_bytes
+
+
 def stage_and_lap(g: Geometry, position: Int32) -> tuple[Int32, Int32]:
     lap = Int32(position >= g.stages)
     return position - lap * g.stages, lap
@@ -65,7 +74,7 @@ def initialise(g: Constexpr, operands: Any) -> None:
             prims.prefetch_tensormap(pointers(operands[i : i + 1])[0])
         for stage in cutlass.range_constexpr(g.stages):
             cute.arch.mbarrier_init(full(g, stage), 1)
-            cute.arch.mbarrier_init(empty(g, stage), 4 * g.team * g.multicast)
+            cute.arch.mbarrier_init(empty(g, stage), g.releases)
 
 
 def synchronise(g: Geometry) -> None:
@@ -76,6 +85,10 @@ def synchronise(g: Geometry) -> None:
         cute.arch.cluster_wait()
     else:
         cute.arch.sync_threads()
+
+
+def either_source(half: Int32, gate: tuple, up: tuple) -> tuple:
+    return ptx.choose_pointer(half == 0, gate[0], up[0]), choose(half == 0, gate[1], up[1])
 
 
 def boxes(tile: OperandTile, sources: list, row: Int32, k: Int32, share: Any) -> list:
@@ -89,9 +102,7 @@ def boxes(tile: OperandTile, sources: list, row: Int32, k: Int32, share: Any) ->
     if tile.halves and tile.sharers == 1:
         slices = [(half, *source) for half, source in enumerate(sources)]
     elif tile.halves:
-        (gate, gate_batch), (up, up_batch) = sources
-        source = ptx.choose_pointer(share == 0, gate, up)
-        slices = [(share, source, choose(share == 0, gate_batch, up_batch))]
+        slices = [(share, *either_source(share, *sources))]
     return [
         (
             source,
@@ -111,19 +122,22 @@ def copies(g: Geometry, maps: tuple, args: Any, slab: Slab, stage: Any, step: In
     same_row = sum(1 << (rows * i) for i in range(cols)) << (rank - rows * col)
     same_col = (2**rows - 1) << (rank - row)
     k = (slab.first_step + step) * g.a.depth
-    a_start = ptx.shared_base() + stage * g.a.size_bytes
-    b_start = ptx.shared_base() + g.stages * g.a.size_bytes + stage * g.b.size_bytes
+    a_start, b_start = starts(g, stage)
     up = [(x, slab.batch * args.up_batched) for x in maps[2:]]
-    return [
+    a_copies = [
         (x, a_start + offset, at, same_row if cols > 1 else None, args.a_hint)
         for x, offset, at in boxes(
             g.a, [(maps[0], slab.batch * args.a_batched), *up], slab.a_row, k, col
         )
-    ], [
-        (x, b_start + offset, at, same_col if rows > 1 else None, args.b_hint)
-        for x, offset, at in boxes(
-            g.b, [(maps[1], slab.batch * args.b_batched), *up], slab.b_row, k, row
-        )
+    ]
+    sources, b_row, share = [(maps[1], slab.batch * args.b_batched), *up], slab.b_row, row
+    if g.config.pair and g.b.halves:
+        sources, b_row, share = [either_source(row, *sources)], b_row >> 1, 0
+    elif g.config.pair:
+        b_row, share = b_row + row * g.held.rows, 0
+    return a_copies, [
+        (x, b_start + offset, at, same_col if g.held.sharers > 1 else None, args.b_hint)
+        for x, offset, at in boxes(g.held, sources, b_row, k, share)
     ]
 
 
@@ -136,12 +150,38 @@ def issue_prefetches(planned: list) -> None:
         prims.cp_async_bulk_tensor_prefetch(source, at, [])
 
 
-def issue_loads(planned: list, barrier: cute.Pointer) -> None:
+def issue_loads(g: Geometry, planned: list, barrier: cute.Pointer) -> None:
     for source, start, at, mask, hint in planned:
+        if g.config.pair:
+            load_for_pair(start, source, at, barrier, mask, hint)
+            continue
         prims.cp_async_bulk_tensor_shared_cluster_global(
             ptx.shared(start).llvm_ptr, source, at, barrier.llvm_ptr, [],
             multicast_mask=mask, l2_cache_hint=hint,
         )  # fmt: skip
+
+
+def load_for_pair(
+    start: Int32, source: Any, at: list, barrier: cute.Pointer, mask: Any, hint: Int64
+) -> None:
+    """Wherever the box lands, its bytes go to the barrier in the first block of that pair."""
+    first = ptx.in_block(Int32(barrier.toint()), cute.arch.block_idx_in_cluster() & -2)
+    multicast, sharers = ("", "") if mask is None else (".multicast::cluster", " mask,")
+    text = (
+        "{ .reg .b16 mask; cvt.u16.u32 mask, $6;"
+        " cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        f"{multicast}.cta_group::2.L2::cache_hint [$0], [$1, {{$2, $3, $4}}], [$5],{sharers} $7; }}"
+    )
+    blocks = Int32(0 if mask is None else mask)
+    ptx.asm(text, start, ptx.address_of(source), *map(Int32, at), first, blocks, hint)
+
+
+@cute.jit
+def expect(g: Constexpr, args: Any, stage: Int32) -> None:
+    if cutlass.const_expr(not g.config.pair):
+        cute.arch.mbarrier_arrive_and_expect_tx(full(g, stage), args.stage_bytes)
+    elif cute.arch.block_idx_in_cluster() & 1 == 0:
+        cute.arch.mbarrier_arrive_and_expect_tx(full(g, stage), 2 * args.stage_bytes)
 
 
 @cute.jit
@@ -167,11 +207,11 @@ def load(g: Constexpr, operands: Any, args: Any, slab: Slab, signal_step: Int32)
     for step in cutlass.range(slab.steps, unroll=1):
         cute.arch.mbarrier_wait(empty(g, stage), lap ^ 1)
         with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive_and_expect_tx(full(g, stage), args.stage_bytes)
+            expect(g, args, stage)
             a_boxes, b_boxes = copies(g, maps, args, slab, stage, step)
             if step == 0:  # here, so that all else is ready when the previous kernel ends
                 cute.arch.griddepcontrol_wait()
-            issue_loads(a_boxes + b_boxes, full(g, stage))
+            issue_loads(g, a_boxes + b_boxes, full(g, stage))
         if step == signal_step:
             cute.arch.griddepcontrol_launch_dependents()
         stage, lap = advance(g, stage, lap)
@@ -183,82 +223,25 @@ def drain(g: Constexpr, position: Int32) -> None:
 
     A cluster barrier would not do, because it overtakes signals that are queued behind loads.
     """
-    if cutlass.const_expr(g.multicast > 1):
+    if cutlass.const_expr(g.releases_late):
         stage, lap = stage_and_lap(g, position)
         for _ in cutlass.range(g.stages, unroll=1):
             cute.arch.mbarrier_wait(empty(g, stage), lap ^ 1)
             stage, lap = advance(g, stage, lap)
 
 
-def staged(g: Geometry, tile: OperandTile, offset: int) -> cute.Tensor:
-    """An operand's stages as (row, k, stage), laid out as `boxes` fills them."""
+def major_modes(g: Geometry) -> list[OperandMajorMode]:
+    return [OperandMajorMode.K if x.k_major else OperandMajorMode.MN for x in (g.a, g.b)]
+
+
+def staged(g: Geometry, tile: OperandTile, offset: int, mma: Any) -> cute.Tensor:
+    """An operand's stages as (row, k, stage), laid out as `boxes` fills them.
+
+    `mma` is the DSL's module for the instruction that will read them.
+    """
     kind = f"{'K' if tile.k_major else 'MN'}_SW{2 * tile.width}"
-    atom = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind[kind], ELEMENT[g.dtype])
+    atom = mma.make_smem_layout_atom(mma.SmemLayoutAtomKind[kind], ELEMENT[g.dtype])
     order = (0, 1, 2) if tile.k_major else (1, 0, 2)
     layout = cute.tile_to_shape(atom, (tile.rows, tile.depth, g.stages), order)
     start = cute.arch.get_dyn_smem(ELEMENT[g.dtype], alignment=1024) + offset // 2
     return cute.make_tensor(cute.recast_ptr(start, layout.inner, ELEMENT[g.dtype]), layout.outer)
-
-
-def tiled_mma(g: Geometry) -> cute.TiledMma:
-    """Warpgroup w of the team takes rows 64 * w of every 64 * team."""
-    a, b = (OperandMajorMode.K if x.k_major else OperandMajorMode.MN for x in (g.a, g.b))
-    kind = ELEMENT[g.dtype]
-    return hopper.make_trivial_tiled_mma(
-        kind, kind, a, b, Float32, (g.team, 1, 1), tiler_mn=(64, g.b.rows)
-    )
-
-
-@cute.jit
-def release(g: Constexpr, stage: Int32) -> None:
-    """Tell every loader that writes to this block that this warp has finished with `stage`."""
-    lane = cute.arch.lane_idx()
-    if lane < g.multicast:
-        if cutlass.const_expr(g.multicast == 1):
-            cute.arch.mbarrier_arrive(empty(g, stage))
-        else:
-            first = cute.arch.block_idx_in_cluster() & -g.multicast
-            cute.arch.mbarrier_arrive(empty(g, stage), first + lane)
-
-
-@cute.jit
-def multiply(g: Constexpr, member: Int32, slab: Slab, issued: Any = None) -> cute.Tensor:
-    """The slab's product, as warpgroup `member` of the team holds it.
-
-    Element `8 * j + i` of a thread, with `per_row = tile_n // 16` and `half = i // 2`, is at
-        row     64 * (j // per_row * team + member) + 16 * warp + lane // 4 + 8 * (half % 2)
-        column  16 * (j % per_row) + 8 * (half // 2) + 2 * (lane % 4) + i % 2
-    Each warp signals the barrier `issued`, if given, when its last WGMMA is on its way.
-    """
-    mma = tiled_mma(g)
-    mine = mma.get_slice(128 * (member & 3) if cutlass.const_expr(g.team > 1) else 0)
-    a = mma.make_fragment_A(mine.partition_A(staged(g, g.a, 0)))
-    b = mma.make_fragment_B(mine.partition_B(staged(g, g.b, g.stages * g.a.size_bytes)))
-    acc = cute.make_rmem_tensor(mma.partition_shape_C((g.a.rows, g.b.rows)), Float32)
-
-    stage, lap = stage_and_lap(g, slab.position)
-    previous = stage
-    mma.set(warpgroup.Field.ACCUMULATE, False)
-    for step in cutlass.range(slab.steps, unroll=1):
-        cute.arch.mbarrier_wait(full(g, stage), lap)
-        warpgroup.fence()
-        for k in cutlass.range_constexpr(g.a.depth // 16):
-            cute.gemm(mma, acc, a[None, None, k, stage], b[None, None, k, stage], acc)
-            mma.set(warpgroup.Field.ACCUMULATE, True)
-        warpgroup.commit_group()
-        if cutlass.const_expr(g.overlap_steps):
-            warpgroup.wait_group(1)
-            if step > 0:
-                release(g, previous)
-            previous = stage
-        else:
-            warpgroup.wait_group(0)
-            release(g, stage)
-        stage, lap = advance(g, stage, lap)
-    if cutlass.const_expr(issued is not None):  # noqa: SIM102
-        if cute.arch.lane_idx() == 0:
-            cute.arch.mbarrier_arrive(issued)
-    if cutlass.const_expr(g.overlap_steps):
-        warpgroup.wait_group(0)
-        release(g, previous)
-    return acc

@@ -5,6 +5,7 @@ would write only 32 bytes of each row, so the four of a warpgroup fill one buffe
 two barriers of their own, and the first stores it.
 """
 
+import functools
 from typing import Any
 
 import cutlass
@@ -12,11 +13,11 @@ import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Int32
 from cutlass.experimental import primitives as prims
 
-from ...spaces.sm90 import STORE_BUFFER_BYTES, STORE_COLUMNS, Geometry
+from ...spaces.tiled import STORE_BUFFER_BYTES, STORE_COLUMNS, Geometry
 from ..common import output, partials, ptx
-from ..common.output import Place, Scales
+from ..common.output import Place
 from .ring import Slab
-from .tile_store import Epilogue, bands, buffer
+from .tile_store import Epilogue, bands, buffer, store
 
 
 def first_place(batch: Int32, a_row: Int32, b_row: Int32) -> Place:
@@ -129,17 +130,5 @@ def store_by_lane(g: Constexpr, args: Any, beta: Float32, acc: cute.Tensor, at: 
             output.store_rows(g.dtype, args, beta, values, Place(at.batch, row, col), 8, rows)
 
 
-@cute.jit
-def store(
-    g: Constexpr, targets: Any, args: Any, scales: Scales, acc: Any, bias: Any, at: Place
-) -> None:
-    """Finish and store a warp's columns of a tile, the first of which starts at `at`."""
-    if (args.bias != 0) | (scales.alpha != 1.0):
-        scale_and_shift(g, args, acc, scales.alpha, bias)
-    if output.is_plain(args, scales):
-        store_by_tma(g, *targets, acc, at)
-    else:
-        store_by_lane(g, args, scales.beta, acc, at)
-
-
-EPILOGUE = Epilogue(first_place, load_bias, prefetch_c, arrive, store)
+WAYS = scale_and_shift, store_by_tma, store_by_lane
+EPILOGUE = Epilogue(first_place, load_bias, prefetch_c, arrive, functools.partial(store, WAYS))

@@ -12,10 +12,14 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32
 
-from ...spaces.sm90 import Geometry
-from ..common import fused, packed, ptx
-from ..common.output import Place
-from .tile_store import bands, buffer
+from ...spaces.tiled import Geometry
+from ..common import fused, packed, partials, ptx
+from ..common.output import Place, Scales
+from .ring import Slab
+from .tile_store import Epilogue, bands, buffer
+
+EARLY_STEPS = 32
+"""In ping-pong, a longer job would lose its prefetched C from the L2 before it needs it."""
 
 
 def per_band(g: Geometry) -> int:
@@ -96,3 +100,39 @@ def store_packed(g: Constexpr, args: Any, alpha: Float32, acc: cute.Tensor, at: 
         stage_piece(g, acc, piece + 1, 1)
         packed.finish(g.dtype, g.epilogue, args, alpha, inputs, sums, rows, 4)
         rows = following
+
+
+def load_bias(g: Geometry, args: Any, slab: Slab) -> Int32:
+    """Nothing is held over the multiply: each piece loads its own."""
+    return Int32(0)
+
+
+def prefetches_early(g: Geometry, args: Any) -> Any:
+    return args.steps <= EARLY_STEPS if g.config.pingpong else cutlass.Boolean(True)
+
+
+@cute.jit
+def prefetch_rows(g: Constexpr, args: Any, at: Place, wanted: Any) -> None:
+    lane = cute.arch.lane_idx()
+    if wanted & (lane < 16 * bands(g)):
+        row = at.row + lane % 16 + lane // 16 * 64 * g.team
+        fused.prefetch_c(g.epilogue, args, at._replace(row=row), g.b.rows)
+
+
+def prefetch_c(g: Geometry, args: Any, beta: Float32, at: Place) -> None:
+    prefetch_rows(g, args, at, prefetches_early(g, args))
+
+
+@cute.jit
+def store(
+    g: Constexpr, targets: Any, args: Any, scales: Scales, acc: Any, bias: Any, at: Place
+) -> None:
+    """Finish and store a warp's rows of a tile, the first of which starts at `at`."""
+    prefetch_rows(g, args, at, ~prefetches_early(g, args))
+    if args.packed != 0:
+        store_packed(g, args, scales.alpha, acc, at)
+    else:
+        store_any(g, args, scales.alpha, acc, at)
+
+
+EPILOGUE = Epilogue(Place, load_bias, prefetch_c, partials.arrive, store)

@@ -1,10 +1,11 @@
 """The persistent kernel's scheduler: one warp a cluster hands out jobs through mailboxes.
 
-There is one mailbox a team of consumers, and jobs go to the teams in turn. The loader reads all.
+There is one mailbox a team of consumers, and jobs go to the teams in turn. The loader reads all,
+and so does a warp that issues the MMAs, where there is one.
 
     barrier     waited on by                  signalled by
-    posted[t]   the loader and team t         the scheduler, and the job's bytes if from afar
-    taken[t]    the scheduler (in block 0)    the loader and each warp of team t, in every block
+    posted[t]   its readers                   the scheduler, and the job's bytes if from afar
+    taken[t]    the scheduler (in block 0)    each of those warps, in every block
 
 A job of no steps tells its readers to stop.
 """
@@ -15,12 +16,14 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Int32
 
-from ...spaces.sm90 import Geometry
+from ...spaces.tiled import Geometry
 from ..common import ptx
 from ..common.raster import choose, k_range, locate
 from .ring import RING_BARRIER_BYTES, Slab
 
 JOB_BYTES = 32
+END_BYTES = RING_BARRIER_BYTES + 128
+"""Where the mailboxes end, counting from the first barrier."""
 WHOLE = -1
 
 
@@ -58,7 +61,7 @@ def initialise(g: Constexpr) -> None:
     with cute.arch.elect_one():
         for team in cutlass.range_constexpr(teams(g)):
             cute.arch.mbarrier_init(ptx.shared(posted(g, team)), 1)
-            cute.arch.mbarrier_init(ptx.shared(taken(g, team)), (4 * g.team + 1) * g.multicast)
+            cute.arch.mbarrier_init(ptx.shared(taken(g, team)), g.job_readers * g.multicast)
             cute.arch.mbarrier_init(turn(g, team), 4)
 
 
@@ -101,7 +104,7 @@ def first_job(g: Geometry, args: Any) -> Job:
 
 
 @cute.jit
-def run(g: Constexpr, args: Any, job: Job) -> None:
+def run(g: Constexpr, args: Any, job: Job, steal: Constexpr) -> None:
     """Post jobs, starting with the first, until every team has been told to stop."""
     lane = cute.arch.lane_idx()
     index = cute.arch.cluster_idx()[0]
@@ -116,6 +119,7 @@ def run(g: Constexpr, args: Any, job: Job) -> None:
                 draw = "atom.relaxed.gpu.global.add.s32 $0, [$1], 1;"
                 index = ptx.asm(draw, args.ticket, out=[Int32])[0]
             index = cute.arch.shuffle_sync(index, 0)
+        index = steal(g, args, index, count)
         if (count > 0) | (args.ticket != 0):
             job = describe(g, args, index, lane, position)
         if lane < g.multicast:

@@ -1,4 +1,4 @@
-"""Hopper's persistent GEMM: out = alpha * A @ B + bias + beta * C, for shapes with many tiles.
+"""The persistent GEMM: out = alpha * A @ B + bias + beta * C, for shapes with many tiles.
 
 One block an SM stays for the whole launch. Its warps have roles:
 
@@ -6,46 +6,61 @@ One block an SM stays for the whole launch. Its warps have roles:
                 ping-pong each has a tile of its own, and one stores while the other multiplies.
     loader      one warp keeps the ring of operand tiles full, running ahead across tiles.
     scheduler   one warp of the cluster's first block turns work indices into jobs.
+    issuer      with tcgen05, one warp multiplies, and the consumers fetch its results.
 
 `ring` and `scheduler` say who signals which barrier. The tiles of the last wave, or all, may be
 cut along K; `partials` sums those. Every role that touches global memory first waits for the
 previous kernel (PDL).
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Constexpr, GridConstant, Int32, Int64
-from cutlass.experimental.cuda import TensorMap
+from cutlass import Boolean, Constexpr, Int32, Int64
 
+from ...spaces.tiled import Geometry
 from ..common import output, partials, ptx
-from . import ring, scheduler, swapped_store, tile_store
+from . import ring, scheduler
 from .scheduler import Job
 
 
-@cute.kernel
-def kernel(
-    d: GridConstant[TensorMap],
-    d_edge: GridConstant[TensorMap],
-    a: GridConstant[TensorMap],
-    b: GridConstant[TensorMap],
-    args: Any,
-    g: Constexpr,
-) -> None:
-    ptx.keep(d, d_edge, *args)
-    run(g, (a, b), (d, d_edge), args, (swapped_store if g.config.swap_ab else tile_store).EPILOGUE)
+def nothing(g: Geometry) -> None:
+    return None
+
+
+class Engine(NamedTuple):
+    """What depends on the tensor cores. Each function takes the geometry first."""
+
+    multiply: Callable
+    """From (team, place in it, slab, the job's number): a consumer warp's 16-row bands."""
+    initialise: Callable = nothing
+    """Run by one warp, before the barrier that starts the block."""
+    issue: Callable = nothing
+    allocate: Callable = nothing
+    """The roles of the two warps after the scheduler."""
+    join: Callable = lambda g, warp: warp % (4 * g.team)
+    """A consumer warp's first call. Returns its place in the team: which 16 rows it takes."""
+    steal: Callable = lambda g, args, index, count: index
+    """The work index of job `count`, from that of the static schedule."""
+    leave: Callable = nothing
+    """Every warp's last call."""
 
 
 @cute.jit
-def run(g: Constexpr, operands: Any, targets: Any, args: Any, epilogue: Constexpr) -> None:
+def run(
+    g: Constexpr, operands: Any, targets: Any, args: Any, engine: Constexpr, epilogue: Constexpr
+) -> None:
     """`targets` are the tensor maps that the `Epilogue` stores through."""
+    _, initialise, issue, allocate, _, steal, leave = engine
     warp = ptx.warp_index()
     loader = 4 * g.consumers
     first = scheduler.no_job()
     if warp == loader:
         ring.initialise(g, operands)
         scheduler.initialise(g)
+        initialise(g)
         cute.arch.mbarrier_init_fence()
     elif warp == loader + 1:
         first = scheduler.first_job(g, args)
@@ -57,13 +72,19 @@ def run(g: Constexpr, operands: Any, targets: Any, args: Any, epilogue: Constexp
         if warp == loader:
             load(g, operands, args)
         elif (warp == loader + 1) & (cute.arch.block_idx_in_cluster() == 0):
-            scheduler.run(g, args, first)
+            scheduler.run(g, args, first, steal)
+        elif warp == loader + 2:
+            issue(g)
+        elif warp == loader + 3:
+            allocate(g)
+        leave(g)
     else:
         if cutlass.const_expr(g.registers is not None):
             cute.arch.setmaxregister_increase(g.registers[0])
         if warp == 0:
             ring.prefetch(g, operands, args, scheduler.peek(g, Int32(0)).slab)
-        consume(g, targets, args, epilogue, warp)
+        consume(g, targets, args, engine, epilogue, warp)
+        leave(g)
 
 
 @cute.jit
@@ -78,9 +99,12 @@ def load(g: Constexpr, operands: Any, args: Any) -> None:
 
 
 @cute.jit
-def consume(g: Constexpr, targets: Any, args: Any, epilogue: Constexpr, warp: Int32) -> None:
+def consume(
+    g: Constexpr, targets: Any, args: Any, engine: Constexpr, epilogue: Constexpr, warp: Int32
+) -> None:
     first_place, load_bias, prefetch_c, arrive, store = epilogue
-    team, in_team = warp // (4 * g.team), warp % (4 * g.team)
+    multiply = engine.multiply
+    team, in_team = warp // (4 * g.team), engine.join(g, warp)
     count = team
     job = scheduler.receive(g, count)
     cute.arch.griddepcontrol_wait()
@@ -91,12 +115,7 @@ def consume(g: Constexpr, targets: Any, args: Any, epilogue: Constexpr, warp: In
         batch = slab.batch + job.part * args.part_batches
         at = first_place(batch, slab.a_row + 16 * in_team, slab.b_row)
         prefetch_c(g, args, scales.beta, at)
-        if cutlass.const_expr(g.config.pingpong):
-            # Job `count` follows job `count - 1` through the ring; job 0 passes at once.
-            cute.arch.mbarrier_wait(scheduler.turn(g, team), (count - 1) >> 1 & 1)
-            acc = ring.multiply(g, Int32(0), slab, scheduler.turn(g, 1 - team))
-        else:
-            acc = ring.multiply(g, in_team // 4, slab)
+        acc = multiply(g, team, in_team, slab, count)
 
         finished = Boolean(True)
         if (job.slot != scheduler.WHOLE) & (args.counters != 0):

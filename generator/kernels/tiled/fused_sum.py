@@ -1,43 +1,31 @@
-"""`split` with a fused epilogue, which runs on the whole sum; `common.fused` has the formulas."""
+"""`split.consume` with a fused epilogue, on the whole sum; `common.fused` has the formulas."""
 
 from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Constexpr, Float32, GridConstant, Int32
-from cutlass.experimental.cuda import TensorMap
+from cutlass import Boolean, Constexpr, Float32, Int32
 
-from ..common import fused, output, packed, ptx
+from ..common import fused, output, packed, ptx, target
 from ..common.packed import Rows
-from . import cluster_sum, ring, split
+from . import cluster_sum, split
 from .cluster_sum import Share
 
 
-@cute.kernel
-def kernel(
-    up: GridConstant[TensorMap],
-    a: GridConstant[TensorMap],
-    b: GridConstant[TensorMap],
-    args: Any,
-    g: Constexpr,
-) -> None:
-    ptx.keep(up, *args)
-    split.run(g, (a, b, up), args, consume)
-
-
 @cute.jit
-def consume(g: Constexpr, args: Any, slab: ring.Slab, tile: Int32, group: Int32) -> None:
-    warp, rank = ptx.warp_index(), cute.arch.block_idx_in_cluster()
+def consume(g: Constexpr, operands: Any, args: Any, work: Any, multiply: Constexpr) -> None:
+    (slab, tile, group), warp, rank = work, ptx.warp_index(), target.rank_in_cluster()
     share, spacing = split.share_of(g, args, slab, group, rank), cluster_sum.spacing(g)
     quick = (args.packed != 0) & (args.counters == 0)
-    cute.arch.griddepcontrol_wait()
+    target.wait_for_previous()
     alpha = output.load_scales(args).alpha
     words = packed.make_inputs(g.epilogue, cluster_sum.rows_in_flight(g))
     packed.fetch(g.epilogue, args, Rows(share.first, share.rows * Int32(quick)), spacing, words)
     if (args.c != 0) & (cute.arch.thread_idx()[0] % (g.out_tile[1] // 4) == 0):
         for down in cutlass.range(0, share.rows, spacing, unroll=1):
             fused.prefetch_c(g.epilogue, args, rows_after(share, down).first, g.out_tile[1])
-    split.multiply_and_publish(g, args, slab, warp)
+    multiply(g, operands, args, slab, warp)
+    split.publish(args)
 
     slot, finished = tile * g.multicast + rank % g.multicast, Boolean(True)
     if args.counters != 0:

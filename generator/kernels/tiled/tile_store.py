@@ -1,10 +1,11 @@
 """The persistent kernel's epilogue. Each warp stores its own rows, so it needs no barrier.
 
-A warp holds bands of 16 rows (see `ring.multiply`). An aligned 16-bit result goes through
+A warp holds bands of 16 rows (see `sm90.wgmma.multiply`). An aligned 16-bit result goes through
 `stmatrix` and TMA. Anything else is transposed through shared memory in fp32, so that a warp
 reads C and writes the output 32 neighbouring columns at a time, under a predicate.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32
 from cutlass.experimental import primitives as prims
 
-from ...spaces.sm90 import STORE_BUFFER_BYTES, STORE_COLUMNS, Geometry
+from ...spaces.tiled import STORE_BUFFER_BYTES, STORE_COLUMNS, Geometry
 from ..common import output, partials, ptx
 from ..common.output import Place, Scales
 from .ring import Slab
@@ -171,15 +172,24 @@ def prefetch_c(g: Constexpr, args: Any, beta: Float32, at: Place) -> None:
 
 @cute.jit
 def store(
-    g: Constexpr, targets: Any, args: Any, scales: Scales, acc: Any, bias: Any, at: Place
+    ways: Constexpr,
+    g: Constexpr,
+    targets: Any,
+    args: Any,
+    scales: Scales,
+    acc: Any,
+    bias: Any,
+    at: Place,
 ) -> None:
-    """Finish and store a warp's rows of a tile, the first of which starts at `at`."""
+    """Finish and store a warp's share of a tile, which starts at `at`."""
+    scale, by_tma, by_lane = ways
     if (args.bias != 0) | (scales.alpha != 1.0):
-        scale_and_shift(g, args, acc, scales.alpha, bias)
+        scale(g, args, acc, scales.alpha, bias)
     if output.is_plain(args, scales):
-        store_by_tma(g, *targets, acc, at)
+        by_tma(g, *targets, acc, at)
     else:
-        store_by_lane(g, args, scales.beta, acc, at)
+        by_lane(g, args, scales.beta, acc, at)
 
 
-EPILOGUE = Epilogue(Place, load_bias, prefetch_c, partials.arrive, store)
+WAYS = scale_and_shift, store_by_tma, store_by_lane
+EPILOGUE = Epilogue(Place, load_bias, prefetch_c, partials.arrive, functools.partial(store, WAYS))

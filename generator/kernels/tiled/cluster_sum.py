@@ -1,4 +1,4 @@
-"""The split kernel's epilogue: from each block's accumulators to the output.
+"""The split kernels' epilogue: from each block's accumulators to the output.
 
 Each block leaves its sum in its own shared memory, the way round that the output has it. The
 blocks of a cluster then share out the tile's rows, and a thread adds up four columns of some of
@@ -14,9 +14,10 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64
 
-from ...spaces.sm90 import Geometry
+from ...spaces.tiled import Geometry, OperandTile
 from ..common import output, partials, ptx
 from ..common.output import Place, Scales
+from ..common.target import has_clusters
 
 
 class Share(NamedTuple):
@@ -78,20 +79,26 @@ def load_finish(g: Geometry, args: Any, at: Place) -> Finish:
     return Finish(output.load_scales(args), bias)
 
 
-def stage(g: Geometry, acc: cute.Tensor, warp: Int32) -> None:
-    """Write the accumulators to shared memory. Only this knows of `swap_ab`, and of halves."""
-    lane = cute.arch.lane_idx()
-    row, col = 16 * warp + lane // 4, 2 * (lane % 4)
+def interleaved(tile: OperandTile, row: Any) -> Any:
+    """Gate and up come as the two halves of a tile, and leave interleaved."""
+    if not tile.halves:
+        return row
+    upper = row >= tile.rows // 2
+    return 2 * row - (upper if isinstance(row, int) else Int32(upper)) * (tile.rows - 1)
+
+
+def stage(g: Geometry, acc: cute.Tensor, row: Int32, col: Int32, corners: list) -> None:
+    """Write the accumulators to shared memory. Only this knows of `swap_ab`, and of halves.
+
+    Each four of them are a thread's share of a 16 x 8 MMA. `corners` says how far those lie from
+    the first, whose first element goes to (`row`, `col`), which are already `interleaved`.
+    """
     row_bytes, col_bytes = (4, 4 * g.sum_pitch) if g.config.swap_ab else (4 * g.sum_pitch, 4)
-    # Gate and up come as the two halves of a tile, and leave interleaved.
-    row_step, col_step = 1 + g.a.halves, 1 + g.b.halves
-    if g.a.halves:
-        row = 2 * row - Int32(row >= g.a.rows // 2) * (g.a.rows - 1)
-    start = ptx.shared_base() + row * row_bytes + col * (col_step * col_bytes)
+    col_step = 1 + g.b.halves
+    start = ptx.shared_base() + row * row_bytes + col * col_bytes
     for i in range(0, g.accumulators, 2):
-        band, inside = divmod(i, g.b.rows // 2)
-        down = row_step * (64 * g.team * band + 4 * (inside % 4))
-        right = sum(divmod(col_step * 8 * (inside // 4), g.b.rows))
+        down, right = corners[i // 4]
+        down, right = interleaved(g.a, down + 4 * (i % 4)), interleaved(g.b, right)
         address = start + (down * row_bytes + right * col_bytes)
         if g.config.swap_ab or g.b.halves:
             ptx.store("st.shared.f32", address, [acc[i]])
@@ -133,8 +140,9 @@ def gather(g: Constexpr, args: Any, share: Share, done: Int32) -> cute.Tensor:
     own = load_rows(g, "ld.shared.f32", staged, g.sum_pitch, rows)
     for i in cutlass.range_constexpr(4 * rows_in_flight(g)):
         sums[i] = own[i // 4][i % 4]
-    for start in cutlass.range(1, args.cluster_k, parts_in_flight(g), unroll=1):
-        accumulate(sums, load_parts(g, args, staged, rows, start))
+    if cutlass.const_expr(has_clusters()):
+        for start in cutlass.range(1, args.cluster_k, parts_in_flight(g), unroll=1):
+            accumulate(sums, load_parts(g, args, staged, rows, start))
     return sums
 
 

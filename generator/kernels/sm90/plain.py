@@ -1,0 +1,25 @@
+"""Hopper's GEMMs: out = alpha * A @ B + bias + beta * C."""
+
+from typing import Any
+
+import cutlass.cute as cute
+from cutlass import Constexpr
+
+from ..common import ptx
+from ..tiled import persistent, split, swapped_store, tile_store
+from ..tiled.ring import Map
+from . import split as split_roles
+from . import wgmma
+
+
+@cute.kernel
+def persistent_kernel(d: Map, d_edge: Map, a: Map, b: Map, args: Any, g: Constexpr) -> None:
+    ptx.keep(d, d_edge, *args)
+    epilogue = (swapped_store if g.config.swap_ab else tile_store).EPILOGUE
+    persistent.run(g, (a, b), (d, d_edge), args, wgmma.ENGINE, epilogue)
+
+
+@cute.kernel
+def split_kernel(a: Map, b: Map, args: Any, g: Constexpr) -> None:
+    ptx.keep(*args)
+    split_roles.run(g, (a, b), args, split.consume)

@@ -1,0 +1,89 @@
+"""Hopper's MMA: each consumer warpgroup multiplies straight out of the `ring`."""
+
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+import cutlass.utils.hopper_helpers as hopper
+from cutlass import Constexpr, Float32, Int32
+from cutlass.cute.nvgpu import warpgroup
+
+from ...spaces.tiled import Geometry
+from ..tiled import ring, scheduler
+from ..tiled.persistent import Engine
+from ..tiled.ring import ELEMENT, Slab, advance, empty, full, stage_and_lap, staged
+
+
+def tiled_mma(g: Geometry) -> cute.TiledMma:
+    """Warpgroup w of the team takes rows 64 * w of every 64 * team."""
+    kind, (a, b) = ELEMENT[g.dtype], ring.major_modes(g)
+    return hopper.make_trivial_tiled_mma(
+        kind, kind, a, b, Float32, (g.team, 1, 1), tiler_mn=(64, g.b.rows)
+    )
+
+
+@cute.jit
+def release(g: Constexpr, stage: Int32) -> None:
+    """Tell every loader that writes to this block that this warp has finished with `stage`."""
+    lane = cute.arch.lane_idx()
+    if lane < g.multicast:
+        if cutlass.const_expr(g.multicast == 1):
+            cute.arch.mbarrier_arrive(empty(g, stage))
+        else:
+            first = cute.arch.block_idx_in_cluster() & -g.multicast
+            cute.arch.mbarrier_arrive(empty(g, stage), first + lane)
+
+
+@cute.jit
+def multiply(g: Constexpr, member: Int32, slab: Slab, issued: Any = None) -> cute.Tensor:
+    """The slab's product, as warpgroup `member` of the team holds it.
+
+    Element `8 * j + i` of a thread, with `per_row = tile_n // 16` and `half = i // 2`, is at
+        row     64 * (j // per_row * team + member) + 16 * warp + lane // 4 + 8 * (half % 2)
+        column  16 * (j % per_row) + 8 * (half // 2) + 2 * (lane % 4) + i % 2
+    Each warp signals the barrier `issued`, if given, when its last WGMMA is on its way.
+    """
+    mma = tiled_mma(g)
+    mine = mma.get_slice(128 * (member & 3) if cutlass.const_expr(g.team > 1) else 0)
+    a = mma.make_fragment_A(mine.partition_A(staged(g, g.a, 0, warpgroup)))
+    b = mma.make_fragment_B(mine.partition_B(staged(g, g.b, g.stages * g.a.size_bytes, warpgroup)))
+    acc = cute.make_rmem_tensor(mma.partition_shape_C((g.a.rows, g.b.rows)), Float32)
+
+    stage, lap = stage_and_lap(g, slab.position)
+    previous = stage
+    mma.set(warpgroup.Field.ACCUMULATE, False)
+    for step in cutlass.range(slab.steps, unroll=1):
+        cute.arch.mbarrier_wait(full(g, stage), lap)
+        warpgroup.fence()
+        for k in cutlass.range_constexpr(g.a.depth // 16):
+            cute.gemm(mma, acc, a[None, None, k, stage], b[None, None, k, stage], acc)
+            mma.set(warpgroup.Field.ACCUMULATE, True)
+        warpgroup.commit_group()
+        if cutlass.const_expr(g.overlap_steps):
+            warpgroup.wait_group(1)
+            if step > 0:
+                release(g, previous)
+            previous = stage
+        else:
+            warpgroup.wait_group(0)
+            release(g, stage)
+        stage, lap = advance(g, stage, lap)
+    if cutlass.const_expr(issued is not None):  # noqa: SIM102
+        if cute.arch.lane_idx() == 0:
+            cute.arch.mbarrier_arrive(issued)
+    if cutlass.const_expr(g.overlap_steps):
+        warpgroup.wait_group(0)
+        release(g, previous)
+    return acc
+
+
+@cute.jit
+def multiply_job(g: Constexpr, team: Int32, in_team: Int32, slab: Slab, count: Int32) -> Any:
+    if cutlass.const_expr(g.config.pingpong):
+        # Job `count` follows job `count - 1` through the ring; job 0 passes at once.
+        cute.arch.mbarrier_wait(scheduler.turn(g, team), (count - 1) >> 1 & 1)
+        return multiply(g, Int32(0), slab, scheduler.turn(g, 1 - team))
+    return multiply(g, in_team // 4, slab)
+
+
+ENGINE = Engine(multiply_job)

@@ -1,0 +1,1 @@
+"""The parts that the tiled GEMMs of all architectures are made of."""

@@ -1,0 +1,121 @@
+"""The configs that the tuner tries for each GEMM family. No cubin depends on this file."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from quack_aot.core.archs import ARCHS, RESERVED_SMEM_BYTES, SM_SMEM_BYTES
+from quack_aot.core.config import GemmConfig
+
+from . import gemv
+from .tiled import BARRIER_BYTES, MAX_STAGES, STORE_BUFFER_BYTES
+
+BLOCK_SMEM_BYTES = SM_SMEM_BYTES - RESERVED_SMEM_BYTES
+WARP_BUDGETS = (32_768, 49_664, 81_920, 101_376, 166_912)
+"""Shared memory for three blocks, two and one on a card of 100 KB, and two and one on an A100."""
+CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2))
+
+
+def configs_of(arch: str) -> list[GemmConfig]:
+    every = (config for family in ARCHS[arch].families for config in FAMILIES[family]())
+    return list(dict.fromkeys(every))
+
+
+def deepest(config: GemmConfig, budget_bytes: int) -> int:
+    """The most stages that fit a budget; at least two, so that the limits can speak."""
+    stage_bytes = 2 * (config.tile_m + (config.tile_n >> config.pair)) * (config.tile_k or 64)
+    return max(2, min(MAX_STAGES, (budget_bytes - BARRIER_BYTES) // stage_bytes))
+
+
+def persistent_configs() -> Iterator[GemmConfig]:
+    for tile_m, tile_n, pingpong, swap_ab, (cluster_m, cluster_n) in itertools.product(
+        (64, 128, 192, 256), range(64, 257, 16), (False, True), (False, True), CLUSTERS
+    ):
+        config = GemmConfig(
+            family="persistent",
+            tile_m=tile_m,
+            tile_n=tile_n,
+            tile_k=64,
+            cluster_m=cluster_m,
+            cluster_n=cluster_n,
+            pingpong=pingpong,
+            swap_ab=swap_ab,
+        )
+        if swap_ab and tile_n % 64 == 0:
+            continue  # the same tile exists unswapped
+        # Either the ring or the output's staging gets the last of the shared memory.
+        warps = 12 if tile_m == 192 and not pingpong else 8
+        for staging in {warps * STORE_BUFFER_BYTES, 2 * tile_m * tile_n}:
+            yield replace(config, stages=min(10, deepest(config, BLOCK_SMEM_BYTES - staging)))
+
+
+def split_configs() -> Iterator[GemmConfig]:
+    narrow = (8, 16, 32, 48, 64)
+    wide = (80, 96, 112, 128, 144, 160, 192, 208, 256)
+    for swap_ab, tile_m, tile_n, tile_k, (cluster_m, cluster_n) in itertools.product(
+        (True, False), (64, 128, 192), narrow + wide, (64, 128, 256), CLUSTERS
+    ):
+        if (tile_k == 256 and tile_n > 16) or (tile_k == 128 and tile_m + tile_n > 192):
+            continue
+        if cluster_m * cluster_n > 1 and (tile_n < 64 or tile_k > 64):
+            continue
+        config = GemmConfig(
+            family="split",
+            tile_m=tile_m,
+            tile_n=tile_n,
+            tile_k=tile_k,
+            cluster_m=cluster_m,
+            cluster_n=cluster_n,
+            swap_ab=swap_ab,
+        )
+        # With several blocks an SM, the next kernel's prologue overlaps this one's end.
+        for blocks in (1, 2, 3, 4) if cluster_m * cluster_n < 4 else (1,):
+            stages = deepest(config, SM_SMEM_BYTES // blocks - RESERVED_SMEM_BYTES)
+            if stages >= 3:
+                yield replace(config, stages=stages)
+
+
+def warp_configs(family: str) -> Iterator[GemmConfig]:
+    large = [(64, 64), (64, 96), (96, 128), (128, 96), (128, 128), (128, 192), (128, 256)]
+    large += [(64, 128), (128, 64), (256, 128)]
+    # The weight takes the MMA's 16 rows, and the tokens its 8 columns.
+    decode = [(rows, tokens) for rows in (32, 64) for tokens in (8, 16, 32, 64)] + [(128, 32)]
+    tiles = [(*x, depth, False) for x in large for depth in (32, 64)]
+    tiles += [(*x, depth, False) for x in ((32, 32), (64, 32), (32, 64)) for depth in (64, 128)]
+    tiles += [(*x, depth, True) for x in decode for depth in (64, 128, 256)]
+    for tile_m, tile_n, tile_k, swap_ab in tiles:
+        sizes = {"tile_m": tile_m, "tile_n": tile_n, "tile_k": tile_k}
+        config = GemmConfig(family=family, swap_ab=swap_ab, **sizes)  # type: ignore[arg-type]
+        for budget in WARP_BUDGETS:
+            if 3 <= (stages := deepest(config, budget)) <= 8:
+                yield replace(config, stages=stages)
+
+
+def tmem_configs() -> Iterator[GemmConfig]:
+    for tile_n, (cluster_m, cluster_n), pair in itertools.product(
+        (64, 128, 160, 192, 224, 256), CLUSTERS, (False, True)
+    ):
+        if pair and cluster_m == 1:
+            continue
+        config = GemmConfig(
+            family="tmem",
+            tile_m=128,
+            tile_n=tile_n,
+            tile_k=64,
+            cluster_m=cluster_m,
+            cluster_n=cluster_n,
+            pair=pair,
+        )
+        stages = deepest(config, BLOCK_SMEM_BYTES - 16 * STORE_BUFFER_BYTES)
+        yield replace(config, stages=min(10, stages))
+
+
+FAMILIES: dict[str, Callable[[], Iterator[GemmConfig]]] = {
+    "persistent": persistent_configs,
+    "split": split_configs,
+    "gemv": gemv.configs,
+    "warp": functools.partial(warp_configs, "warp"),
+    "warpcp": functools.partial(warp_configs, "warpcp"),
+    "tmem": tmem_configs,
+}

@@ -1,0 +1,60 @@
+"""The tcgen05 family, `tmem`: its limits, and what follows from a config."""
+
+from dataclasses import dataclass, replace
+
+from quack_aot.core.config import GemmConfig
+
+from . import tiled
+from .recipe import Pruned, Recipe, params
+from .tiled import OperandTile
+
+TMEM_COLUMNS = 512
+"""All that an SM has. Its one block takes them, for two accumulators."""
+ACCUMULATOR_COLUMNS = TMEM_COLUMNS // 2
+REGISTERS = 240, 24
+"""A thread's after `setmaxnreg`: of the two consumer warpgroups, and of the third."""
+
+
+@dataclass(frozen=True)
+class Geometry(tiled.Geometry):
+    @property
+    def blocks(self) -> int:
+        """That one MMA spans."""
+        return 1 + self.config.pair
+
+    @property
+    def held(self) -> OperandTile:
+        half = replace(self.b, rows=self.b.rows // 2, sharers=1, halves=False)
+        return half if self.config.pair else self.b
+
+    @property
+    def releases(self) -> int:
+        return self.multicast // self.blocks
+
+    @property
+    def releases_late(self) -> bool:
+        return True
+
+    @property
+    def job_readers(self) -> int:
+        return super().job_readers + 1
+
+
+def recipe(
+    name: str, arch: str, dtype: str, layout: str, config: GemmConfig, epilogue: str | None
+) -> Recipe:
+    a, b = tiled.operand_tiles(layout, config, epilogue)
+    if a.rows != 128 or b.rows % 32 or a.depth % 64 or config.swap_ab or config.pingpong:
+        raise Pruned("tcgen05: a block's tile is 128 by a multiple of 32, not swapped or ping-pong")
+    if b.rows > ACCUMULATOR_COLUMNS:
+        raise Pruned(f"tensor memory: two accumulators share {TMEM_COLUMNS} columns")
+    if config.pair and config.cluster_m != 2:
+        raise Pruned("pair: it is the two blocks of cluster_m")
+    geometry = Geometry(dtype, config, a, b, config.stages or 0, 2, 2, 0, REGISTERS, epilogue)
+    tiled.check_boxes(geometry)
+    buffered = tiled.with_store_buffers(geometry, arch)
+    tiled.check_smem(buffered, arch)
+    base = tiled.recipe(name, arch, "sm100", buffered, 384)
+    # With `steals` the grid has a cluster for each job, and cluster launch control shares them out.
+    signature, facts = base.params + params(i32="steals"), {**base.facts, "opt_in": True}
+    return replace(base, params=signature, facts=facts, is_native=True)

@@ -1,0 +1,218 @@
+"""What the tiled GEMM families share: their geometry, and the parameters that follow from it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from quack_aot.core.archs import ARCHS, RESERVED_SMEM_BYTES, SM_SMEM_BYTES
+from quack_aot.core.config import GemmConfig
+
+from .recipe import Pruned, Recipe, params
+from .signatures import COPIES, FUSED, LOADS, OUTPUT, RASTER, SPLIT
+
+BARRIER_BYTES = 512  # two barriers a stage, and the scheduler's mailboxes
+MAX_STAGES = 16
+STORE_BUFFER_BYTES = 2048  # a warp's 16 rows, 128 bytes each
+STORE_COLUMNS = 64
+
+SUM_REGISTERS: dict[str | None, int] = {"dact": 96, "dgated": 128}
+"""What `cluster_sum` needs with each epilogue, where that is over 80."""
+
+
+@dataclass(frozen=True)
+class OperandTile:
+    """One operand's share of a stage: `rows` x `depth`, cut into panels `width` elements wide.
+
+    A panel's contiguous side is one swizzled row of shared memory, and one TMA box fills a panel.
+    The `sharers` blocks that need the same tile each load a slice of every panel, for all of them.
+    """
+
+    rows: int
+    depth: int
+    k_major: bool
+    sharers: int
+    halves: bool = False
+    """The first half of its rows is a gate's weight, and the second is up's."""
+
+    @property
+    def slices(self) -> int:
+        """The boxes that fill a panel."""
+        return 2 if self.halves else self.sharers
+
+    @property
+    def width(self) -> int:
+        return 32 if (self.depth if self.k_major else self.rows) % 64 else 64
+
+    @property
+    def lines(self) -> int:
+        """Of a panel."""
+        return self.rows if self.k_major else self.depth
+
+    @property
+    def panels(self) -> int:
+        return (self.depth if self.k_major else self.rows) // self.width
+
+    @property
+    def box(self) -> tuple[int, int]:
+        return self.width, self.lines // self.slices
+
+    @property
+    def size_bytes(self) -> int:
+        return 2 * self.rows * self.depth
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """What follows from a dtype, a layout and a config. `a` is the MMA's row operand."""
+
+    dtype: str
+    config: GemmConfig
+    a: OperandTile
+    b: OperandTile
+    stages: int
+    consumers: int
+    team: int
+    """The warpgroups that share one tile: all the consumers, or one in ping-pong."""
+    store_buffers: int = 0
+    """Staging buffers of each consumer warp of a persistent kernel."""
+    registers: tuple[int, int] | None = None
+    """(consumer, producer) registers, where an even share would not hold the accumulators."""
+    epilogue: str | None = None
+
+    @property
+    def accumulators(self) -> int:
+        return self.a.rows * self.b.rows // (128 * self.team)
+
+    @property
+    def overlap_steps(self) -> bool:
+        """Keep one step's WGMMAs in flight. A narrow tile gains more by freeing its stage early."""
+        return self.b.rows > 32
+
+    @property
+    def multicast(self) -> int:
+        return self.config.cluster_m * self.config.cluster_n
+
+    @property
+    def held(self) -> OperandTile:
+        """What a block holds of `b`."""
+        return self.b
+
+    @property
+    def releases(self) -> int:
+        """The signals that free a stage."""
+        return 4 * self.team * self.multicast
+
+    @property
+    def releases_late(self) -> bool:
+        """Whether one of them could still be on its way when the block's warps have ended."""
+        return self.multicast > 1
+
+    @property
+    def job_readers(self) -> int:
+        """The warps of a block that read each of the scheduler's jobs."""
+        return 4 * self.team + 1
+
+    @property
+    def ring_bytes(self) -> int:
+        return self.stages * (self.a.size_bytes + self.held.size_bytes)
+
+    @property
+    def out_tile(self) -> tuple[int, int]:
+        """A block's rows and columns of the output."""
+        return (self.b.rows, self.a.rows) if self.config.swap_ab else (self.a.rows, self.b.rows)
+
+    @property
+    def sum_pitch(self) -> int:
+        """Floats between rows of a block's partial sum, padded against bank conflicts."""
+        return self.out_tile[1] + (4 if self.config.swap_ab else 8)
+
+    @property
+    def barriers_offset(self) -> int:
+        if not self.config.is_persistent:
+            return max(self.ring_bytes, 4 * self.out_tile[0] * self.sum_pitch)
+        return self.ring_bytes + 4 * self.consumers * self.store_buffers * STORE_BUFFER_BYTES
+
+    @property
+    def smem_bytes(self) -> int:
+        return self.barriers_offset + BARRIER_BYTES
+
+
+def even_registers(warps: int) -> int:
+    """Registers a thread, when each of an SM's four schedulers holds a quarter of the warps."""
+    return min(248, 512 // -(-warps // 4) // 8 * 8)
+
+
+def operand_tiles(
+    layout: str, config: GemmConfig, epilogue: str | None
+) -> tuple[OperandTile, OperandTile]:
+    if not (config.tile_k and config.stages):
+        raise Pruned("tile_k and stages must be given")
+    if config.tile_k % 32 or config.tile_k > 256 or not 2 <= config.stages <= MAX_STAGES:
+        raise Pruned(f"ring: 2 to {MAX_STAGES} stages, each a multiple of 32 deep, up to 256")
+    k_major = layout[0] == "n", layout[1] == "t"
+    a_k_major, b_k_major = k_major[::-1] if config.swap_ab else k_major
+    a_halves, b_halves = (epilogue == "gated" and config.swap_ab == x for x in (True, False))
+    return (
+        OperandTile(config.tile_m, config.tile_k, a_k_major, config.cluster_n, a_halves),
+        OperandTile(config.tile_n, config.tile_k, b_k_major, config.cluster_m, b_halves),
+    )
+
+
+def check_boxes(geometry: Geometry) -> None:
+    for operand in (geometry.a, geometry.held):
+        if not operand.k_major and operand.rows % 32:
+            raise Pruned("swizzle: a tile of an operand that is not K-major is a multiple of 32")
+        if operand.sharers > 2 or operand.lines % (8 * operand.slices):
+            raise Pruned("multicast: at most two blocks share a tile, in slices of 8 rows")
+
+
+def check_smem(geometry: Geometry, arch: str) -> None:
+    if geometry.smem_bytes > (limit := ARCHS[arch].block_smem_bytes):
+        raise Pruned(f"shared memory: needs {geometry.smem_bytes} bytes, and a block has {limit}")
+
+
+def with_store_buffers(geometry: Geometry, arch: str) -> Geometry:
+    """A persistent kernel's epilogue gets the shared memory that the ring leaves."""
+    config = geometry.config
+    chunks = config.tile_m // (64 * geometry.team) * -(-config.tile_n // STORE_COLUMNS)
+    room = (ARCHS[arch].block_smem_bytes - geometry.smem_bytes) // (4 * geometry.consumers)
+    buffers = 1 if geometry.epilogue else max(1, min(chunks, room // STORE_BUFFER_BYTES))
+    return replace(geometry, store_buffers=buffers)
+
+
+def crowd(geometry: Geometry, threads: int, registers: int) -> int:
+    """The blocks of a split kernel that the largest SM holds, if its main loop needs so many."""
+    blocks = min(4, SM_SMEM_BYTES // (geometry.smem_bytes + RESERVED_SMEM_BYTES))
+    needed = max(SUM_REGISTERS.get(geometry.epilogue, 80), registers)
+    while blocks > 1 and even_registers(blocks * threads // 32) < needed:
+        blocks -= 1
+    return blocks
+
+
+def recipe(
+    name: str, arch: str, folder: str, geometry: Geometry, threads: int, blocks: int = 1
+) -> Recipe:
+    """Of the kernel for the config's family, in `plain` or `fused` of a folder of kernels."""
+    config, fused = geometry.config, geometry.epilogue is not None
+    facts: dict[str, Any] = {"consumer_warps": 4 * geometry.team}
+    if by_tma := config.family != "warpcp":
+        facts = {"a_box": geometry.a.box, "b_box": geometry.held.box, **facts}
+    # `up` is the up weight's map, where the weight's own is the gate's.
+    signature = params(map=f"{'up' * fused} a b" * by_tma) + (FUSED if fused else OUTPUT)
+    signature += (LOADS if by_tma else COPIES) + RASTER + SPLIT
+    if config.is_persistent:
+        # The first `whole_tiles` are not split. `work` counts those and the parts of the rest.
+        # `ticket` is the dynamic scheduler's counter.
+        signature += params(ptr="ticket", i32="steps whole_tiles work")
+    else:
+        # `groups` clusters of `cluster_k` parts each cover K.
+        signature += params(i32="cluster_k groups")
+    if config.is_persistent and not fused:
+        # `d` stores 64 of tile_n at a time, and `d_edge` the rest.
+        signature = params(map="d d_edge") + signature
+        for box, share in (("d_box", STORE_COLUMNS), ("d_edge_box", config.tile_n % STORE_COLUMNS)):
+            facts[box] = (64, share) if config.swap_ab else (share, 16)
+        facts["d_edge_swizzle"] = 128 if config.swap_ab else 0
+    signature += params(i32="up_batched" * (fused and by_tma))
+    module, shape = f"{folder}.{'fused' if fused else 'plain'}", (geometry.smem_bytes, blocks)
+    function = f"{config.family}_kernel"
+    return Recipe(name, arch, module, geometry, signature, threads, *shape, facts, function)

@@ -60,6 +60,11 @@ class Folders:
     def save_gpu(self, gpu: Gpu) -> None:
         replace_file(self.tables / gpu.slug / "gpu.json", f"{json.dumps(asdict(gpu))}\n".encode())
 
+    def note_gpu(self, gpu: Gpu) -> None:
+        """Before its first race. What the driver says of a card replaces its published figures."""
+        if not (self.timings(gpu).exists() and gpu.slug in [x.slug for x in self.gpus()]):
+            self.save_gpu(gpu)
+
     def table(self, gpu: Gpu) -> Table | None:
         path = self.tables / gpu.slug / TABLE_FILE
         return Table.from_json(path.read_bytes(), path) if path.exists() else None

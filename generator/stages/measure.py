@@ -71,8 +71,7 @@ def measure(
 ) -> dict[str, str]:
     """Append the missing races to the GPU's timings, for at most `seconds`. Returns the faults."""
     path, start = folders.timings(gpu), time.monotonic()
-    if gpu.slug not in [x.slug for x in folders.gpus()]:
-        folders.save_gpu(gpu)
+    folders.note_gpu(gpu)
     heats = plan_heats(folders, [] if cold or force_cache_update() else read_races(path))
     for heat, result in track(run_tasks(work, heats, 1, limit_s), "measure", len(heats)):
         if isinstance(result, Failure):

@@ -89,7 +89,7 @@ class ModelGoal:
         found, rows, adopted = duels(session, in_turns(pairs.values())), [], {}
         for study, own in pairs.items():
             own = run_so_far(own, found)
-            is_better, note = self.judge(own, found)
+            is_better, note = self.judge(study, own, found)
             pins = self.pins(models[study], own, found) if is_better else {}
             if is_better:
                 adopted[study] = models[study], pins
@@ -117,7 +117,7 @@ class ModelGoal:
         unseen = [x for x in drawn if not session.ledger.by_problem.get(x)]
         return [Pair(x, session.old_choice(x), new_choice(x)) for x in unseen]
 
-    def judge(self, pairs: list[Pair], found: dict[Pair, Duel]) -> tuple[bool, str]:
+    def judge(self, study: Study, pairs: list[Pair], found: dict[Pair, Duel]) -> tuple[bool, str]:
         fair = [found[x].verdict if x in found else Verdict(0, 0) for x in pairs]
         verdict = overall([x for x in fair if x != Verdict(1, 0)])
         if len(pairs) < MIN_CHECKED:
@@ -133,7 +133,11 @@ class ModelGoal:
                 score += f"; old time over new is {math.exp(sum(logs) / len(pairs)):.3f}"
         if self.session.job.from_nothing:
             return True, f"the model made from nothing is written whatever its score; {score}"
-        is_better = len(pairs) >= MIN_CHECKED and verdict.wins
+        # An estimate has no place to defend: a measured model need only be no worse.
+        _, is_estimated = self.session.before.model_facts(next(iter(study.op.GROUPS)))
+        is_better = len(pairs) >= MIN_CHECKED and (
+            not verdict.loses if is_estimated else verdict.wins
+        )
         return (
             is_better,
             f"the {'new model replaces the old' if is_better else 'old model stays'}; {score}",

@@ -59,15 +59,14 @@ class ShapesGoal:
             if time.monotonic() > until:
                 break
             session.activity = "second races"
-            ranked = play_off(session, list(dict.fromkeys(self.timed[x] for x in some)), until)
-            for x in some:
-                leaders[x] = {y: z for y, z in ranked[self.timed[x]].items() if self.can_run(x, y)}
-            kernels = [self.kernel(x, y) for x in some for y in (self.old[x], *leaders[x])]
-            session.fetch(kernels, until)
-            while unchecked := self.unchecked(some, leaders):
-                session.check(unchecked, until)
-                if self.unchecked(some, leaders) == unchecked:
-                    break
+            waiting = some
+            while waiting:  # again, if all of a shape's leaders failed their checks
+                leaders |= self.checked_leaders(waiting, until)
+                waiting = [
+                    x
+                    for x in waiting
+                    if leaders[x] and not session.ledger.sound(self.timed[x], leaders[x])
+                ]
             new = {x: self.winner(x, leaders[x]) for x in some}
             pairs.update({x: Pair(self.timed[x], self.old[x], y) for x, y in new.items() if y})
             race_again(session, [pairs[x] for x in some if x in pairs], until)
@@ -79,6 +78,21 @@ class ShapesGoal:
         pins = {x: y for x, y in pins.items() if session.has_passed(self.kernel(x, y))}
         notes = [f"{x} was timed as {y}" for x, y in self.timed.items() if x != y]
         return Outcome((lambda table: with_pins(table, pins)) if pins else None, rows, notes)
+
+    def checked_leaders(self, shapes: list[str], until: float) -> dict[str, dict[str, Reading]]:
+        session = self.session
+        ranked = play_off(session, list(dict.fromkeys(self.timed[x] for x in shapes)), until)
+        leaders = {
+            x: {y: z for y, z in ranked[self.timed[x]].items() if self.can_run(x, y)}
+            for x in shapes
+        }
+        kernels = [self.kernel(x, y) for x in shapes for y in (self.old[x], *leaders[x])]
+        session.fetch(kernels, until)
+        while unchecked := self.unchecked(shapes, leaders):
+            session.check(unchecked, until)
+            if self.unchecked(shapes, leaders) == unchecked:
+                break
+        return leaders
 
     @staticmethod
     def kernel(shape: str, option: str) -> str:

@@ -96,8 +96,9 @@ def write(session: Session, change: Callable[[Table], Table] | None) -> str:
         check_numbers(table)
         passed = filter(session.has_passed, table.named_kernels())
         verified = table.verified | {x: stock.kernels[x].short_hash for x in passed}
-        source = "measured" if change else table.source
-        return replace(table, verified=verified, objective=job.objective, source=source)
+        if change and table.source == "estimated":
+            table = replace(table, gpu=gpu, source="measured")
+        return replace(table, verified=verified, objective=job.objective)
 
     if job.out:
         news = "" if change else "Nothing was gained. "

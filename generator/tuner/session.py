@@ -169,8 +169,7 @@ def check_destination(job: Job, gpu: Gpu, ahead: Sequence[Pack]) -> None:
             f"the table in {job.out or job.folders.tables} was tuned for {table.objective}; "
             f"one for {job.objective} needs another --out"
         )
-    if gpu.slug not in [x.slug for x in job.folders.gpus()]:
-        job.folders.save_gpu(gpu)
+    job.folders.note_gpu(gpu)
 
 
 def check_of(kernel: str) -> tuple[str, list[str]]:

@@ -1,5 +1,6 @@
 """Which pack and table each card gets, and that its plans stay within what the card can do."""
 
+import contextlib
 import functools
 import random
 from dataclasses import replace
@@ -238,6 +239,19 @@ class TestOptIn:
         forget_devices()
         with pytest.warns(UserWarning, match="no table for GPU 0"):
             assert family_of(large()) == "warp"
+
+    def test_the_command_reports_a_fault_and_opts_the_rest_in(
+        self, install, command, tmp_path, monkeypatch
+    ):
+        hung, *others = (x for x in install("b200").kernels.values() if x.is_opt_in)
+        monkeypatch.setattr(verify, "verify", lambda *_: {hung.name: "hung for 60 s"})
+        monkeypatch.setattr("quack_aot.cli.options.require_gpu", lambda _: None)
+        monkeypatch.setattr("quack_aot.cli.stages.whole_turn", contextlib.nullcontext)
+        assert "1 of " in command("verify --out", tmp_path)
+        monkeypatch.setenv("QUACK_AOT_PACKS", str(tmp_path))
+        forget_devices()
+        may_choose = get_device(0).dispatcher.may_choose
+        assert all(map(may_choose, others)) and not may_choose(hung)
 
     def test_the_dynamic_scheduler_gets_a_cluster_a_job_and_no_counter(self, verified, driver):
         config = verified().choose(GemmProblem.dense(4096, 4096, 4096)).config.compiled()

@@ -8,6 +8,7 @@ from support.simulated import Simulated
 
 from quack_aot.core.dispatch import Dispatcher
 from quack_aot.core.layers import open_packs
+from quack_aot.core.pack import Pack, shipped_packs
 from quack_aot.generator.ops.problems import Chooser
 from quack_aot.generator.stages import regression, turns
 from quack_aot.generator.stages.folders import Folders
@@ -45,14 +46,15 @@ class Tuner:
         return self.sim.heats()[before:]
 
     def pack(self):
-        (pack,) = open_packs([self.out], "sm_90a")
+        (pack,) = open_packs([self.out], self.sim.gpu.arch)
         return pack
 
     def table(self):
         return self.pack().table(self.sim.gpu.slug)
 
     def choices(self, tuned=True):
-        return Chooser(Dispatcher(packs.shipped(), self.sim.gpu, [self.pack()] if tuned else []))
+        shipped = Pack(shipped_packs()[self.sim.gpu.arch])
+        return Chooser(Dispatcher(shipped, self.sim.gpu, [self.pack()] if tuned else []))
 
     def report(self, ending="txt"):
         return (self.out / f"report-{self.sim.gpu.slug}.{ending}").read_text()

@@ -124,6 +124,12 @@ class Dispatcher:
         trusted = not kernel.is_opt_in or any(x.has_verified(kernel) for x in self.own_tables)
         return trusted and self.gpu.holds(kernel)
 
+    def model_facts(self, group: object) -> tuple[str, bool]:
+        """The objective of the cost model that serves any op's group, and if it is estimated."""
+        tables = (x.table for x in self.layers if x.table and x.has_model(f"{group}_"))
+        op = str(group).partition("_")[0]
+        return next(((x.objective, op in x.estimated) for x in tables), ("time", False))
+
     def predict_us(self, problem: GemmProblem, choice: Choice) -> float | None:
         """None for a kernel that only another GPU's table has, or that needs K padded."""
         for _, table, _ in self.layers:

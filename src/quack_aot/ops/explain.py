@@ -13,7 +13,6 @@ from .explanation import (
     Explanation,
     check_sizes,
     dispatcher_for,
-    model_facts,
     table_name,
 )
 from .gemm_call import Request, check_request, check_tensors, normalise
@@ -98,5 +97,5 @@ def explain(
         plan.parts,
         plan.scratch_bytes,
         pack,
-        *model_facts(dispatcher, plan.problem),
+        *dispatcher.model_facts(plan.problem.group),
     )

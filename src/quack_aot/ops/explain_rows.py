@@ -10,7 +10,6 @@ from .explanation import (
     Explanation,
     check_sizes,
     dispatcher_for,
-    model_facts,
     table_name,
 )
 from .invariance import scopes
@@ -50,5 +49,5 @@ def explain_rows(op: str, m: int, n: int, dtype: torch.dtype, gpu: str | None) -
         1,
         plan.scratch_bytes,
         pack,
-        *model_facts(shared, plan.problem),
+        *shared.model_facts(plan.problem.group),
     )

@@ -76,13 +76,6 @@ def table_name(dispatcher: Dispatcher, folder: Path | None) -> str:
     return table.gpu.name if table else "none"
 
 
-def model_facts(dispatcher: Dispatcher, problem: GemmProblem | RowProblem) -> tuple[str, bool]:
-    """The objective of the cost model that serves a problem, and whether it is estimated."""
-    tables = (x.table for x in dispatcher.layers if x.table and x.has_model(f"{problem.group}_"))
-    op = str(problem.group).partition("_")[0]
-    return next(((x.objective, op in x.estimated) for x in tables), ("time", False))
-
-
 def dispatcher_for(gpu: str | None) -> Dispatcher:
     if gpu is not None:
         return _named_dispatcher(gpu, pack_folders())

@@ -25,6 +25,8 @@ import quack_aot
 from quack_aot.core.problem import parse_kernel_name
 from quack_aot.harness import edges
 
+if packs.ARCH != "sm_90a":
+    pytest.skip("it names Hopper's own kernels", allow_module_level=True)
 SLOW = pytest.mark.slow
 KERNELS = packs.gemm_kernels()
 

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Protocol, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from quack_aot.core.archs import ARCHS, DEFAULT_ARCH
 from quack_aot.core.cost import Array
 from quack_aot.core.gpu import Gpu
 
 from ..spaces import support
 from ..spaces.recipe import Recipe
-from . import gemm, rows
+from . import gemm, grouped, rows, scaled
 
 if TYPE_CHECKING:
     from quack_aot.harness.timer import Trial
@@ -84,7 +85,7 @@ class Op(Hashable, Protocol):
         """Run a kernel on its edge cases, and say which it got wrong."""
 
 
-OPS = {"gemm": cast(Op, gemm), "rows": cast(Op, rows)}
+OPS = cast(dict[str, Op], {"gemm": gemm, "rows": rows, "grouped": grouped, "scaled": scaled})
 
 
 def op_of(name: str) -> Op:
@@ -93,11 +94,13 @@ def op_of(name: str) -> Op:
     return op
 
 
-def named_ops(names: Sequence[str]) -> dict[str, Op]:
-    """With no names, all of them."""
-    if unknown := [name for name in names if name not in OPS]:
-        raise ValueError(f"there is no op {unknown[0]!r}; there are {', '.join(OPS)}")
-    return {name: op for name, op in OPS.items() if name in names or not names}
+def named_ops(names: Sequence[str] = (), arch: str = DEFAULT_ARCH) -> dict[str, Op]:
+    """With no names, all that the architecture has."""
+    own = [name for name in OPS if name in ARCHS[arch].ops]
+    if unknown := [name for name in names if name not in own]:
+        where = f" on {arch}" * (unknown[0] in OPS)
+        raise ValueError(f"there is no op {unknown[0]!r}{where}; there are {', '.join(own)}")
+    return {name: OPS[name] for name in own if name in names or not names}
 
 
 def recipes_with_support(kernels: Iterable[str], arch: str) -> list[Recipe]:

@@ -78,10 +78,13 @@ def recipe(kernel: str, arch: str) -> Recipe:
 
 @functools.cache
 def _recipe(kernel: str, arch: str) -> Recipe:
-    (dtype, layout, epilogue), config = parse_kernel_name(kernel)
+    kind, config = parse_kernel_name(kernel)
+    dtype, _, epilogue, form = kind
+    if form != "gemm" and SPACES[config.family or ""] not in (sm90, sm100):
+        raise Pruned("family: mma.sync has no kernel for groups or FP8")
     if config.family not in (families := ARCHS[arch].families):
         raise Pruned(f"family: {arch} has {', '.join(families)}")
-    own: Recipe = SPACES[config.family].recipe(kernel, arch, dtype, layout, config, epilogue)
+    own: Recipe = SPACES[config.family].recipe(kernel, arch, kind, config)
     own = replace(own, facts={**own.facts, **fused.facts(epilogue)}) if epilogue else own
     # tcgen05 takes the type as bits of a constant, which no renaming reaches.
     renamed = dtype == "fp16" and config.family != "tmem"
@@ -100,7 +103,8 @@ def required(group: str, arch: str = DEFAULT_ARCH) -> list[str]:
 
 
 def options(kernel: str) -> list[str]:
-    return [str(config) for config in cost.splits(parse_kernel_name(kernel)[1])]
+    kind, config = parse_kernel_name(kernel)
+    return [str(x) for x in ([config] if kind.cut else cost.splits(config))]
 
 
 def kernel_of(problem: str, option: str) -> str:
@@ -128,13 +132,13 @@ def model(options: bytes, coefficients: Array, network: list[list[float]]) -> co
 
 
 def trial(problem: str) -> "Trial":
-    from quack_aot.harness.fused import trial_of  # noqa: PLC0415
     from quack_aot.harness.timer import TUNING  # noqa: PLC0415
+    from quack_aot.harness.trials import trial_of  # noqa: PLC0415
 
     return trial_of(GemmProblem.parse(problem), TUNING)
 
 
 def first_fault(kernel: str) -> str | None:
-    from quack_aot.harness import edges  # noqa: PLC0415
+    from quack_aot.harness import edges, side_edges  # noqa: PLC0415
 
-    return edges.first_fault(kernel)
+    return (edges if Group.split(kernel)[0].form == "gemm" else side_edges).first_fault(kernel)

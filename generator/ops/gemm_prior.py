@@ -17,6 +17,7 @@ SHARED_BYTES_PER_US = 45_000  # the same, while all of them do
 LOAD_LATENCY_US = 0.8
 SLICE_CYCLES, BARRIER_CYCLES = 40, 60  # the least that a warp takes over 16 of K, and over a step
 NO_OVERLAP_US = 1.2  # what a launch adds where there is no dependent launch
+ADDING_FP8 = {1: 1.7, 2: 1.15, 3: 1.1}
 FUSED_WORK = {"act": 1.0, "gated": 0.8, "dact": 1.5, "dgated": 2.5}
 
 
@@ -36,10 +37,13 @@ def multiplying_us(recipe: Recipe, config: GemmConfig, gpu: Gpu) -> float:
 
 
 def prior(recipe: Recipe, gpu: Gpu) -> tuple[list[float], list[float]]:
-    (_, layout, epilogue), config = parse_kernel_name(recipe.name)
+    group, config = parse_kernel_name(recipe.name)
+    _, layout, epilogue, _ = group
     rows, cols, depth, stages = config.tile_m, config.tile_n, config.tile_k or 1, config.stages or 1
     persistent, gemv = config.is_persistent, config.family == "gemv"
     mma_us = multiplying_us(recipe, config, gpu)
+    if group.is_scaled:  # a lone warpgroup leaves the tensor cores idle while it adds
+        mma_us *= ADDING_FP8[recipe.geometry.team]
     step_bytes = 2 * depth * (rows + (2 if gemv else cols >> config.pair))
     l2_bytes = (
         step_bytes if gemv else 2 * depth * (rows / config.cluster_n + cols / config.cluster_m)

@@ -1,10 +1,19 @@
 """The GEMMs to tune on: the layers of public models, and random shapes."""
 
+import functools
 import random
 from collections.abc import Iterator
 
-from quack_aot.core.problem import EPILOGUES, GemmProblem
-from quack_aot.core.workloads import benchmark_suite, fused_suite, mlp_sizes, read_rows
+from quack_aot.core.problem import EPILOGUES, GemmProblem, Group
+from quack_aot.core.shapes import operand_bytes
+from quack_aot.core.workloads import (
+    benchmark_suite,
+    expert_sizes,
+    fused_suite,
+    grouped_suite,
+    mlp_sizes,
+    read_rows,
+)
 
 from .sampling import size_between
 
@@ -13,6 +22,7 @@ MAX_TOKENS = 32_768
 MAX_FLOPS = 1.2e12
 MAX_ELEMENTS = 5e8
 """Larger problems take long to time, and rank the kernels as these do."""
+MAX_ROUTED_ROWS, MAX_EXPERT_BYTES = 131_072, 2e9
 
 LATENT_ATTENTION = {"DeepSeek-V3": ((2112, 7168), (24576, 1536), (32768, 512), (7168, 16384))}
 """(N, K) of the attention projections that a row of `models.csv` cannot describe."""
@@ -74,6 +84,34 @@ def fused_problem(rng: random.Random, mlps: list[tuple[int, int]]) -> GemmProble
     alone = not backward and (m < 128 or rng.random() < 0.5)
     n = 2 * width if epilogue == "gated" else width
     return GemmProblem(m, n, hidden, 1, "bf16", EPILOGUES[epilogue], alone, epilogue)
+
+
+@functools.cache
+def known_experts() -> tuple[list[tuple[int, int, int]], set[tuple[int, ...]]]:
+    """The models' sizes, and the benchmark's problems, which are never drawn."""
+    return expert_sizes(), {x[:4] for _, x in grouped_suite()}
+
+
+def expert_problem(rng: random.Random, group: Group) -> GemmProblem:
+    """Public models' experts, or random ones; whole, or shared out over GPUs."""
+    (models, held_out), (dtype, layout, epilogue, form) = known_experts(), group
+    while True:
+        experts, width, hidden = rng.choice(models)
+        if rng.random() < 0.3:
+            experts = size_between(rng, 2, 256)
+            width, hidden = (16 * size_between(rng, 16, 512) for _ in range(2))
+        experts = max(1, experts // rng.choice((1, 1, 2, 4, 8, 16)))
+        n, k = rng.choice(((2 * width, hidden), (hidden, width)))
+        rows = size_between(rng, 16 if layout == "nt" else 256, MAX_ROUTED_ROWS)
+        sizes = {"nt": (rows, n, k), "nn": (rows, k, n), "tn": (n, k, rows)}[layout]
+        if epilogue:
+            sizes = rows, 2 * width if epilogue == "gated" else width, hidden
+        alone = not epilogue or (layout == "nt" and rng.random() < 0.5)
+        variant = rng.choice((None, "blocks" if group.is_scaled else "gather"))
+        x = GemmProblem(*sizes, experts, dtype, layout, alone, epilogue, form, variant)
+        small = x.narrow_flops <= MAX_FLOPS and operand_bytes(x) <= MAX_EXPERT_BYTES
+        if small and x[:4] not in held_out:
+            return x
 
 
 def random_problem(rng: random.Random) -> GemmProblem:

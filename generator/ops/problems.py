@@ -37,7 +37,7 @@ def timed_as(name: str) -> str:
 def floor_us(name: str, gpu: Gpu) -> float:
     """About the least time that the card's memory and tensor cores allow."""
     x = parse(name)
-    flops = 2 * x.batch * x.m * x.n * x.k if isinstance(x, GemmProblem) else 0
+    flops = x.narrow_flops if isinstance(x, GemmProblem) else 0
     moving_us = operand_bytes(x) / (1e3 * max(1, gpu.memory_gbps))
     return LAUNCH_US + max(moving_us, flops / (peak(gpu) * gpu.sms))
 

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from quack_aot.core.archs import ARCHS, RESERVED_SMEM_BYTES, SM_SMEM_BYTES
+from quack_aot.core.archs import ARCHS, DEFAULT_ARCH, RESERVED_SMEM_BYTES, SM_SMEM_BYTES
 from quack_aot.core.config import GemmConfig
 
 from . import gemv
@@ -74,6 +74,21 @@ def split_configs() -> Iterator[GemmConfig]:
             stages = deepest(config, SM_SMEM_BYTES // blocks - RESERVED_SMEM_BYTES)
             if stages >= 3:
                 yield replace(config, stages=stages)
+
+
+def fp8_configs() -> list[GemmConfig]:
+    """Hopper's, less the stages whose room the scales take."""
+    found = []
+    for x in configs_of(DEFAULT_ARCH):
+        if x.family == "gemv" or x.pingpong:
+            continue
+        stages, depth, rows = x.stages or 0, x.tile_k or 0, x.tile_m + x.tile_n
+        staging = (12 if x.tile_m == 192 else 8) * STORE_BUFFER_BYTES * x.is_persistent
+        room = BLOCK_SMEM_BYTES - BARRIER_BYTES - staging
+        found.append(
+            replace(x, stages=max(2, min(stages, room // (rows * (2 * depth + depth // 16)))))
+        )
+    return list(dict.fromkeys(found))
 
 
 def warp_configs(family: str) -> Iterator[GemmConfig]:

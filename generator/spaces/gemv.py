@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from quack_aot.core.config import GemmConfig
+from quack_aot.core.problem import Group
 
 from .recipe import Pruned, Recipe, params
 from .signatures import OUTPUT
@@ -23,9 +24,8 @@ class Geometry:
     """Loads of one row that a thread keeps in flight."""
 
 
-def recipe(
-    name: str, arch: str, dtype: str, layout: str, config: GemmConfig, epilogue: str | None
-) -> Recipe:
+def recipe(name: str, arch: str, group: Group, config: GemmConfig) -> Recipe:
+    dtype, layout, epilogue, _ = group
     if epilogue:
         raise Pruned("fused: a gemv has no such epilogue")
     if layout != "nt":

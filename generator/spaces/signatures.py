@@ -57,3 +57,21 @@ RASTER = params(
 # With `counters`, the last part to finish sums `partials`, which are added in place if `atomic`.
 # Without, part p is stored as batch entry `p * part_batches + batch` for a second kernel.
 SPLIT = params(ptr="partials counters", i32="parts part_steps longer_parts atomic part_batches")
+
+# `offsets` cut `total` into `group_count` groups. With `index`, A is gathered from the rows of
+# `source`. Each of the two is int64 if `_wide`, else int32. `_blank` is the size of a row of a
+# contiguous result, if the rows that are in no group must be zeroed.
+GROUPS = params(
+    ptr="offsets index source",
+    i64="offsets_step index_step source_row out_blank post_blank",
+    i32="offsets_wide index_wide group_count total source_rows source_cols",
+)
+
+# The MMA's operands have the FP8 types `FP8_PAIRS[types]`. Row r of one, up to its `_last`, takes
+# row `r >> _shift` of its scale. With `by_blocks`, each 128 of K take the next column, up to
+# `last_block`.
+SCALES = params(
+    ptr="a_scale b_scale",
+    i64="a_scale_row a_scale_k a_scale_batch b_scale_row b_scale_k b_scale_batch",
+    i32="a_scale_shift a_scale_last b_scale_shift b_scale_last last_block by_blocks types",
+)

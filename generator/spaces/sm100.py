@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from quack_aot.core.config import GemmConfig
+from quack_aot.core.problem import Group
 
 from . import tiled
 from .recipe import Pruned, Recipe, params
@@ -11,7 +12,7 @@ from .tiled import OperandTile
 TMEM_COLUMNS = 512
 """All that an SM has. Its one block takes them, for two accumulators."""
 ACCUMULATOR_COLUMNS = TMEM_COLUMNS // 2
-REGISTERS = 240, 24
+REGISTERS, GROUPED_REGISTERS = (240, 24), (232, 40)
 """A thread's after `setmaxnreg`: of the two consumer warpgroups, and of the third."""
 
 
@@ -40,9 +41,8 @@ class Geometry(tiled.Geometry):
         return super().job_readers + 1
 
 
-def recipe(
-    name: str, arch: str, dtype: str, layout: str, config: GemmConfig, epilogue: str | None
-) -> Recipe:
+def recipe(name: str, arch: str, group: Group, config: GemmConfig) -> Recipe:
+    dtype, layout, epilogue, _ = group
     a, b = tiled.operand_tiles(layout, config, epilogue)
     if a.rows != 128 or b.rows % 32 or a.depth % 64 or config.swap_ab or config.pingpong:
         raise Pruned("tcgen05: a block's tile is 128 by a multiple of 32, not swapped or ping-pong")
@@ -50,7 +50,10 @@ def recipe(
         raise Pruned(f"tensor memory: two accumulators share {TMEM_COLUMNS} columns")
     if config.pair and config.cluster_m != 2:
         raise Pruned("pair: it is the two blocks of cluster_m")
-    geometry = Geometry(dtype, config, a, b, config.stages or 0, 2, 2, 0, REGISTERS, epilogue)
+    if group.is_scaled or (group.cut and a.depth != 64):
+        raise Pruned("tcgen05: it has no FP8 kernel, and groups need a tile_k of 64")
+    kind = GROUPED_REGISTERS if group.cut else REGISTERS, epilogue, group.cut
+    geometry = Geometry(dtype, config, a, b, config.stages or 0, 2, 2, 0, *kind)
     tiled.check_boxes(geometry)
     buffered = tiled.with_store_buffers(geometry, arch)
     tiled.check_smem(buffered, arch)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from quack_aot.core.config import GemmConfig
+from quack_aot.core.problem import Group
 
 from . import tiled
 from .recipe import Pruned, Recipe
@@ -13,32 +14,39 @@ WGMMA_SPARE_REGISTERS = 26  # what ptxas demands beside one instruction's
 
 # (consumer, producer) registers a thread after `setmaxnreg`, by the number of consumers.
 REGISTER_SPLIT = {1: (248, 0), 2: (240, 24), 3: (160, 32)}
+BUSY_PRODUCERS = {**REGISTER_SPLIT, 2: (232, 40)}
+"""The same, where the producers also find groups, gather or copy scales."""
 
 
-def derive(dtype: str, layout: str, config: GemmConfig, epilogue: str | None) -> Geometry:
+def derive(group: Group, config: GemmConfig) -> Geometry:
     """The geometry of a config, or `Pruned` with the limit that it breaks."""
-    a, b = tiled.operand_tiles(layout, config, epilogue)
+    a, b = tiled.operand_tiles(group.layout, config, group.epilogue)
     team = 1 if config.pingpong else {64: 1, 192: 3}.get(config.tile_m, 2)
     consumers = 2 if config.pingpong else team
-    geometry = Geometry(dtype, config, a, b, config.stages or 0, consumers, team, epilogue=epilogue)
+    kind = {"epilogue": group.epilogue, "cut": group.cut, "scaled": group.is_scaled}
+    geometry = Geometry(group.dtype, config, a, b, config.stages or 0, consumers, team, **kind)  # type: ignore[arg-type]
     check_tile(geometry)
 
     persistent = config.family == "persistent"
     available = tiled.even_registers(4 * geometry.consumers + (4 if persistent else 1))
-    needed = geometry.accumulators + SPARE_REGISTERS
     if config.tile_n // 2 + WGMMA_SPARE_REGISTERS > available:
         raise Pruned(
             f"registers: one WGMMA must fit the {available} that a thread is launched with"
         )
     if persistent and geometry.consumers > 1:
-        geometry = replace(geometry, registers=REGISTER_SPLIT[geometry.consumers])
-        available = REGISTER_SPLIT[geometry.consumers][0]
-    if needed > available:
+        split = (REGISTER_SPLIT if group.form == "gemm" else BUSY_PRODUCERS)[geometry.consumers]
+        geometry, available = replace(geometry, registers=split), split[0]
+    if held_sums(geometry) + SPARE_REGISTERS > available:
         raise Pruned(
-            f"registers: a thread needs {geometry.accumulators} accumulators and "
+            f"registers: a thread needs {held_sums(geometry)} accumulators and "
             f"{SPARE_REGISTERS} more, and can have {available}"
         )
     return geometry
+
+
+def held_sums(geometry: Geometry) -> int:
+    """FP8 has one WGMMA's product beside the total."""
+    return geometry.accumulators + geometry.scaled * geometry.b.rows // 2
 
 
 def check_tile(geometry: Geometry) -> None:
@@ -55,17 +63,19 @@ def check_tile(geometry: Geometry) -> None:
         raise Pruned("store: the persistent epilogue takes 16 columns at a time")
     if config.family == "split" and config.pingpong:
         raise Pruned("ping-pong needs more than one tile a block")
+    if geometry.cut and (config.family != "persistent" or config.swap_ab or config.tile_k != 64):
+        raise Pruned("groups: they need a persistent kernel, not swapped, with a tile_k of 64")
+    if geometry.scaled and config.pingpong:
+        raise Pruned("FP8: in ping-pong the tensor cores would wait while a product is added")
 
 
-def recipe(
-    name: str, arch: str, dtype: str, layout: str, config: GemmConfig, epilogue: str | None
-) -> Recipe:
-    geometry = derive(dtype, layout, config, epilogue)
+def recipe(name: str, arch: str, group: Group, config: GemmConfig) -> Recipe:
+    geometry = derive(group, config)
     if config.is_persistent:
         geometry = tiled.with_store_buffers(geometry, arch)
     tiled.check_smem(geometry, arch)
     if config.is_persistent:
         return tiled.recipe(name, arch, "sm90", geometry, 128 * (geometry.consumers + 1))
     threads = 128 * geometry.consumers + 32
-    blocks = tiled.crowd(geometry, threads, geometry.accumulators + SPARE_REGISTERS)
+    blocks = tiled.crowd(geometry, threads, held_sums(geometry) + SPARE_REGISTERS)
     return tiled.recipe(name, arch, "sm90", geometry, threads, blocks)

@@ -1,5 +1,6 @@
 """The small kernels that run before and after the others. They are not tuned, and always baked."""
 
+from quack_aot.core.archs import ARCHS
 from quack_aot.core.problem import DTYPES, EPILOGUES
 from quack_aot.core.rows import EXCHANGE_BYTES
 
@@ -35,17 +36,11 @@ def recipes(arch: str) -> dict[str, Recipe]:
     every = [
         Recipe("sum_losses", arch, "rows.sum_losses", ADDERS, losses, ADDERS, EXCHANGE_BYTES),
         Recipe("clear", arch, "support.clear", THREADS, params(ptr="start", i64="units"), THREADS),
-        Recipe(
-            "repack",
-            arch,
-            "support.repack",
-            (THREADS, REPACK_PAIRS),
-            repack,
-            THREADS,
-            blocks_per_sm=4,
-            facts={"thread_elements": 2 * REPACK_PAIRS},
-        ),
     ]
+    for name, size in (("repack", 2), ("repack_bytes", 1))[: 1 + ("scaled" in ARCHS[arch].ops)]:
+        copying = "support.repack", (THREADS, REPACK_PAIRS, size), repack, THREADS
+        facts = {"thread_elements": 2 * REPACK_PAIRS}
+        every.append(Recipe(name, arch, *copying, blocks_per_sm=4, facts=facts))
     for dtype in DTYPES:
         constants = dtype, THREADS
         every.append(

@@ -7,7 +7,7 @@ from quack_aot.core.archs import ARCHS, RESERVED_SMEM_BYTES, SM_SMEM_BYTES
 from quack_aot.core.config import GemmConfig
 
 from .recipe import Pruned, Recipe, params
-from .signatures import COPIES, FUSED, LOADS, OUTPUT, RASTER, SPLIT
+from .signatures import COPIES, FUSED, GROUPS, LOADS, OUTPUT, RASTER, SCALES, SPLIT
 
 BARRIER_BYTES = 512  # two barriers a stage, and the scheduler's mailboxes
 MAX_STAGES = 16
@@ -77,6 +77,10 @@ class Geometry:
     registers: tuple[int, int] | None = None
     """(consumer, producer) registers, where an even share would not hold the accumulators."""
     epilogue: str | None = None
+    cut: str | None = None
+    """With groups, the dimension that they cut: `m` or `k`."""
+    scaled: bool = False
+    """The operands are FP8. The tiles count pairs of them along K, and `dtype` is the output's."""
 
     @property
     def accumulators(self) -> int:
@@ -112,6 +116,14 @@ class Geometry:
         return 4 * self.team + 1
 
     @property
+    def gathers_by_tma(self) -> bool:
+        return self.config.family == "tmem"
+
+    @property
+    def gather_warps(self) -> int:
+        return 1 if self.gathers_by_tma else 2
+
+    @property
     def ring_bytes(self) -> int:
         return self.stages * (self.a.size_bytes + self.held.size_bytes)
 
@@ -132,8 +144,17 @@ class Geometry:
         return self.ring_bytes + 4 * self.consumers * self.store_buffers * STORE_BUFFER_BYTES
 
     @property
-    def smem_bytes(self) -> int:
+    def scales_offset(self) -> int:
         return self.barriers_offset + BARRIER_BYTES
+
+    @property
+    def scale_bytes(self) -> int:
+        """Of a stage."""
+        return 4 * (self.a.rows + self.b.rows) * self.a.panels * self.scaled
+
+    @property
+    def smem_bytes(self) -> int:
+        return self.scales_offset + self.stages * self.scale_bytes
 
 
 def even_registers(warps: int) -> int:
@@ -175,7 +196,8 @@ def with_store_buffers(geometry: Geometry, arch: str) -> Geometry:
     config = geometry.config
     chunks = config.tile_m // (64 * geometry.team) * -(-config.tile_n // STORE_COLUMNS)
     room = (ARCHS[arch].block_smem_bytes - geometry.smem_bytes) // (4 * geometry.consumers)
-    buffers = 1 if geometry.epilogue else max(1, min(chunks, room // STORE_BUFFER_BYTES))
+    by_tma = not geometry.epilogue and geometry.cut != "m"
+    buffers = max(1, min(chunks, room // STORE_BUFFER_BYTES)) if by_tma else 1
     return replace(geometry, store_buffers=buffers)
 
 
@@ -213,6 +235,9 @@ def recipe(
             facts[box] = (64, share) if config.swap_ab else (share, 16)
         facts["d_edge_swizzle"] = 128 if config.swap_ab else 0
     signature += params(i32="up_batched" * (fused and by_tma))
+    signature += GROUPS * bool(geometry.cut) + SCALES * geometry.scaled
+    if geometry.cut and geometry.gathers_by_tma:
+        facts["gather_box"] = geometry.a.width, 1
     module, shape = f"{folder}.{'fused' if fused else 'plain'}", (geometry.smem_bytes, blocks)
     function = f"{config.family}_kernel"
     return Recipe(name, arch, module, geometry, signature, threads, *shape, facts, function)

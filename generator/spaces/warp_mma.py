@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from quack_aot.core.config import GemmConfig
+from quack_aot.core.problem import Group
 
 from . import tiled
 from .recipe import Pruned, Recipe
@@ -39,9 +40,8 @@ def warp_tile(config: GemmConfig, warps: int) -> tuple[int, int]:
     return min(tiles, key=sum)
 
 
-def recipe(
-    name: str, arch: str, dtype: str, layout: str, config: GemmConfig, epilogue: str | None
-) -> Recipe:
+def recipe(name: str, arch: str, group: Group, config: GemmConfig) -> Recipe:
+    dtype, layout, epilogue, _ = group
     if config.cluster_m * config.cluster_n > 1 or config.pingpong or config.pair:
         raise Pruned("mma.sync: there is no multicast, ping-pong or pair")
     a, b = tiled.operand_tiles(layout, config, epilogue)

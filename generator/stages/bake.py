@@ -13,7 +13,7 @@ from quack_aot.core.settings import force_cache_update, wanted_archs
 from quack_aot.core.table import TABLE_FILE, Table
 from quack_aot.runtime.driver import open_driver
 
-from ..ops import OPS, op_of, recipes_with_support
+from ..ops import named_ops, op_of, recipes_with_support
 from ..toolchain.cache import build
 
 
@@ -59,7 +59,8 @@ def choose_archs() -> list[str]:
 def check_coverage(table: Table) -> None:
     """A table must be able to run every problem, and every pin."""
     covered = {op_of(x).group(x) for x in table.kernels if op_of(x).runs_anything(x)}
-    holes = [group for op in OPS.values() for group in op.GROUPS if group not in covered]
+    ops = named_ops(arch=table.gpu.arch).values()
+    holes = [group for op in ops for group in op.GROUPS if group not in covered]
     for problem, pins in table.pins.items():
         pinned = (op_of(problem).kernel_of(problem, option) for *_, option in pins)
         holes += [name for name in pinned if name not in table.kernels]

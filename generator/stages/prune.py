@@ -12,7 +12,7 @@ from quack_aot.core.cost import Array
 from quack_aot.core.gpu import Gpu
 from quack_aot.core.progress import console, track
 
-from ..ops import OPS, Op
+from ..ops import Op, named_ops
 from .fit import Fitted, fit_gpu
 from .folders import Folders
 
@@ -42,7 +42,7 @@ def prune(
     tables = [table for x in folders.gpus() if (table := folders.table(x))]
     in_tables = {name for table in tables for name in table.kernels}
     candidates = {}
-    for op in OPS.values():
+    for op in named_ops(arch=gpu.arch).values():
         if not (sample := fnmatch.filter(op.problems(problems, seed), only)):
             continue
         fitted, groups = fit_gpu(folders, op, gpu), by_group(op, sample)

@@ -50,7 +50,7 @@ def select(
     `max_kernels` holds for each op. With `op_names`, the other ops keep what the old table has.
     With `estimate`, the card needs no timings.
     """
-    ops, old = named_ops(op_names), folders.table(gpu) or Table(gpu, {})
+    ops, old = named_ops(op_names, gpu.arch), folders.table(gpu) or Table(gpu, {})
     races = current(read_races(folders.timings(gpu)))
     if not (races or estimate):
         remedy = "run `quack-aot measure`, or pass --estimate"

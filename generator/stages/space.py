@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from quack_aot.core.gpu import Gpu
 from quack_aot.core.progress import console
 
-from ..ops import OPS, Op
+from ..ops import Op, named_ops
 from ..spaces.recipe import Pruned
 from .folders import Folders
 
@@ -35,7 +35,8 @@ def count_limits(reasons: Mapping[str, str | None]) -> Counter[str]:
 
 
 def enumerate_space(folders: Folders, arch: str) -> None:
-    reasons = {name: x for op in OPS.values() for name, x in space_of(op, arch).items()}
+    ops = named_ops(arch=arch).values()
+    reasons = {name: x for op in ops for name, x in space_of(op, arch).items()}
     folders.save("space", reasons)
     limits = count_limits(reasons)
     console.print(f"{len(reasons)} kernels for {arch}; {len(reasons) - limits.total()} fit")

@@ -34,7 +34,7 @@ CHECK_SEED = -2
 class ModelGoal:
     def __init__(self, session: Session) -> None:
         self.session = session
-        self.studies = [Study(session, name) for name in named_ops(session.job.ops)]
+        self.studies = [Study(session, x) for x in named_ops(session.job.ops, session.gpu.arch)]
 
     def search(self) -> None:
         session, budget = self.session, self.session.budget

@@ -14,7 +14,7 @@ from quack_aot.core.files import locked
 from quack_aot.core.progress import console
 from quack_aot.core.table import Table
 
-from ..ops import OPS
+from ..ops import named_ops
 from ..spaces import support
 from ..stages.bake import check_coverage, check_numbers
 from .budget import Budget
@@ -122,4 +122,6 @@ def borrowed(session: Session) -> Table:
     if session.before.own_table:
         return table
     parts = {name: getattr(table, name) for name in ("splits", "networks")}
-    return Table(session.gpu, table.kernels, estimated=list(OPS), **parts)
+    return Table(
+        session.gpu, table.kernels, estimated=list(named_ops(arch=session.gpu.arch)), **parts
+    )

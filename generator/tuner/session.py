@@ -19,7 +19,7 @@ from quack_aot.core.pack import Pack, shipped_packs
 from quack_aot.core.settings import pack_folders
 from quack_aot.core.table import Table
 
-from ..ops import OPS, op_of
+from ..ops import named_ops, op_of
 from ..ops.problems import Chooser
 from ..pool import Work
 from ..stages.folders import Folders
@@ -104,7 +104,8 @@ class Session:
         self.hidden: set[str] = set()
         """Kernels that only an earlier tuning chose, until this one asks for them."""
         if job.from_nothing and (offered or cubins):
-            required = {x for op in OPS.values() for y in op.GROUPS for x in op.required(y, arch)}
+            ops = named_ops(arch=arch).values()
+            required = {x for op in ops for y in op.GROUPS for x in op.required(y, arch)}
             self.hidden = set(self.stock.kernels).difference(
                 required, *(x.kernels for x in offered)
             )

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from .ops.rows.cross_entropy import cross_entropy
     from .ops.rows.norm import layernorm, rmsnorm
     from .ops.rows.softmax import softmax
+    from .ops.scaled import gemm_scaled
     from .runtime.inspection import preload, trace_kernel
 
 __version__ = "0.1.0"
@@ -48,6 +49,7 @@ __all__ = [
     "gemm_dact",
     "gemm_dgated",
     "gemm_gated",
+    "gemm_scaled",
     "gemm_tuned",
     "layernorm",
     "linear_func",
@@ -65,6 +67,7 @@ _HOMES = (
     "nn.mlp",
     "ops.gemm",
     "ops.fused",
+    "ops.scaled",
     "ops.invariance",
     "nn.linear",
     "nn.norm",

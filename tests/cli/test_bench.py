@@ -5,6 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
+from support import packs
 
 from quack_aot.core.shapes import read_shapes
 from quack_aot.harness import bench, plots
@@ -48,6 +49,33 @@ def test_bench_runs_every_kind_of_recorded_problem(command, request, monkeypatch
     assert [x["problem"] for x in saved["rows"]] == GEMMS + ROWS and not saved["not_run"]
     assert all(x["right"] is True and x["our_us"] > 0 for x in saved["rows"])
     assert list(map(str, read_shapes("x.csv"))) == GEMMS + ROWS
+
+
+SIDES = [
+    "grouped_bf16_nt_40x64x128_l3_gather",
+    "grouped_fp16_nn_40x63x70_l3_general",
+    "grouped_bf16_tn_64x32x100_l4_gather",
+    "grouped_bf16_tn_64x32x96",
+    "grouped_gated_bf16_nt_40x64x128_l3",
+    "grouped_dact_bf16_nn_40x64x128_general",
+    "scaled_bf16_nt_24x64x272",
+    "scaled_fp16_nt_24x130x300_l2_general_blocks",
+    "scaled_grouped_bf16_nt_40x64x256_l3_blocks",
+]
+
+
+@packs.on_hopper
+@pytest.mark.parametrize("where", ["pretended", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_bench_runs_groups_and_fp8(command, request, monkeypatch, where):
+    if where == "pretended":
+        request.getfixturevalue(where)
+        for name in ("_scaled_mm", "_scaled_grouped_mm"):  # they take no such scales on the CPU
+            monkeypatch.setattr(torch, name, lambda *_, **__: None)
+    record(*SIDES)
+    command("bench --shapes record --csv x.csv --json x.json")
+    rows = json.loads(Path("x.json").read_text())["rows"]
+    assert [x["problem"] for x in rows if x["right"]] == SIDES
+    assert list(map(str, read_shapes("x.csv"))) == SIDES
 
 
 def test_the_plot_has_each_shape_and_rival(command, pretended, monkeypatch):

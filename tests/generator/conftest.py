@@ -26,7 +26,8 @@ def folders(tmp_path, space):
 @pytest.fixture
 def only_gemms(space, monkeypatch):
     """The stages see no other op."""
-    monkeypatch.delitem(OPS, "rows")
+    for name in list(OPS)[1:]:
+        monkeypatch.delitem(OPS, name)
 
 
 @pytest.fixture

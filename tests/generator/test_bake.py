@@ -30,7 +30,7 @@ def test_a_baked_pack_runs_and_a_second_bake_compiles_nothing(folders, driver, s
     for _ in range(2):
         bake(folders.tables, folders.cubins, folders.build / "packs")
     printed = capsys.readouterr().err
-    assert "compile 31 kernels, 0 cached" in printed and "compile 0 kernels, 31 cached" in printed
+    assert "compile 32 kernels, 0 cached" in printed and "compile 0 kernels, 32 cached" in printed
     assert "0 were verified" in printed
 
     kernels = Pack(folders.build / "packs" / "sm_90a").kernels

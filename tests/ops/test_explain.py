@@ -97,3 +97,33 @@ def test_with_no_gpu_it_asks_for_a_name(monkeypatch):
 @pytest.mark.gpu
 def test_the_default_is_the_current_gpu():
     assert explain(8, 8, 8).gpu.partition(" as sm_")[0] == torch.cuda.get_device_name()
+
+
+@pytest.mark.parametrize(
+    ("flags", "problem"),
+    [
+        ("--batch 8 --grouped --gather", "grouped_bf16_nt_512x256x1024_l8_gather"),
+        ("--batch 8 --grouped --layout tn", "grouped_bf16_tn_512x256x1024_l8"),
+        ("--batch 8 --grouped --epilogue dgated", "grouped_dgated_bf16_nn_512x256x1024_l8_general"),
+        ("--fp8 rows --dtype fp16", "scaled_fp16_nt_512x256x1024"),
+        ("--fp8 blocks --batch 8 --grouped", "scaled_grouped_bf16_nt_512x256x1024_l8_blocks"),
+    ],
+)
+def test_groups_and_fp8(command, flags, problem):
+    printed = command(f"explain -m 512 -n 256 -k 1024 --gpu h100 {flags}")
+    assert printed.startswith(f"{problem} on NVIDIA H100")
+    assert f"launches   {problem.partition('_512')[0]}_" in printed
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"fp8": "e4m3"}, "fp8 must be one of"),
+        ({"fp8": "rows", "layout": "nn"}, "FP8 has the layout nt"),
+        ({"fp8": "rows", "gather": True}, "a gather takes neither FP8"),
+        ({"grouped": True, "layout": "tt"}, "in groups it is nt or nn or tn"),
+    ],
+)
+def test_a_form_that_no_kernel_has(options, message):
+    with pytest.raises(ValueError, match=message):
+        explain(64, 64, 64, gpu="h100", **options)

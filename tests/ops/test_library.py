@@ -1,11 +1,12 @@
 """The operators in eager mode: opcheck, modes, autocast, and the calls that go around them."""
 
+import re
 import subprocess
 import sys
 
 import pytest
 import torch
-from support import layers
+from support import layers, packs
 from support.layers import Seen, activate, assert_near, leaf
 from support.operands import Operands, assert_exact, exact
 from torch.autograd import forward_ad
@@ -29,7 +30,7 @@ def samples(make):
     act = None, 1.0, True, "swiglu", None, "B", None, None, []
     dact = "swiglu_oai", 7.0, "out", None, None, []
     mlp = None, leaf(bias), None, None, "swiglu", None, True, False
-    return row_samples(make, a, b.T, c, bias) | {
+    gemms = {
         "gemm": (leaf(a), leaf(b), leaf(c), leaf(bias), make.scalar(2), *terms[1:]),
         "gemm_out": (c.clone(), a, b, c, bias, *terms),
         "gemm_add_inplace": (c.float(), a, b, None, *terms),
@@ -37,9 +38,23 @@ def samples(make):
         "gemm_act_out": (None, half, a, b, None, c, bias, *act),
         "gemm_dact": (leaf(a), leaf(rows), leaf(pre), *dact),
         "gemm_dact_out": (pre.clone(), c, a, rows, pre, *dact),
-        "linear": (leaf(a.view(2, -1, K)), leaf(b.T), leaf(bias)),
-        "mlp": (leaf(a), leaf(b.T), leaf(half), *mlp),
     }
+    offsets = torch.tensor([2, 2, 20], device=a.device)
+    grouping = offsets, None, torch.arange(M, device=a.device) // 2
+    scale = make.scalar(2)
+    narrow = (x.to(torch.float8_e4m3fn) for x in (a, b))
+    fp8 = *narrow, scale, scale, bias, offsets, None, []
+    return (
+        row_samples(make, a, b.T, c, bias)
+        | gemms
+        | {
+            **{f"grouped_{name}": (*grouping, *x) for name, x in gemms.items()},
+            "gemm_scaled": fp8,
+            "gemm_scaled_out": (c.clone(), *fp8),
+            "linear": (leaf(a.view(2, -1, K)), leaf(b.T), leaf(bias)),
+            "mlp": (leaf(a), leaf(b.T), leaf(half), *mlp),
+        }
+    )
 
 
 def row_samples(make, a, weight, x, bias):
@@ -65,7 +80,11 @@ def registered():
 
 @pytest.mark.parametrize("name", registered())
 def test_opcheck(real, name):
-    torch.library.opcheck(getattr(OPS, name).default, samples(real)[name])
+    if real.device == "cuda" and packs.ARCH != "sm_90a" and re.search("grouped|scaled", name):
+        pytest.skip("only Hopper has its kernels")
+    checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+    checks += ["test_schema"] * ("scaled" not in name)  # it calls `allclose`, which takes no FP8
+    torch.library.opcheck(getattr(OPS, name).default, samples(real)[name], test_utils=checks)
 
 
 def test_a_plain_call_goes_around_the_dispatcher_and_a_mode_sees_every_call(real):

@@ -20,6 +20,7 @@ from quack_aot import (
     explain,
     gemm,
     gemm_act,
+    gemm_scaled,
     trace_kernel,
 )
 from quack_aot.core.archs import ARCHS, CARD_ARCHS, STAND_INS, arch_of
@@ -126,7 +127,7 @@ def test_each_table_covers_every_problem_and_says_whether_it_was_measured(arch):
         check_numbers(table)
         was_timed = cards.FOLDERS.timings(table.gpu).exists()
         assert table.source == ("measured" if was_timed else "estimated")
-        assert was_timed or (table.estimated == ["gemm", "rows"] and not table.verified)
+        assert was_timed or (table.estimated == list(ARCHS[arch].ops) and not table.verified)
 
 
 @pytest.mark.parametrize("arch", [x for x in CARD_ARCHS if x != "sm_90a"])
@@ -221,6 +222,11 @@ class TestOptIn:
         with batch_invariant():
             assert family_of(large()) == "warp"
 
+    def test_groups_run_once_their_kernels_have_passed(self, verified, driver):
+        verified()
+        in_groups()
+        assert driver.launches[-1].kernel.name.startswith("grouped_bf16_nt_tmem_")
+
     def test_one_that_fails_later_is_left_out(self, verified):
         problem = GemmProblem.dense(4096, 4096, 4096)
         first = verified().choose(problem).kernel
@@ -259,3 +265,20 @@ class TestOptIn:
         (launch,) = driver.launches
         assert launch.blocks == launch.params["work"] * launch.cluster > 148
         assert launch.params["steals"] and not launch.params["ticket"]
+
+
+def in_groups():
+    a = torch.empty(64, 64, dtype=torch.bfloat16)
+    return gemm(a, a.T, cu_seqlens_m=torch.tensor([0, 64]))
+
+
+@pytest.mark.parametrize("card", ["a100", "5090", "b200"])
+def test_a_card_with_no_kernel_for_an_op_says_so(install, stand_in, card):
+    arch, a = install(card).arch, torch.empty(64, 64, dtype=torch.float8_e4m3fn)
+    with pytest.raises(
+        UnsupportedDeviceError, match=f"{arch}, which has no kernels for FP8; .*90a$"
+    ):
+        gemm_scaled(a, a.T, torch.ones(1), torch.ones(1))
+    cause = "are opt-in: run `quack-aot verify" if card == "b200" else "no kernels for groups"
+    with pytest.raises(UnsupportedDeviceError, match=cause):
+        in_groups()

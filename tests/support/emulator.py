@@ -5,12 +5,13 @@ The row kernels go to `interpreted`, which runs their instructions; so do all wi
 """
 
 import ctypes
+import itertools
 from types import SimpleNamespace
 
 import torch
 
 from quack_aot.core.activations import activate
-from quack_aot.core.problem import parse_kernel_name
+from quack_aot.core.problem import FP8_PAIRS, parse_kernel_name
 from quack_aot.ops.fused_call import Fusion
 from quack_aot.ops.fused_run import derivative
 
@@ -18,6 +19,7 @@ from . import interpreted
 from .fake_driver import Record
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+FP8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 
 
 def memory(address, shape, strides_bytes, dtype):
@@ -35,10 +37,11 @@ def emulate(launch: Record) -> None:
     elif name == "clear":
         assert launch.blocks * launch.kernel.threads >= p.units
         ctypes.memset(p.start, 0, 16 * p.units)
-    elif name == "repack":
+    elif name.startswith("repack"):
         for operand in ("a_", "b_"):
             fields = {k[2:]: v for k, v in launch.params.items() if k.startswith(operand)}
-            repack(SimpleNamespace(source=fields["from"], **fields))
+            dtype = torch.int16 if name == "repack" else torch.int8
+            repack(SimpleNamespace(source=fields["from"], **fields), dtype)
     elif name.startswith("reduce_"):
         assert launch.blocks * launch.kernel.threads >= p.units
         total = torch.zeros(4 * p.units)
@@ -48,19 +51,22 @@ def emulate(launch: Record) -> None:
         total = total.view(-1, p.m, 4 * p.row_units)[..., : p.n]
         *epilogue, dtype = name.split("_")[1:]
         finish(launch, p, total, DTYPES[dtype], *epilogue)
+    elif "grouped_" in name:
+        group = parse_kernel_name(name)[0]
+        (cut_along_m if group.cut == "m" else cut_along_k)(launch, p, DTYPES[group.dtype], group)
     else:
-        (dtype, layout, epilogue), config = parse_kernel_name(name)
+        (dtype, layout, epilogue, _), config = parse_kernel_name(name)
         multiply = gemv if config.family == "gemv" else tiled
         total = multiply(launch, p, DTYPES[dtype], layout, config)
         finish(launch, p, total, DTYPES[dtype], epilogue)
 
 
-def repack(x):
+def repack(x, dtype):
     if x.all_rows:
         shape = x.all_rows // x.rows, x.rows
-        source = memory(x.source, (*shape, x.cols), (x.batch, x.row, x.col), torch.int16)
-        target = memory(x.to, (x.all_rows * x.pitch,), (2,), torch.int16).view(*shape, x.pitch)
-        target.zero_()[..., : x.cols] = source
+        source = memory(x.source, (*shape, x.cols), (x.batch, x.row, x.col), dtype)
+        target = memory(x.to, (x.all_rows * x.pitch,), (dtype.itemsize,), dtype)
+        target.view(*shape, x.pitch).zero_()[..., : x.cols] = source
 
 
 def gemv(launch, p, dtype, layout, config):
@@ -77,11 +83,84 @@ def mapped(tensor_map, dtype):
     return memory(tensor_map.address, tensor_map.sizes[::-1], strides, dtype)
 
 
+def scaled(p, name, pairs, batch):
+    """FP8 operand `name`, as floats times their scales."""
+    values = pairs.view(FP8[FP8_PAIRS[p["types"]].split(".")[name == "b"]]).float()
+    start, *strides = (p[f"{name}_scale{x}"] for x in ("", "_batch", "_row", "_k"))
+    rows = torch.arange(values.shape[1]).clamp(max=p[f"{name}_scale_last"])
+    rows >>= p[f"{name}_scale_shift"]
+    scales = memory(start, (batch, rows[-1] + 1, p["last_block"] + 1), strides, torch.float32)
+    assert p["by_blocks"] or not strides[2]
+    return values * scales[:, rows][..., torch.arange(values.shape[2]) // 128]
+
+
+def indices(p, name, count):
+    start, step, wide = (vars(p)[name + x] for x in ("", "_step", "_wide"))
+    return memory(start, (count,), (step,), torch.int64 if wide else torch.int32)
+
+
+def bounds(p):
+    offsets = indices(p, "offsets", p.group_count + 1) if p.offsets else torch.tensor([0, p.total])
+    return offsets.clamp(0, p.total).tolist()
+
+
+def gathered_source(p, dtype):
+    rows = torch.zeros(p.source_rows + 1, p.source_cols)
+    if p.source_rows:
+        assert not (p.source | p.source_row) % 16
+        rows[:-1] = memory(p.source, rows[:-1].shape, (p.source_row, 2), dtype)
+    index = indices(p, "index", p.total).long()
+    return rows[torch.where((index >= 0) & (index < p.source_rows), index, -1)]
+
+
+def sized(x, rows, cols):
+    """As TMA reads a matrix, with zeros around it."""
+    return torch.nn.functional.pad(x, (0, cols - x.shape[-1], 0, rows - x.shape[-2]))
+
+
+def cut_along_m(launch, p, dtype, group):
+    offsets, config = bounds(p), parse_kernel_name(launch.kernel.name)[1]
+    tiles = sum(-(-max(0, y - x) // config.span[0]) for x, y in itertools.pairwise(offsets))
+    assert p.swept * config.span[1] >= p.n and (
+        tiles * p.swept <= p.work or offsets != sorted(offsets)
+    )
+    a = gathered_source(p, dtype) if p.index else operand(launch, "a", None, dtype, 1)[0]
+    b = operand(launch, "b", None, dtype, max(p.group_count, 1))
+    if vars(p).get("up"):
+        up = operand(launch, "up", None, dtype, 1)
+        b = torch.stack(torch.broadcast_tensors(b, up), 2).flatten(1, 2)
+    k, b = 64 * p.steps * (1 + group.is_scaled), b.mT if group.layout == "nt" else b
+    for i, (start, end) in enumerate(itertools.pairwise(offsets)):
+        if start < end:
+            own = launch.params | {"m": end - start, "bias": p.bias + i * p.bias_batch}
+            own |= {x: own[x] + start * own[f"{x}_row"] for x in ("out", "c", "post") if own.get(x)}
+            total = sized(a, p.m, k)[None, start:end] @ sized(b[i % len(b)], k, p.n)
+            finish(
+                launch._replace(params=own), SimpleNamespace(**own), total, dtype, group.epilogue
+            )
+    for name in ("out", "post"):
+        for start, end in ((0, offsets[0]), (offsets[-1], p.total)):
+            if size := vars(p)[f"{name}_blank"]:
+                ctypes.memset(vars(p)[name] + start * size, 0, (end - start) * size)
+
+
+def cut_along_k(launch, p, dtype, group):
+    def rows(x):
+        assert x.strides_bytes[0] == x.strides_bytes[1] and x.sizes[1] == x.sizes[2] == p.total
+        return mapped(x._replace(sizes=(*x.sizes[:2], 1)), dtype)[0].float()
+
+    assert p.a_batched and p.b_batched and p.work == p.group_count * p.grouped * p.swept
+    a, b = sized(gathered_source(p, dtype) if p.index else rows(p.a), p.total, p.m), rows(p.b)
+    products = [a[x:y].mT @ b[x:y] for x, y in itertools.pairwise(bounds(p))]
+    finish(launch, p, torch.stack(products), dtype)
+
+
 def operand(launch, name, order, dtype, batch):
     """As (batch or 1, lines, contiguous elements), through its tensor map or its pointer."""
     p = launch.params
     if f"{name}_batched" in p:
-        return mapped(p[name], dtype)[: None if p[f"{name}_batched"] else 1].float()
+        x = mapped(p[name], dtype)[: None if p[f"{name}_batched"] else 1]
+        return scaled(p, name, x, batch) if "types" in p else x.float()
     strides, rows = (p[f"{name}_batch"], p[f"{name}_row"], 2), p[f"{order[0]}_rows"]
     assert not any(x % 16 for x in (p[name], *strides[:2]))
     shape = (rows, p["k"]) if order[1] else (p["k"], rows)
@@ -96,9 +175,10 @@ def tiled(launch, p, dtype, layout, config):
         up = operand(launch, "up", orders[1], dtype, batch)
         b = torch.stack(torch.broadcast_tensors(b, up), 2).flatten(1, 2)
     a, b = (a if layout[0] == "n" else a.mT), (b if layout[1] == "n" else b.mT)
-    depths = [config.tile_k * (p.part_steps + (i < p.longer_parts)) for i in range(p.parts)]
+    depth = config.tile_k * (1 + ("types" in launch.params))
+    depths = [depth * (p.part_steps + (i < p.longer_parts)) for i in range(p.parts)]
     overhang = sum(depths) - a.shape[2]
-    assert min(depths) > 0 and 0 <= overhang < config.tile_k
+    assert min(depths) > 0 and 0 <= overhang < depth
     for counter in (p.counters, vars(p).get("ticket"), p.atomic and p.partials):
         assert not counter or ctypes.c_int32.from_address(counter).value == 0
     if not p.part_batches:

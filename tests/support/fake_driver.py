@@ -237,11 +237,11 @@ class FakeDriver:
     def cuTensorMapEncodeTiled(self, result, kind, rank, address, *arrays_and_modes):
         sizes, strides, box, steps, interleave, swizzle, promotion, fill = arrays_and_modes
         require(self._card(self._ordinal()).capability >= (9, 0), "the card has no TMA")
-        require((kind, rank, interleave, fill) == (1, 3, 0, 0), "not a 3-D map of 16-bit elements")
+        require((kind, interleave, fill) == (1, 0, 0), "not a map of 16-bit elements")
         sizes, strides, box = read(sizes, "3Q"), read(strides, "2Q"), read(box, "3I")
         require(result % 64 == 0, "the map is not 64-byte aligned")
         require(address and address % 16 == 0, f"address {address:#x}")
-        require(all(0 < x <= 2**32 for x in sizes), f"sizes {sizes}")
+        require(rank in (2, 3) and all(0 < x <= 2**32 for x in sizes[:rank]), f"sizes {sizes}")
         require(all(x % 16 == 0 and x < 2**40 for x in strides), f"strides {strides}")
         require(strides[0] >= 2 * sizes[0], f"rows of {sizes[0]} are {strides[0]} bytes apart")
         require(all(0 < x <= 256 for x in box) and 2 * box[0] % 16 == 0, f"box {box}")
@@ -259,7 +259,7 @@ class FakeDriver:
         if not any(x):
             return None
         found = TensorMap(x[0], tuple(x[1:4]), tuple(x[4:6]), tuple(x[6:8]), x[8])
-        extent = 2 * x[1] + (x[2] - 1) * x[4] + (x[3] - 1) * x[5]
+        extent = 2 * x[1] + (x[2] - 1) * x[4] + (x[3] - 1) * x[5] * (x[4] != x[5])
         is_small = extent < 128 * 1024 and self._card(self._ordinal()).capability >= (10, 0)
         require(flags == (0 if is_small else LARGE_BIT), f"bit 85 of a map of {extent} bytes")
         return found

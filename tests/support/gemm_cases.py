@@ -18,7 +18,7 @@ def fault_in(kernel_name, cases=None):
 
     Each of `cases` is an `edges.Case` or a place in `edges.cases`. By default all of those run.
     """
-    (_, _, epilogue), config = parse_kernel_name(kernel_name)
+    (_, _, epilogue, _), config = parse_kernel_name(kernel_name)
     every = list(edges.cases(config, 2 if epilogue == "gated" else 1))
     chosen = [every[x] if isinstance(x, int) else x for x in cases or every]
     torch.manual_seed(0)

@@ -107,13 +107,13 @@ def check(a, b, C=None, *, out=None, out_dtype=None, **options):
         out.fill_(math.nan)
 
 
-def slow_copy(make, target):
+def slow_copy(make, target, values=None):
     """A launch that signals its dependents at once, and overwrites `target` much later.
 
     Returns it with the values that it writes: a long GEMM on one cluster, by an identity.
     """
     (rows, cols), depth = target.shape, 2**16
-    values = make.ints(rows, cols)
+    values = make.ints(rows, cols) if values is None else values
     a, b = (torch.zeros(x, depth, dtype=torch.bfloat16, device=make.device) for x in (rows, cols))
     a[:, -cols:] = values
     b[:, -cols:].fill_diagonal_(1)

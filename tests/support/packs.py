@@ -59,8 +59,13 @@ def gemm_kernels() -> list[str]:
     return [x.name for x in kernels if x.name.startswith("gemm_") and h100().holds(x)]
 
 
+def side_kernels() -> list[str]:
+    """Those that take groups or FP8."""
+    return [x for x in shipped().kernels if x.startswith(("grouped_", "scaled_"))]
+
+
 def baked(family=None, dtype="bf16", layout="nt", epilogue=None) -> list[GemmConfig]:
-    parsed, wanted = map(parse_kernel_name, gemm_kernels()), (dtype, layout, epilogue)
+    parsed, wanted = map(parse_kernel_name, gemm_kernels()), (dtype, layout, epilogue, "gemm")
     return [x for group, x in parsed if group == wanted and family in (None, x.family)]
 
 

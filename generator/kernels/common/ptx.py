@@ -75,6 +75,11 @@ def prefetch(address: Int64, size_bytes: Int32) -> None:
         asm("cp.async.bulk.prefetch.L2.global [$0], $1;", address, size_bytes)
 
 
+def arrive_after_copies(barrier: cute.Pointer) -> None:
+    """This thread's arrival, which comes once all its `cp.async` so far have landed."""
+    asm("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", Int32(barrier.toint()))
+
+
 def pack(dtype: str, low: Float32, high: Float32) -> Int32:
     """Two floats rounded to `dtype`, in one register."""
     kind = {"bf16": "bf16x2", "fp16": "f16x2"}[dtype]

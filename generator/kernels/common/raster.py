@@ -28,9 +28,14 @@ def locate(config: GemmConfig, args: Any, tile: Int32, rank: Int32) -> tuple[Int
     along, across = divide(in_band, width, Int64(per_width))
     grouped, swept = first + across, choose(band & 1 == 0, along, args.swept - 1 - along)
     row, col = choose(args.along_m != 0, grouped, swept), choose(args.along_m != 0, swept, grouped)
+    return batch, *first_rows(config, row, col, rank)
+
+
+def first_rows(config: GemmConfig, row: Int32, col: Int32, rank: Int32) -> tuple[Int32, Int32]:
+    """Of each operand, for block `rank` of the cluster at this row and column of tiles."""
     row = row * config.cluster_m + rank % config.cluster_m
     col = col * config.cluster_n + rank // config.cluster_m % config.cluster_n
-    return batch, row * config.tile_m, col * config.tile_n
+    return row * config.tile_m, col * config.tile_n
 
 
 def k_range(args: Any, part: Int32) -> tuple[Int32, Int32]:

@@ -44,7 +44,7 @@ def run(g: Constexpr, operands: Any, args: Any, consume: Constexpr) -> None:
 
 
 def multiply(g: Geometry, operands: Any, args: Any, slab: ring.Slab, warp: Int32) -> None:
-    acc = wgmma.multiply(g, warp // 4, slab)
+    acc = wgmma.multiply_together(g, args, warp // 4, slab)
     # The sum takes the ring's place, so every warp must have finished with that.
     cute.arch.barrier(barrier_id=1, number_of_threads=128 * g.consumers)
     lane = cute.arch.lane_idx()

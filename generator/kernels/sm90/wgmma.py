@@ -11,7 +11,8 @@ from cutlass.cute.nvgpu import warpgroup
 from ...spaces.tiled import Geometry
 from ..tiled import ring, scheduler
 from ..tiled.persistent import Engine
-from ..tiled.ring import ELEMENT, Slab, advance, empty, full, stage_and_lap, staged
+from ..tiled.ring import ELEMENT, Slab, advance, full, release, stage_and_lap, staged
+from . import fp8
 
 
 def tiled_mma(g: Geometry) -> cute.TiledMma:
@@ -23,19 +24,7 @@ def tiled_mma(g: Geometry) -> cute.TiledMma:
 
 
 @cute.jit
-def release(g: Constexpr, stage: Int32) -> None:
-    """Tell every loader that writes to this block that this warp has finished with `stage`."""
-    lane = cute.arch.lane_idx()
-    if lane < g.multicast:
-        if cutlass.const_expr(g.multicast == 1):
-            cute.arch.mbarrier_arrive(empty(g, stage))
-        else:
-            first = cute.arch.block_idx_in_cluster() & -g.multicast
-            cute.arch.mbarrier_arrive(empty(g, stage), first + lane)
-
-
-@cute.jit
-def multiply(g: Constexpr, member: Int32, slab: Slab, issued: Any = None) -> cute.Tensor:
+def multiply(g: Constexpr, args: Any, member: Int32, slab: Slab, issued: Any = None) -> Any:
     """The slab's product, as warpgroup `member` of the team holds it.
 
     Element `8 * j + i` of a thread, with `per_row = tile_n // 16` and `half = i // 2`, is at
@@ -54,6 +43,9 @@ def multiply(g: Constexpr, member: Int32, slab: Slab, issued: Any = None) -> cut
     mma.set(warpgroup.Field.ACCUMULATE, False)
     for step in cutlass.range(slab.steps, unroll=1):
         cute.arch.mbarrier_wait(full(g, stage), lap)
+        if cutlass.const_expr(g.cut is not None):  # noqa: SIM102
+            if args.index != 0:  # A came by `cp.async`, and WGMMA reads as TMA writes
+                cute.arch.fence_proxy("async.shared", space="cta")
         warpgroup.fence()
         for k in cutlass.range_constexpr(g.a.depth // 16):
             cute.gemm(mma, acc, a[None, None, k, stage], b[None, None, k, stage], acc)
@@ -77,13 +69,19 @@ def multiply(g: Constexpr, member: Int32, slab: Slab, issued: Any = None) -> cut
     return acc
 
 
+def multiply_together(g: Geometry, args: Any, member: Int32, slab: Slab) -> Any:
+    return (fp8.multiply if g.scaled else multiply)(g, args, member, slab)
+
+
 @cute.jit
-def multiply_job(g: Constexpr, team: Int32, in_team: Int32, slab: Slab, count: Int32) -> Any:
+def multiply_job(
+    g: Constexpr, args: Any, team: Int32, in_team: Int32, slab: Slab, count: Int32
+) -> Any:
     if cutlass.const_expr(g.config.pingpong):
         # Job `count` follows job `count - 1` through the ring; job 0 passes at once.
         cute.arch.mbarrier_wait(scheduler.turn(g, team), (count - 1) >> 1 & 1)
-        return multiply(g, Int32(0), slab, scheduler.turn(g, 1 - team))
-    return multiply(g, in_team // 4, slab)
+        return multiply(g, args, Int32(0), slab, scheduler.turn(g, 1 - team))
+    return multiply_together(g, args, in_team // 4, slab)
 
 
 ENGINE = Engine(multiply_job)

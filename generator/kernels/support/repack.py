@@ -1,4 +1,4 @@
-"""Copy 16-bit operands of any strides into rows that TMA can address, padded with zeros.
+"""Copy operands of any strides into rows that TMA can address, padded with zeros.
 
 One launch serves both operands: the first `a_blocks` blocks copy A and the rest copy B.
 Neighbouring threads take neighbouring pairs of elements, so the accesses coalesce at any
@@ -23,7 +23,7 @@ def kernel(args: Any, constants: Constexpr) -> None:
         copy(args, "b", block - args.a_blocks, *constants)
 
 
-def copy(args: Any, operand: str, block: Int32, threads: int, pairs: int) -> None:
+def copy(args: Any, operand: str, block: Int32, threads: int, pairs: int, size: int) -> None:
     def fields(*names: str) -> list[Any]:
         return [getattr(args, f"{operand}_{name}") for name in names]
 
@@ -36,18 +36,19 @@ def copy(args: Any, operand: str, block: Int32, threads: int, pairs: int) -> Non
     batch, row = ptx.divide(line, rows)
     first = 2 * (col_block * pairs * lanes + (thread & lanes - 1))
     source += Int64(batch) * batch_bytes + Int64(row) * row_bytes + Int64(first) * col_bytes
-    target += 2 * (Int64(line) * Int64(pitch) + Int64(first))
+    target += size * (Int64(line) * Int64(pitch) + Int64(first))
     # How many columns remain to read and to write, counting from `first`.
     readable, writable = (Int32(line < all_rows) * (end - first) for end in (cols, pitch))
     wait_for_previous()
     start_next()
 
-    words = []
+    words, opcode = [], f"ld.global.u{8 * size}"
     for pair in range(pairs):
         ahead = 2 * pair * lanes
         start = source + Int64(ahead) * col_bytes
-        low = ptx.load("ld.global.u16", start, Int32, when=ahead < readable)[0]
-        high = ptx.load("ld.global.u16", start + col_bytes, Int32, when=ahead + 1 < readable)[0]
-        words.append((ahead, low | high << 16))
+        low = ptx.load(opcode, start, Int32, when=ahead < readable)[0]
+        high = ptx.load(opcode, start + col_bytes, Int32, when=ahead + 1 < readable)[0]
+        words.append((ahead, low | high << 8 * size))
     for ahead, word in words:
-        ptx.store("st.global.b32", target + 2 * Int64(ahead), [word], when=ahead < writable)
+        address = target + size * Int64(ahead)
+        ptx.store(f"st.global.b{16 * size}", address, [word], when=ahead < writable)

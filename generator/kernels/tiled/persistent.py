@@ -7,6 +7,7 @@ One block an SM stays for the whole launch. Its warps have roles:
     loader      one warp keeps the ring of operand tiles full, running ahead across tiles.
     scheduler   one warp of the cluster's first block turns work indices into jobs.
     issuer      with tcgen05, one warp multiplies, and the consumers fetch its results.
+    gatherers   with groups, the last warp or two can load A's rows by index; see `gather`.
 
 `ring` and `scheduler` say who signals which barrier. The tiles of the last wave, or all, may be
 cut along K; `partials` sums those. Every role that touches global memory first waits for the
@@ -22,7 +23,7 @@ from cutlass import Boolean, Constexpr, Int32, Int64
 
 from ...spaces.tiled import Geometry
 from ..common import output, partials, ptx
-from . import ring, scheduler
+from . import gather, groups, ring, scheduler
 from .scheduler import Job
 
 
@@ -34,7 +35,7 @@ class Engine(NamedTuple):
     """What depends on the tensor cores. Each function takes the geometry first."""
 
     multiply: Callable
-    """From (team, place in it, slab, the job's number): a consumer warp's 16-row bands."""
+    """From (args, team, place in it, slab, the job's number): a consumer warp's 16-row bands."""
     initialise: Callable = nothing
     """Run by one warp, before the barrier that starts the block."""
     issue: Callable = nothing
@@ -58,8 +59,8 @@ def run(
     loader = 4 * g.consumers
     first = scheduler.no_job()
     if warp == loader:
-        ring.initialise(g, operands)
-        scheduler.initialise(g)
+        ring.initialise(g, operands, gather.arrivals(g, args))
+        scheduler.initialise(g, gather.warps(g, args))
         initialise(g)
         cute.arch.mbarrier_init_fence()
     elif warp == loader + 1:
@@ -77,12 +78,16 @@ def run(
             issue(g)
         elif warp == loader + 3:
             allocate(g)
+        if cutlass.const_expr(g.cut is not None):  # noqa: SIM102
+            if warp >= loader + 4 - g.gather_warps:
+                gather.run(g, operands[0], args, loader + 3 - warp)
         leave(g)
     else:
         if cutlass.const_expr(g.registers is not None):
             cute.arch.setmaxregister_increase(g.registers[0])
-        if warp == 0:
-            ring.prefetch(g, operands, args, scheduler.peek(g, Int32(0)).slab)
+        if cutlass.const_expr(g.cut is None):  # noqa: SIM102
+            if warp == 0:
+                ring.prefetch(g, operands, args, scheduler.peek(g, Int32(0)).slab)
         consume(g, targets, args, engine, epilogue, warp)
         leave(g)
 
@@ -110,18 +115,19 @@ def consume(
     cute.arch.griddepcontrol_wait()
     scales = output.load_scales(args)
     while job.slab.steps > 0:
-        slab = job.slab
+        view, slab = groups.as_dense(g, args, job.slab, job.part)
         bias = load_bias(g, args, slab)
         batch = slab.batch + job.part * args.part_batches
         at = first_place(batch, slab.a_row + 16 * in_team, slab.b_row)
-        prefetch_c(g, args, scales.beta, at)
-        acc = multiply(g, team, in_team, slab, count)
+        prefetch_c(g, view, scales.beta, at)
+        acc = multiply(g, args, team, in_team, slab, count)
 
         finished = Boolean(True)
-        if (job.slot != scheduler.WHOLE) & (args.counters != 0):
-            finished = sum_parts(g, args, arrive, job, acc, in_team)
+        if cutlass.const_expr(g.cut is None):  # noqa: SIM102
+            if (job.slot != scheduler.WHOLE) & (args.counters != 0):
+                finished = sum_parts(g, args, arrive, job, acc, in_team)
         if finished:
-            store(g, targets, args, scales, acc, bias, at)
+            store(g, targets, view, scales, acc, bias, at)
         count += scheduler.teams(g)
         job = scheduler.receive(g, count)
     cute.arch.cp_async_bulk_wait_group(0, read=True)

@@ -4,6 +4,7 @@
     full[s]    its readers    the loader's arrival, and the bytes of stage s from every sharer
     empty[s]   the loader     each reader of that tile, in every block of the multicast
 
+Lanes that add to a stage by `cp.async` arrive at `full` too; see `scales` and `gather`.
 In a pair, the first block reads both blocks' stages. So all their bytes go to its `full`.
 
 A position in the ring counts from 0 to 2 * stages: the stage, and the parity of the lap.
@@ -24,6 +25,7 @@ from cutlass.experimental.cuda import TensorMap
 from ...spaces.tiled import MAX_STAGES, Geometry, OperandTile
 from ..common import ptx
 from ..common.raster import choose
+from . import scales
 
 Map: TypeAlias = GridConstant[TensorMap]
 ELEMENT = {"bf16": BFloat16, "fp16": Float16}
@@ -37,6 +39,7 @@ class Slab(NamedTuple):
     a_row: Int32
     b_row: Int32
     first_step: Int32
+    """Where groups cut K, it counts elements; see `groups`."""
     steps: Int32
     position: Int32
     """Where in the ring its first K tile goes."""
@@ -67,13 +70,13 @@ def advance(g: Geometry, stage: Int32, lap: Int32) -> tuple[Int32, Int32]:
 
 
 @cute.jit
-def initialise(g: Constexpr, operands: Any) -> None:
+def initialise(g: Constexpr, operands: Any, gathering_lanes: Any = 0) -> None:
     """Run by one warp, before the barrier that starts the block."""
     with cute.arch.elect_one():
         for i in cutlass.range_constexpr(2 + g.a.halves + g.b.halves):
             prims.prefetch_tensormap(pointers(operands[i : i + 1])[0])
         for stage in cutlass.range_constexpr(g.stages):
-            cute.arch.mbarrier_init(full(g, stage), 1)
+            cute.arch.mbarrier_init(full(g, stage), 1 + gathering_lanes + 32 * g.scaled)
             cute.arch.mbarrier_init(empty(g, stage), g.releases)
 
 
@@ -121,7 +124,7 @@ def copies(g: Geometry, maps: tuple, args: Any, slab: Slab, stage: Any, step: In
     row, col = rank % rows, rank // rows % cols
     same_row = sum(1 << (rows * i) for i in range(cols)) << (rank - rows * col)
     same_col = (2**rows - 1) << (rank - row)
-    k = (slab.first_step + step) * g.a.depth
+    k = slab.first_step + step * g.a.depth if g.cut == "k" else (slab.first_step + step) * g.a.depth
     a_start, b_start = starts(g, stage)
     up = [(x, slab.batch * args.up_batched) for x in maps[2:]]
     a_copies = [
@@ -211,10 +214,28 @@ def load(g: Constexpr, operands: Any, args: Any, slab: Slab, signal_step: Int32)
             a_boxes, b_boxes = copies(g, maps, args, slab, stage, step)
             if step == 0:  # here, so that all else is ready when the previous kernel ends
                 cute.arch.griddepcontrol_wait()
-            issue_loads(g, a_boxes + b_boxes, full(g, stage))
+            if cutlass.const_expr(g.cut is None):  # noqa: SIM114
+                issue_loads(g, a_boxes, full(g, stage))
+            elif args.index == 0:
+                issue_loads(g, a_boxes, full(g, stage))
+            issue_loads(g, b_boxes, full(g, stage))
+        if cutlass.const_expr(g.scaled):
+            scales.load(g, args, slab, stage, step, full(g, stage))
         if step == signal_step:
             cute.arch.griddepcontrol_launch_dependents()
         stage, lap = advance(g, stage, lap)
+
+
+@cute.jit
+def release(g: Constexpr, stage: Int32) -> None:
+    """Tell every loader that writes to this block that this warp has finished with `stage`."""
+    lane = cute.arch.lane_idx()
+    if lane < g.multicast:
+        if cutlass.const_expr(g.multicast == 1):
+            cute.arch.mbarrier_arrive(empty(g, stage))
+        else:
+            first = cute.arch.block_idx_in_cluster() & -g.multicast
+            cute.arch.mbarrier_arrive(empty(g, stage), first + lane)
 
 
 @cute.jit
@@ -223,6 +244,8 @@ def drain(g: Constexpr, position: Int32) -> None:
 
     A cluster barrier would not do, because it overtakes signals that are queued behind loads.
     """
+    if cutlass.const_expr(g.scaled):
+        ptx.asm("cp.async.wait_all;")
     if cutlass.const_expr(g.releases_late):
         stage, lap = stage_and_lap(g, position)
         for _ in cutlass.range(g.stages, unroll=1):

@@ -19,6 +19,7 @@ from cutlass import Constexpr, Int32
 from ...spaces.tiled import Geometry
 from ..common import ptx
 from ..common.raster import choose, k_range, locate
+from . import groups
 from .ring import RING_BARRIER_BYTES, Slab
 
 JOB_BYTES = 32
@@ -30,6 +31,7 @@ WHOLE = -1
 class Job(NamedTuple):
     slab: Slab
     part: Int32
+    """Of a split K. `groups` has a use of its own for it."""
     slot: Int32
     """Which of the split tiles this is, counting each block's; or WHOLE."""
 
@@ -56,12 +58,13 @@ def turn(g: Geometry, team: Any) -> cute.Pointer:
 
 
 @cute.jit
-def initialise(g: Constexpr) -> None:
+def initialise(g: Constexpr, gathering_warps: Any) -> None:
     """Run by one warp, before the barrier that starts the block."""
+    readers = (g.job_readers + gathering_warps) * g.multicast
     with cute.arch.elect_one():
         for team in cutlass.range_constexpr(teams(g)):
             cute.arch.mbarrier_init(ptx.shared(posted(g, team)), 1)
-            cute.arch.mbarrier_init(ptx.shared(taken(g, team)), g.job_readers * g.multicast)
+            cute.arch.mbarrier_init(ptx.shared(taken(g, team)), readers)
             cute.arch.mbarrier_init(turn(g, team), 4)
 
 
@@ -100,6 +103,8 @@ def no_job() -> Job:
 
 def first_job(g: Geometry, args: Any) -> Job:
     """The static schedule's, worked out while the barriers are set up. Lane r serves block r."""
+    if g.cut:  # the previous kernel may yet write the offsets
+        return no_job()
     return describe(g, args, cute.arch.cluster_idx()[0], cute.arch.lane_idx(), Int32(0))
 
 
@@ -109,7 +114,8 @@ def run(g: Constexpr, args: Any, job: Job, steal: Constexpr) -> None:
     lane = cute.arch.lane_idx()
     index = cute.arch.cluster_idx()[0]
     count, stopped, position = Int32(0), Int32(0), Int32(0)
-    if args.ticket != 0:
+    window = groups.open_window()
+    if (args.ticket != 0) | (g.cut is not None):
         cute.arch.griddepcontrol_wait()
     while stopped < teams(g):
         team = count % teams(g)
@@ -120,7 +126,9 @@ def run(g: Constexpr, args: Any, job: Job, steal: Constexpr) -> None:
                 index = ptx.asm(draw, args.ticket, out=[Int32])[0]
             index = cute.arch.shuffle_sync(index, 0)
         index = steal(g, args, index, count)
-        if (count > 0) | (args.ticket != 0):
+        if cutlass.const_expr(g.cut is not None):
+            job = Job(*groups.describe(g, args, index, position, window), Int32(WHOLE))  # type: ignore[call-arg]
+        elif (count > 0) | (args.ticket != 0):
             job = describe(g, args, index, lane, position)
         if lane < g.multicast:
             post(g, team, job, lane)

@@ -6,6 +6,7 @@ reads C and writes the output 32 neighbouring columns at a time, under a predica
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from cutlass.experimental import primitives as prims
 from ...spaces.tiled import STORE_BUFFER_BYTES, STORE_COLUMNS, Geometry
 from ..common import output, partials, ptx
 from ..common.output import Place, Scales
+from ..common.raster import choose
 from .ring import Slab
 
 
@@ -98,6 +100,26 @@ def store_by_tma(g: Constexpr, d: Any, d_edge: Any, acc: cute.Tensor, at: Place)
             corner = [at.col + col, at.row + 64 * g.team * band, at.batch]
             prims.cp_async_bulk_tensor_global_shared_cta(target, source, corner)
             cute.arch.cp_async_bulk_commit_group()
+
+
+def store_by_vector(g: Geometry, args: Any, acc: cute.Tensor, at: Place) -> None:
+    """In place of TMA, which would not stop at a group's last row. 8 lanes take a row."""
+    row, unit = cute.arch.lane_idx() >> 3, cute.arch.lane_idx() & 7
+    at = Place(at.batch, at.row + row, at.col + 8 * unit)
+    first = output.address_of(args.out, args.out_batch, args.out_row, 2, at)
+    for band, col in itertools.product(range(bands(g)), range(0, g.b.rows, STORE_COLUMNS)):
+        width, top = min(STORE_COLUMNS, g.b.rows - col), 64 * g.team * band
+        stage_packed(g, acc, (band * g.b.rows + col) // 2, width, buffer(g, 0))
+        cute.arch.sync_warp()
+        pieces = []
+        for down in range(0, 16, 4):
+            place = unit ^ row + down % 8 if width == STORE_COLUMNS else unit % (width // 8)
+            address = buffer(g, 0) + 2 * width * (row + down) + 16 * place
+            pieces.append((top + down, ptx.load("ld.shared.b32", address, Int32, 4)))
+        cute.arch.sync_warp()
+        rows = choose((8 * unit < width) & (at.col + col < args.n), args.m - at.row, 0)
+        for down, words in pieces:
+            ptx.store("st.global.b32", first + down * args.out_row + 2 * col, words, down < rows)
 
 
 def stage_floats(acc: cute.Tensor, first: int, width: int, start: Int32) -> None:
@@ -186,7 +208,10 @@ def store(
     if (args.bias != 0) | (scales.alpha != 1.0):
         scale(g, args, acc, scales.alpha, bias)
     if output.is_plain(args, scales):
-        by_tma(g, *targets, acc, at)
+        if cutlass.const_expr(g.cut == "m"):
+            store_by_vector(g, args, acc, at)
+        else:
+            by_tma(g, *targets, acc, at)
     else:
         by_lane(g, args, scales.beta, acc, at)
 

@@ -15,7 +15,8 @@ from .bench_steps import run_steps
 
 SUITE_HELP = (
     "Without a shape: all (the plain GEMMs and host; the default), regimes such as decode,deep, "
-    "or swiglu, swiglu-decode, host, train, infer, rows, rows-backward, rows-few, linear-loss."
+    "or swiglu, swiglu-decode, grouped, grouped-weights, fp8, fp8-large, fp8-blocks, host, train, "
+    "infer, rows, rows-backward, rows-few, linear-loss."
 )
 
 
@@ -31,6 +32,9 @@ def bench(
     layout: options.LayoutOption = None,
     dtype: Annotated[options.Dtype | None, typer.Option(help="Default: bf16.")] = None,
     epilogue: options.EpilogueOption = None,
+    grouped: options.Grouped = False,
+    gather: options.Gather = False,
+    fp8: options.Fp8Option = None,
     op: Annotated[
         options.RowKind | None, typer.Option(help="An op on M rows of N, or only it of many.")
     ] = None,
@@ -55,6 +59,8 @@ def bench(
     conditions = between, contended, dynamic, regret, invariant, compiled, sustained
     kind, suites = dtype.value if dtype else "bf16", []
     shapes: Shapes
+    if (grouped or gather or fp8) and (file or op or not (m or n or k)):
+        raise ValueError("--grouped, --gather and --fp8 describe the GEMM of --M, --N and --K")
     if file:
         if m or n or k or batch > 1 or layout or dtype or epilogue or suite:
             raise ValueError("--shapes takes its sizes, types and layouts from the file alone")
@@ -66,7 +72,8 @@ def bench(
     elif m or n or k:
         order = options.layout_for(layout, epilogue)
         problem = GemmProblem.dense(*options.sizes(m, n, k), batch, kind, order)
-        shapes = [("shape", check_problem(problem._replace(epilogue=epilogue and epilogue.value)))]
+        problem = problem._replace(epilogue=epilogue and epilogue.value)
+        shapes = [("shape", check_problem(problem.formed(grouped, gather, fp8 and fp8.value)))]
     else:
         suite = "rows,rows-backward,rows-few" if op and suite in (None, "all") else suite
         shapes = suite_shapes(suites := (suite or "all").split(","), kind)

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 COLUMNS = (
     "regime gpu m n k batch dtype layout epilogue config right cublas_us our_us "
-    "best_config best_us compiled_us compiled_first_s store"
+    "best_config best_us compiled_us compiled_first_s store grouped gather fp8"
 )
 
 
@@ -22,6 +22,8 @@ def run_gemms(
     from ..harness.bench import bench
 
     print(f"{report.title}. A ratio is cuBLAS's time over ours.\n")
+    if any(x.form != "gemm" for _, x in shapes):
+        print("In its place, groups have torch._grouped_mm, and FP8 _scaled_mm by rows.\n")
     width = max(44, *(len(str(x)) + 1 for _, x in shapes))
     titles = f"{'check':<6}{'cuBLAS us':>10}{'our us':>10}{'ratio':>7}"
     print(f"{'':14}{'problem':<{width}}{titles}  config")
@@ -36,8 +38,8 @@ def run_gemms(
             print(f"{'':14}torch.compile: {x.compiled_us:.1f} us; {first}")
         store = "plain" if problem.plain_store else "general"
         cells = regime, report.gpu, *problem[:6], problem.epilogue, *x[1:], store
-        rival = "eager PyTorch" if problem.epilogue else "cuBLAS"
-        report.add(problem, COLUMNS, cells, {rival: x.cublas_us})
+        rival = "eager PyTorch" if problem.epilogue or problem.form != "gemm" else "cuBLAS"
+        report.add(problem, COLUMNS, (*cells, *problem.form_options.values()), {rival: x.cublas_us})
     if len(results) > len(dict(results)):
         print_summary(results)
 

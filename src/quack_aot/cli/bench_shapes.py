@@ -5,21 +5,21 @@ from pathlib import Path
 
 from ..core.rows import RowProblem
 from ..core.shapes import Problem, nearest_timed, read_shapes
-from ..core.workloads import benchmark_suite, fused_suite, row_suite
+from ..core.workloads import benchmark_suite, fused_suite, grouped_suite, row_suite, scaled_suite
 from .bench_steps import SUITES
 
 Shapes = Sequence[tuple[str, Problem]]
 
 
 def suite_shapes(suites: Sequence[str], dtype: str) -> Shapes:
-    gemms, rows = benchmark_suite() + fused_suite(), row_suite()
+    gemms, rows = benchmark_suite() + fused_suite() + grouped_suite() + scaled_suite(), row_suite()
     known = ["all", *dict(gemms), *dict(rows), *SUITES]
     if unknown := [name for name in suites if name not in known]:
         raise ValueError(f"--suite names {unknown[0]!r}; it takes {', '.join(known)}")
     shapes = [
         (name, x._replace(dtype=dtype))
         for name, x in gemms
-        if name in suites or ("all" in suites and not x.epilogue)
+        if name in suites or ("all" in suites and not x.epilogue and x.form == "gemm")
     ]
     typed = [(name, RowProblem.plain(x.group.kind, *x[:2], dtype)) for name, x in rows]
     return [*shapes, *((name, x) for name, x in typed if name in suites)]
@@ -33,7 +33,7 @@ def file_shapes(path: Path) -> Shapes:
                 print(f"{problem} is timed as the nearest that bench can make, {timed}")
             shapes["rows", timed] = None
         else:
-            shapes["fused" if problem.epilogue else "gemm", problem] = None
+            shapes["fused" if problem.epilogue else problem.group.op, problem] = None
     return list(shapes)
 
 

@@ -120,6 +120,9 @@ def explain(
     layout: options.LayoutOption = None,
     dtype: options.Dtype = options.Dtype["bf16"],
     epilogue: options.EpilogueOption = None,
+    grouped: options.Grouped = False,
+    gather: options.Gather = False,
+    fp8: options.Fp8Option = None,
     split_k: Annotated[int | None, typer.Option(min=1, help="Force this many parts of K.")] = None,
     op: Annotated[options.RowKind | None, typer.Option(help="An op on M rows of N.")] = None,
     gpu: options.GpuName = None,
@@ -134,6 +137,8 @@ def explain(
     if gpu is None:
         options.require_gpu("explain without --gpu")
     kind: Any = {"dtype": TORCH_DTYPES[dtype.value], "epilogue": epilogue and epilogue.value}
-    kind["op"] = op.value if op else "gemm"
+    kind.update(
+        op=op.value if op else "gemm", grouped=grouped, gather=gather, fp8=fp8 and fp8.value
+    )
     order = options.layout_for(layout, epilogue)
     print(explain(*shape, batch=batch, layout=order, split_k=split_k, gpu=gpu, **kind))

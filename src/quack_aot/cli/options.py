@@ -8,12 +8,13 @@ from typing import Annotated
 import typer
 
 from ..core.errors import UnsupportedDeviceError
-from ..core.problem import DTYPES, EPILOGUES, LAYOUTS
+from ..core.problem import DTYPES, EPILOGUES, FP8_SCALES, LAYOUTS
 from ..core.rows import KINDS
 
 Dtype = enum.Enum("Dtype", {x: x for x in DTYPES})  # type: ignore[misc]
 Layout = enum.Enum("Layout", {x: x for x in LAYOUTS})  # type: ignore[misc]
 Epilogue = enum.Enum("Epilogue", {x: x for x in EPILOGUES})  # type: ignore[misc]
+Fp8 = enum.Enum("Fp8", {x: x for x in FP8_SCALES})  # type: ignore[misc]
 RowKind = enum.Enum("RowKind", {x: x for x in KINDS})  # type: ignore[misc]
 
 M = Annotated[int | None, typer.Option("--M", "-m", min=1, help="Rows of A and of the result.")]
@@ -29,6 +30,11 @@ LayoutOption = Annotated[
 EpilogueOption = Annotated[
     Epilogue | None, typer.Option(help="A fused activation, or its derivative.")
 ]
+Grouped = Annotated[
+    bool, typer.Option("--grouped", help="The batch is groups that share M, or in tn, K.")
+]
+Gather = Annotated[bool, typer.Option("--gather", help="A is gathered by index.")]
+Fp8Option = Annotated[Fp8 | None, typer.Option(help="FP8 operands, with these scales.")]
 GpuName = Annotated[
     str | None, typer.Option("--gpu", help="A card with a table, such as h100. Default: GPU 0.")
 ]

@@ -103,7 +103,9 @@ def measure(
 def select(
     gpu: options.GpuName = None,
     kernels: Annotated[int | None, typer.Option(min=1, help="The most kernels of an op.")] = None,
-    op: Annotated[list[str] | None, typer.Option(help="Only this op: gemm or rows.")] = None,
+    op: Annotated[
+        list[str] | None, typer.Option(help="Only this op: gemm, rows, grouped or scaled.")
+    ] = None,
     shared: Annotated[bool, typer.Option("--shared", help="Only kernels of other tables.")] = False,
     estimate: Annotated[
         bool, typer.Option("--estimate", help="With no timings: from gpu.json and other cards.")

@@ -7,6 +7,8 @@ RESERVED_SMEM_BYTES = 1024  # the driver's share of each block
 SM_SMEM_BYTES = 233_472
 """The most that any card has."""
 STAND_IN_SUFFIX = "-on-90"
+MORE_OPS = {"persistent": ("grouped", "scaled"), "tmem": ("grouped",)}
+"""The families that take groups, or FP8."""
 
 
 class Arch(NamedTuple):
@@ -25,6 +27,11 @@ class Arch(NamedTuple):
     def has_clusters(self) -> bool:
         """They come with TMA and with dependent launch."""
         return self.source != "sm_80"
+
+    @property
+    def ops(self) -> tuple[str, ...]:
+        """Those that it has kernels for."""
+        return ("gemm", "rows", *(x for family in self.families for x in MORE_OPS.get(family, ())))
 
 
 CARD_ARCHS = {

@@ -25,6 +25,7 @@ from numpy.typing import NDArray
 
 from .config import MAX_CLUSTER_BLOCKS, GemmConfig
 from .gpu import Gpu
+from .problem import Group
 
 Array = NDArray[np.float64]
 
@@ -45,7 +46,10 @@ SEPARATE_GROUPS = {2: (2, 3, 4, 5, 6, 8, 11, 16, 32), 4: (2, 3, 5, 7, 10, 15)}
 SCRATCH_SPLITS = (2, 3, 4, 6, 8, 12, 16, 32, 64)
 """Where there are no clusters."""
 
-_PROBLEM = struct.Struct("7d")
+HALF_STEP = 32
+"""Of K: what rounding a group up to whole steps adds, on average."""
+
+_PROBLEM = struct.Struct("8d")
 
 
 def cluster_parts(config: GemmConfig, parts: int) -> int:
@@ -134,10 +138,23 @@ class Option(NamedTuple):
 
 
 def pack_problem(problem: tuple[Any, ...]) -> bytes:
-    """From the fields of a `GemmProblem`."""
-    m, n, k, batch, _, layout, plain_store, _ = problem
+    """From the fields of a `GemmProblem`.
+
+    FP8 is priced as 16-bit operands of half the K. The groups' sizes are known only on the device,
+    so they are priced as a batch of the mean group, of those that random routing would fill.
+    """
+    m, n, k, batch, dtype, layout, plain_store, epilogue, form, _ = problem
+    uneven = False
+    if form != "gemm":
+        group = Group(dtype, layout, epilogue, form)
+        k = (k + 1) // 2 if group.is_scaled else k
+        if group.cut == "k":
+            k = k / batch + HALF_STEP
+        elif uneven := group.cut == "m" and batch > 1:
+            batch = max(1, batch * -math.expm1(-m / batch))
+            m = m / batch
     pitches = k if layout[0] == "n" else m, k if layout[1] == "t" else n
-    return _PROBLEM.pack(m, n, k, batch, plain_store, *pitches)
+    return _PROBLEM.pack(m, n, k, batch, plain_store, *pitches, uneven)
 
 
 def pack_network(rows: Sequence[Sequence[float]]) -> bytes:

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .archs import ARCHS, CARD_ARCHS
 from .config import GemmConfig, parse_config
 from .cost import COEFFICIENTS, SHORTLIST, Model, Option, pack_network, pack_problem
-from .errors import PackError
+from .errors import PackError, UnsupportedDeviceError
 from .gpu import Gpu
 from .layers import Layer
 from .pack import Kernel, Pack
@@ -50,7 +51,7 @@ def is_heavy(problem: GemmProblem) -> bool:
     exceed the L2 they wait for memory.
     """
     m, n, k = problem[:3]
-    return m * n >= 2**25 and min(m, n) >= 1024 and k >= 2048
+    return m * n >= 2**25 and min(m, n) >= 1024 and k >= 2048 and not problem.group.cut
 
 
 class Dispatcher:
@@ -88,7 +89,11 @@ class Dispatcher:
 
         `invariant` leaves only the choices that sum all of K in order.
         """
-        if config is not None and (forced := self._forced(problem, config, split_k)):
+        if (
+            config is not None
+            and self.baked(problem.group)
+            and (forced := self._forced(problem, config, split_k))
+        ):
             return forced
         if split_k is None and not invariant and (pinned := self._pinned(problem)):
             return pinned
@@ -134,7 +139,7 @@ class Dispatcher:
         """None for a kernel that only another GPU's table has, or that needs K padded."""
         for _, table, _ in self.layers:
             if table and choice.kernel.name in table.kernels:
-                time_us = self._model(table, [choice], problem.layout).time_us(packed(problem))[0]
+                time_us = self._model(table, [choice], problem.group).time_us(packed(problem))[0]
                 return float(time_us) if time_us < np.inf else None
         return None
 
@@ -172,7 +177,19 @@ class Dispatcher:
             if table and (choices := self._choices(pack.folder, table, group, split_k, invariant)):
                 shared = [x for x in choices if x.config.cluster_m * x.config.cluster_n > 1]
                 choices = shared if heavy and shared else choices
-                return Menu(choices, self._model(table, choices, group.layout))
+                return Menu(choices, self._model(table, choices, group))
+        what, card = "FP8" if group.is_scaled else "groups or A_idx", self.gpu
+        if group.op not in ARCHS[card.arch].ops:
+            others = " and ".join(x for x, y in CARD_ARCHS.items() if group.op in y.ops)
+            message = f"the {card.name} is {card.arch}, which has no kernels for {what}"
+            raise UnsupportedDeviceError(f"{message}; there are some for {others}")
+        if (baked := self.baked(group).values()) and all(x.is_opt_in for x in baked):
+            if invariant:
+                raise ValueError(f"on the {card.name}, no kernel for {what} is batch-invariant")
+            raise UnsupportedDeviceError(
+                f"the kernels for {what} on the {card.name} are opt-in: run `quack-aot verify "
+                "--out tuned`, and name that folder in QUACK_AOT_PACKS"
+            )
         raise PackError(f"{self.pack.folder} has no table for {group}")
 
     def _choices(
@@ -193,12 +210,12 @@ class Dispatcher:
             choices += [Choice(kernel, x, "cost model", folder) for x in configs]
         return choices
 
-    def _model(self, table: Table, choices: list[Choice], layout: str) -> Model:
+    def _model(self, table: Table, choices: list[Choice], group: Group) -> Model:
         options, coefficients = [], []
         for kernel, config, _, _ in choices:
-            options.append(Option.of(config, layout, kernel, self.gpu).pack(self.gpu))
+            options.append(Option.of(config, group.layout, kernel, self.gpu).pack(self.gpu))
             coefficients.append([table.kernels[kernel.name][name] for name in COEFFICIENTS])
-        network = pack_network(table.networks.get("gemm", ()))
+        network = pack_network(table.networks.get(group.op, ()))
         return Model(b"".join(options), np.array(coefficients), network)
 
     def _pins(self, all_but_m: tuple[Any, ...]) -> list[Pin]:

@@ -15,7 +15,7 @@ from .gpu import Gpu
 from .table import Table, check_format
 
 PACK_FORMAT = 1
-REVISIONS = {"gemm": 1, "rows": 1}
+REVISIONS = {"gemm": 1, "rows": 1, "grouped": 1, "scaled": 1}
 """Of each op. Raise it when the planner or the cost model can no longer serve the kernels or tables
 of older packs: those packs then leave the op to the next layer. See docs/formats.md."""
 MANIFEST = "manifest.json"

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from . import rows
-from .problem import DTYPES, EPILOGUES, LAYOUTS, GemmProblem
+from .problem import DTYPES, EPILOGUES, FP8_SCALES, LAYOUTS, GemmProblem
 from .rows import KINDS, RowProblem
 from .sheet import Row, at_line, read_sheet
 
@@ -16,10 +16,11 @@ MAX_FILE_BYTES = 16 * 2**20
 MAX_GEMM_SIZE = 2**31 - 2**12
 MAX_OPERAND_BYTES = 2**40
 DTYPE_WORDS = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "f16": "fp16"}
+FLAGS = ("true", "yes", "1", "false", "no", "0")
 NOTHING = ("", "none", "-", "na", "n/a", "nan", "null")
 """What a cell of an optional column may hold for its default."""
 
-_NAME = re.compile(r"(gemm|rows)_\w+_\d+x\d+\w*")
+_NAME = re.compile(r"(gemm|grouped|scaled|rows)_\w+_\d+x\d+\w*")
 
 
 def read_shapes(path: Path | str) -> list[Problem]:
@@ -89,6 +90,8 @@ def problem_of(row: Row) -> Problem:
     epilogue = word("epilogue", EPILOGUES)
     layout = word("layout", LAYOUTS) or EPILOGUES.get(epilogue or "", "nt")
     problem = dense_problem(m, n, row.size("k"), batch, dtype, layout, epilogue)
+    flags = (word(x, FLAGS) in FLAGS[:3] for x in ("grouped", "gather"))
+    problem = problem.formed(next(flags), next(flags), word("fp8", FP8_SCALES))
     general = word("store", ("plain", "general")) == "general"
     return problem._replace(plain_store=False) if general else problem
 
@@ -112,8 +115,10 @@ def operand_bytes(problem: Problem) -> int:
     """At least this much memory holds one call's inputs and outputs."""
     if isinstance(problem, RowProblem):
         return problem.rows * problem.n * (problem.read_bytes + problem.written_bytes)
-    m, n, k, batch = problem[:4]
-    return 2 * batch * (m * k + k * n + m * (n // 2 if problem.epilogue == "gated" else n))
+    m, n, k = problem[:3]
+    a, b, out = problem.entries
+    written = 2 * out * m * (n // 2 if problem.epilogue == "gated" else n)
+    return (a * m * k + b * k * n) * (2 - problem.group.is_scaled) + written
 
 
 def check_problem(problem: Problem) -> Problem:
@@ -126,6 +131,8 @@ def check_problem(problem: Problem) -> Problem:
         raise ValueError(f"dtype is {problem.group.dtype!r}; it takes {', '.join(DTYPES)}")
     if isinstance(problem, GemmProblem) and problem.epilogue == "gated" and problem.n % 2:
         raise ValueError(f"N is {problem.n}; a gated epilogue needs an even number")
+    if isinstance(problem, GemmProblem) and problem.formed(**problem.form_options) != problem:
+        raise ValueError(f"{problem} ends in {problem.variant}, which that op does not take")
     if (size_bytes := operand_bytes(problem)) > MAX_OPERAND_BYTES:
         raise ValueError(f"{problem} has {size_bytes >> 30} GiB of operands, which no GPU holds")
     return problem

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 DELIMITERS = "\t;|, "
 SIZES = ("m", "n", "k", "batch", "rows")
-COLUMNS = (*SIZES, "dtype", "layout", "epilogue", "store", "op", "form")
+COLUMNS = (*SIZES, "dtype", "layout", "epilogue", "store", "op", "form", "grouped", "gather", "fp8")
 MAX_ROWS = 50_000
 HEAD_LINES = 100
 """The delimiter is told from these."""

@@ -11,6 +11,7 @@ ROW_SHAPES = (
     *((8192, 5120), (16_384, 8192), (4096, 12_289), (4096, 16_384), (2048, 32_000)),
     *((2048, 50_257), (1024, 65_536), (1024, 128_256), (512, 151_936), (512, 262_144)),
 )
+GROUPED_ROWS = (256, 1024, 4096, 16_384, 65_536)
 FEW_ROW_SHAPES = ((1, 4096), (8, 768), (16, 8192), (64, 4096), (1, 128_256), (32, 50_257))
 
 
@@ -48,6 +49,42 @@ def mlp_sizes() -> list[tuple[int, int]]:
     """(width, hidden size) of each model's dense MLP and experts."""
     rows, columns = read_rows("models.csv"), ("intermediate", "moe_intermediate")
     return sorted({(int(x[y]), int(x["hidden"])) for x in rows for y in columns if int(x[y])})
+
+
+def expert_sizes() -> list[tuple[int, int, int]]:
+    """(experts, their width, hidden size) of each mixture of experts."""
+    rows, columns = read_rows("models.csv"), ("experts", "moe_intermediate", "hidden")
+    sizes = ([int(x[y]) for y in columns] for x in rows)
+    return sorted({(count, width, hidden) for count, width, hidden in sizes if count})
+
+
+def grouped_suite() -> list[tuple[str, GemmProblem]]:
+    """Both projections of each model's experts and their weight gradients, on two row counts."""
+    layers = [
+        (count, *x)
+        for count, width, hidden in expert_sizes()
+        for x in ((2 * width, hidden), (hidden, width))
+    ]
+    runs = [
+        (GROUPED_ROWS[(i + j) % len(GROUPED_ROWS)], *layer)
+        for i, layer in enumerate(layers)
+        for j in (0, 2)
+    ]
+    forward = [GemmProblem(rows, n, k, count, form="grouped") for rows, count, n, k in runs]
+    backward = [x._replace(m=x.n, n=x.k, k=x.m, layout="tn") for x in forward]
+    return [("grouped", x) for x in forward] + [("grouped-weights", x) for x in backward]
+
+
+def scaled_suite() -> list[tuple[str, GemmProblem]]:
+    """The benchmark's shapes that `torch._scaled_mm` takes; and the large ones, by blocks too."""
+    taken = [x for x in benchmark_suite() if x[1].layout == "nt" and not (x[1].n | x[1].k) % 16]
+    large = [x for regime, x in taken if regime == "large"]
+    kinds = ("fp8", "rows", [x for _, x in taken]), ("fp8-large", "rows", large)
+    return [
+        (regime, x.formed(False, False, scales))
+        for regime, scales, problems in (*kinds, ("fp8-blocks", "blocks", large))
+        for x in problems
+    ]
 
 
 def fused_suite() -> list[tuple[str, GemmProblem]]:

@@ -21,6 +21,7 @@ static const float MAX_CORRECTION = 0.5f;
 
 typedef struct {
   double m, n, k, batch, plain_store, a_pitch, b_pitch;
+  double uneven; /* `m` is the mean over the batch, so its last tile is half full on average */
 } Problem;
 
 typedef struct {
@@ -49,6 +50,7 @@ static double fourth(double x) { return x * x * x * x; }
 
 static inline Estimate estimate(const Problem *p, const Option *o, const Coefficients *c) {
   Estimate e = {.rows = ceil(p->m / o->span_m), .cols = ceil(p->n / o->span_n)};
+  if (p->uneven) e.rows = fmax(1, p->m / o->span_m + 0.5);
   double tiles = e.rows * e.cols * p->batch, steps = ceil(p->k / o->tile_k);
   double whole_waves = o->tail ? ceil((tiles + 1) / o->lanes) - 1 : 0, whole_steps = whole_waves * steps;
   e.part_steps = ceil(steps / o->parts);

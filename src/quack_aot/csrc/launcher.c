@@ -76,7 +76,8 @@ static Capture capture_of(const Context *context, CUstream stream) {
 static void mend(CUtensorMap *map, const MapSpec *spec) {
   enum { SMALL_BYTES = 128 << 10 };
   double extent = 2.0 * spec->sizes[0]; /* as an integer it could overflow */
-  for (int i = 0; i < 2; i++) extent += (spec->sizes[i + 1] - 1.0) * spec->strides[i];
+  int dims = spec->strides[0] == spec->strides[1] ? 1 : 2; /* both may walk the same rows */
+  for (int i = 0; i < dims; i++) extent += (spec->sizes[i + 1] - 1.0) * spec->strides[i];
   if (extent < SMALL_BYTES) map->opaque[1] &= ~(1ULL << (85 - 64));
 }
 
@@ -98,9 +99,9 @@ static CUresult launch_step(const Context *context, const Step *step, const uint
       continue;
     }
     CUresult status = context->encode(
-        &maps[i], spec->type, 3, (void *)resolve(spec->address, slots), spec->sizes, spec->strides,
-        spec->box, dense, CU_TENSOR_MAP_INTERLEAVE_NONE, spec->swizzle, spec->promotion,
-        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+        &maps[i], spec->type, spec->sizes[2] ? 3 : 2, (void *)resolve(spec->address, slots),
+        spec->sizes, spec->strides, spec->box, dense, CU_TENSOR_MAP_INTERLEAVE_NONE, spec->swizzle,
+        spec->promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     if (status != CUDA_SUCCESS) return status;
     if (context->mends_maps) mend(&maps[i], spec);
   }

@@ -14,9 +14,9 @@ from ..core.problem import GemmProblem
 from ..ops.explain import dispatcher_for, explain
 from ..ops.gemm import gemm
 from ..ops.invariance import batch_invariant, scopes
-from .fused import trial_of
 from .gemm import GemmTrial
 from .timer import BASELINE, BENCHMARK, SUSTAINED, TUNING, Call, race
+from .trials import trial_of
 
 COMPILED = "compiled"
 RIVAL_MARGIN = 1.5
@@ -61,14 +61,13 @@ def bench(problem: GemmProblem, conditions: Conditions) -> Result:
 
 
 def run(trial: GemmTrial, conditions: Conditions) -> Result:
-    m, n, k, batch, _, layout, _, epilogue = problem = trial.problem
+    m, n, k, batch, _, layout, _, epilogue, *_ = problem = trial.problem
     options: Any = {"dynamic_scheduler": conditions.dynamic_scheduler}
     right = trial.is_right(None, **options)
     del trial.exact
     # The layout may be read as another, or be repacked.
-    seen = explain(
-        m, n, k, batch=batch, dtype=trial.dtype, layout=layout, epilogue=epilogue
-    ).problem
+    kind: Any = {"dtype": trial.dtype, "layout": layout, "epilogue": epilogue}
+    seen = explain(m, n, k, batch=batch, **kind, **problem.form_options).problem
     assert isinstance(seen, GemmProblem)
     seen = seen._replace(plain_store=seen.plain_store and problem.plain_store)
     config = str(dispatcher_for(None).choose(seen, invariant=conditions.invariant).config)

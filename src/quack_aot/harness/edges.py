@@ -75,14 +75,18 @@ class Guarded:
     """An output of NaN inside a larger buffer."""
 
     def __init__(self, shape: Sequence[int], dtype: torch.dtype) -> None:
-        batch, m, n = shape
-        outer = batch, m + 2, n // 8 * 8 + 3 * GUARD
+        *batch, m, n = shape
+        outer = *batch, m + 2, n // 8 * 8 + 3 * GUARD
         self.buffer = torch.full(outer, UNTOUCHED, dtype=dtype, device=DEVICE)
-        self.out = self.buffer[:, 1 : m + 1, GUARD : GUARD + n].fill_(math.nan)
+        self.out = self.buffer[..., 1 : m + 1, GUARD : GUARD + n].fill_(math.nan)
 
     def holds(self, expected: Tensor, slack: Tensor | None = None) -> bool:
-        """Rounded exactly, or to within a last bit and `slack`; and nothing around is touched."""
+        """Rounded exactly, or to within a last bit and `slack`; and nothing around is touched.
+
+        NaN is expected where nothing may be written.
+        """
         right = self.out == expected.to(self.out.dtype)  # which in fp16 may be infinite
+        right |= self.out.isnan() & expected.isnan()
         if slack is not None:
             limit = torch.finfo(self.out.dtype).eps * expected.abs() + slack
             right |= (self.out - expected).abs() <= limit
@@ -108,24 +112,26 @@ def integers(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.empty(shape, dtype=dtype, device=DEVICE).random_(-2, 3)
 
 
-def plain_is_right(case: Case, a: Tensor, b: Tensor, out_dtype: torch.dtype) -> bool:
-    value, extras = with_extras(case, a.double() @ b.double(), a.dtype, 2.0, -3.0)
-    result = Guarded(value.shape, out_dtype)
-    gemm_add(a, b, out=result.out, beta=-3.0, **extras)
-    return result.holds(value)
-
-
-def fused_is_right(
-    case: Case, a: Tensor, b: Tensor, out_dtype: torch.dtype, epilogue: str, turn: int
+def is_right(
+    case: Case, a: Tensor, b: Tensor, grad: Tensor, epilogue: str | None, turn: int, side: Any
 ) -> bool:
-    """Successive turns take each activation, and each way to hold gate and up."""
+    """`grad` is the exact product, and `side` has the arguments that cut it into groups.
+
+    Successive turns take each activation, and each way to hold gate and up.
+    """
+    out_dtype = torch.float32 if case.add and not case.c_fp32 else a.dtype
+    if epilogue is None:
+        value, terms = with_extras(case, grad, a.dtype, 2.0, -3.0)
+        result = Guarded(value.shape, out_dtype)
+        gemm_add(a, b, out=result.out, beta=-3.0, **terms, **side)
+        return result.holds(value)
+
     names = list(GATED if epilogue.endswith("gated") else PLAIN)
     activation, count = names[turn % len(names)], 1 + epilogue.endswith("gated")
     limit = 3.0 if takes_limit(activation) else None
-    grad, backward = a.double() @ b.double(), epilogue.startswith("d")
     extras: dict[str, Any]
-    if backward:
-        shape, dtype = (*grad.shape[:2], count * case.n), torch.float32 if case.c_fp32 else a.dtype
+    if backward := epilogue.startswith("d"):
+        shape, dtype = (*grad.shape[:-1], count * case.n), torch.float32 if case.c_fp32 else a.dtype
         given = 2 * torch.randn(shape, dtype=dtype, device=DEVICE)
         pre, extras = given.double(), {"config": case.config, "split_k_mode": case.mode}
     else:
@@ -134,7 +140,7 @@ def fused_is_right(
     post = activate(activation, inputs, limit or math.inf)
     slack = FUNCTION_ERROR * (1 + torch.stack(inputs).detach().abs()).prod(0)
     first, second = Guarded(pre.shape, out_dtype), Guarded(post.shape, out_dtype)
-    extras.update(activation=activation, limit=limit, postact_out=second.out)
+    extras.update(activation=activation, limit=limit, postact_out=second.out, **side)
     if not backward:
         if count == 2 and turn % 3 == 0:
             b, extras["B_up"] = b[..., ::2], b[..., 1::2]
@@ -152,14 +158,11 @@ def fused_is_right(
 
 def first_fault(kernel: str) -> str | None:
     """The first case that a GEMM kernel gets wrong, if any."""
-    (name, layout, epilogue), config = parse_kernel_name(kernel)
+    (name, layout, epilogue, _), config = parse_kernel_name(kernel)
     dtype = TORCH_DTYPES[name]
     for turn, case in enumerate(cases(config, 2 if epilogue == "gated" else 1)):
         m, n, k, _, batch = case[:5]
         a, b = operand(batch, m, k, layout[0], dtype), operand(batch, k, n, layout[1], dtype)
-        arguments = case, a, b, torch.float32 if case.add and not case.c_fp32 else dtype
-        if not (
-            fused_is_right(*arguments, epilogue, turn) if epilogue else plain_is_right(*arguments)
-        ):
+        if not is_right(case, a, b, a.double() @ b.double(), epilogue, turn, {}):
             return f"wrong on {batch} of {m} x {n} x {k}, as {case.config} (case {turn})"
     return None

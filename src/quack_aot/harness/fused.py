@@ -12,7 +12,7 @@ from torch import Tensor
 from ..core.config import parse_config
 from ..core.problem import GemmProblem
 from ..ops.fused import gemm_act, gemm_dact
-from .gemm import GemmTrial, exact_product, small_integers
+from .gemm import GemmTrial, small_integers
 from .timer import BENCHMARK, Call, Effort
 
 aten = torch.ops.aten
@@ -34,13 +34,13 @@ class FusedTrial(GemmTrial):
 
     def matrices(self) -> list[tuple[int, int, str, torch.dtype]]:
         """A, B, the post-activation, then the pre-activation and its gradient as needed."""
-        m, n, _, _, _, _, plain_store, epilogue = self.problem
+        m, n, _, _, _, _, plain_store, epilogue, *_ = self.problem
         post, pre = {"gated": (n // 2, n), "dgated": (n, 2 * n)}.get(epilogue or "", (n, n))
         count = 2 if epilogue in ("dact", "dgated") else 0 if plain_store else 1
         return super().matrices()[:2] + [(m, x, "n", self.dtype) for x in (post, *[pre] * count)]
 
     def run(self, activation: str, a: Tensor, b: Tensor, *rest: Tensor, **options: Any) -> None:
-        post, pre, dx = (*rest, None, None)[:3]
+        (post, pre, dx), options = (*rest, None, None)[:3], options | self.side
         if self.gated:
             options["concat_layout"] = ("out" if self.backward else "B",)
         if self.backward and pre is not None:
@@ -52,7 +52,7 @@ class FusedTrial(GemmTrial):
     def exact(self) -> tuple[Any, ...]:
         """The operands, and what each output must become."""
         operands = a, b, post, *rest = self._operands(1, small_integers)[0]
-        sums = exact_product(a, b, torch.float32)
+        sums = self.product(a, b, post, torch.float32)
         if self.backward:
             pre, dx = rest
             gate, up = (pre[..., ::2], pre[..., 1::2]) if self.gated else (pre, 1.0)
@@ -80,29 +80,31 @@ class FusedTrial(GemmTrial):
         return lambda i: self.run(activation, *sets[i % len(sets)], config=config, **options)
 
     def definition(self) -> Callable[..., Any]:
-        return self.eager_backward if self.backward else swiglu if self.gated else gelu
+        if self.backward:
+            return self.eager_backward
+        activation, product = swiglu if self.gated else gelu, self.routing.product
+        return lambda a, b, *_: activation(product(a, b))
 
     def baseline(self) -> Call:
-        sets, function = self.sets, self.definition()
-        return lambda i: function(*sets[i % len(sets)])
+        return self.defined()
 
     def other_baselines(self) -> dict[str, Call]:
-        if self.problem.epilogue != "gated":
+        if self.problem.epilogue != "gated" or self.side:
             return {}
         sets = [(a, *b.chunk(2, -1)) for a, b, *_ in self.sets]
         return {"two GEMMs": lambda i: swiglu_apart(*sets[i % len(sets)])}
 
     def eager_backward(self, a: Tensor, b: Tensor, post: Tensor, pre: Tensor, _: Tensor) -> object:
         """Autograd has kept the activation's result, for which `post` stands."""
-        grad = a @ b
+        grad = self.routing.product(a, b).view(a.dtype)
         if not self.gated:
             return aten.gelu_backward(grad, pre, approximate="tanh")
         gate, up = pre.view(2, *post.shape)
         return aten.silu_backward(grad * up, gate), grad * post
 
 
-def gelu(a: Tensor, b: Tensor, *_: Tensor) -> Tensor:
-    return F.gelu(a @ b, approximate="tanh")
+def gelu(x: Tensor) -> Tensor:
+    return F.gelu(x, approximate="tanh")
 
 
 def swiglu_apart(a: Tensor, gate: Tensor, up: Tensor) -> Tensor:
@@ -110,10 +112,6 @@ def swiglu_apart(a: Tensor, gate: Tensor, up: Tensor) -> Tensor:
     return F.silu(a @ gate) * (a @ up)
 
 
-def swiglu(a: Tensor, b: Tensor, *_: Tensor) -> Tensor:
-    gate, up = (a @ b).chunk(2, -1)
+def swiglu(x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, -1)
     return F.silu(gate) * up
-
-
-def trial_of(problem: GemmProblem, effort: Effort = BENCHMARK) -> GemmTrial:
-    return (FusedTrial if problem.epilogue else GemmTrial)(problem, effort)

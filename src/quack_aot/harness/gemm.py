@@ -12,12 +12,17 @@ from ..core.config import parse_config
 from ..core.problem import GemmProblem
 from ..ops.gemm import gemm
 from ..ops.gemm_call import DTYPE_NAMES
+from ..ops.side import Side, pieces
+from ..runtime.plan import ceil_div
+from .routing import Routing
 from .timer import BENCHMARK, Call, Effort
 
 TORCH_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 REFERENCE_ELEMENTS = 2**27
 SET_ALIGNMENT = 256
 MEMORY_SHARE = 1 / 8
+TORCH_BYTES = 16
+"""PyTorch's grouped and FP8 GEMMs take only rows that are multiples of this."""
 
 
 def small_integers(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -38,11 +43,13 @@ class GemmTrial:
     """A `timer.Trial`. A problem whose store is general though N is aligned gets an fp32 output."""
 
     def __init__(self, problem: GemmProblem, effort: Effort = BENCHMARK) -> None:
-        m, n, k, batch, dtype, _, plain_store, _ = self.problem = problem
+        _, n, _, _, dtype, _, plain_store, *_ = self.problem = problem
         self.dtype = TORCH_DTYPES[dtype]
         self.out_dtype = self.dtype if plain_store or n % 8 else torch.float32
-        self.size_bytes = 2 * batch * sum(rows * cols for rows, cols, _, _ in self.matrices())
-        self.estimate_us = 3 + max(2 * batch * m * n * k / 650e6, self.size_bytes / 2.8e6)
+        self.routing = Routing(problem)
+        self.side: dict[str, Any] = dict(self.routing.options)
+        self.size_bytes = sum(x * y[0] * y[1] * min(2, y[3].itemsize) for x, y in self.stacks())
+        self.estimate_us = 3 + max(problem.narrow_flops / 650e6, self.size_bytes / 2.8e6)
         self.calls = effort.calls(self.estimate_us)
 
     def matrices(self) -> list[tuple[int, int, str, torch.dtype]]:
@@ -50,13 +57,19 @@ class GemmTrial:
         (m, n, k), a, b = self.problem[:3], self.problem.layout[0], self.problem.layout[1]
         return [(m, k, a, self.dtype), (k, n, b, self.dtype), (m, n, "n", self.out_dtype)]
 
+    def stacks(self) -> list[tuple[int, tuple[int, int, str, torch.dtype]]]:
+        """Each of `matrices`, after how many of it one call has."""
+        return [(self.problem.entries[min(i, 2)], x) for i, x in enumerate(self.matrices())]
+
     def _operands(self, sets: int, fill: Any) -> list[tuple[Any, ...]]:
-        batch, stacks = self.problem.batch, []
-        for rows, cols, order, dtype in self.matrices():
+        stacks: list[tuple[Tensor, ...]] = []
+        for batch, (rows, cols, order, dtype) in self.stacks():
             pitch = math.ceil(batch * rows * cols / SET_ALIGNMENT) * SET_ALIGNMENT
             strides = (pitch, rows * cols, *((cols, 1) if order == "n" else (1, rows)))
-            stack = fill((sets * pitch,), dtype).as_strided((sets, batch, rows, cols), strides)
-            stacks.append(stack.squeeze(1).unbind())
+            flat = fill((sets * pitch,), dtype if dtype.itemsize > 1 else self.dtype).to(dtype)
+            stack = flat.as_strided((sets, batch, rows, cols), strides)
+            is_batch = batch > 1 or (self.routing.cut == "k" and len(stacks) > 1)
+            stacks.append((stack if is_batch else stack.squeeze(1)).unbind())
         return list(zip(*stacks, strict=True))
 
     @functools.cached_property
@@ -69,16 +82,27 @@ class GemmTrial:
     @functools.cached_property
     def exact(self) -> tuple[Any, ...]:
         a, b, out = self._operands(1, small_integers)[0]
-        return a, b, out, exact_product(a, b, self.out_dtype)
+        return a, b, out, self.product(a, b, out, self.out_dtype)
+
+    def product(self, a: Tensor, b: Tensor, like: Tensor, dtype: torch.dtype) -> Tensor:
+        """Exactly, with the rows of the result `like`."""
+        value = like.new_empty((*like.shape[:-1], b.shape[-1]), dtype=dtype)
+        for x, (y,), (target,), _ in pieces(Side(**self.side), a, [b], [value], None):
+            target.copy_(exact_product(x, y, dtype) if x.numel() else 0)
+        return value
+
+    def multiply(self, a: Tensor, b: Tensor, out: Tensor, **options: Any) -> Tensor:
+        return gemm(a, b, out, **self.side, **options)
 
     def is_right(self, option: str | None, **options: Any) -> bool:
         a, b, out, expected = self.exact
-        gemm(a, b, out.fill_(math.nan), config=parse_config(option) if option else None, **options)
+        config = parse_config(option) if option else None
+        self.multiply(a, b, out.fill_(math.nan), config=config, **options)
         return torch.equal(out, expected)
 
     def ours(self, option: str | None, **options: Any) -> Call:
         sets, config = self.sets, parse_config(option) if option else None
-        return lambda i: gemm(*sets[i % len(sets)], config=config, **options)
+        return lambda i: self.multiply(*sets[i % len(sets)], config=config, **options)
 
     def other_baselines(self) -> dict[str, Call]:
         """Other ways in which eager PyTorch is written. The benchmark counts the fastest."""
@@ -86,10 +110,24 @@ class GemmTrial:
 
     def definition(self) -> Callable[..., Any]:
         """A function of one call's matrices, for `torch.compile`."""
-        wider = self.out_dtype
-        return lambda a, b, _: (a @ b).to(wider)
+        wider, product = self.out_dtype, self.routing.product
+        return lambda a, b, _: product(a, b).to(wider)
+
+    def defined(self) -> Call:
+        """`definition` on the sets; or on the next larger sizes that PyTorch takes."""
+        problem = padded = self.problem
+        if problem.form != "gemm":
+            unit = TORCH_BYTES // (2 - problem.group.is_scaled)
+            m, n, k = (ceil_div(x, unit) * unit for x in problem[:3])
+            padded = problem._replace(m=m if self.routing.cut == "k" else problem.m, n=n, k=k)
+        trial = self if padded == problem else type(self)(padded)
+        trial.calls = self.calls
+        sets, function = trial.sets, trial.definition()
+        return lambda i: function(*sets[i % len(sets)])
 
     def baseline(self) -> Call:
+        if self.problem.form != "gemm":
+            return self.defined()
         sets, product = self.sets, torch.mm if self.problem.batch == 1 else torch.bmm
         wider = {} if self.out_dtype == self.dtype else {"out_dtype": self.out_dtype}
 

@@ -3,9 +3,10 @@
 import torch
 
 from ..core.config import GemmConfig, SplitKMode
-from ..core.problem import EPILOGUES, LAYOUTS
+from ..core.problem import EPILOGUES, LAYOUTS, SCALE_BLOCK, GemmProblem
 from ..core.rows import KINDS
-from ..runtime.tensors import Layout
+from ..runtime.plan import ceil_div
+from ..runtime.tensors import Layout, dense_strides
 from . import fused_call
 from .explain_rows import explain_rows
 from .explanation import (
@@ -19,6 +20,38 @@ from .gemm_call import Request, check_request, check_tensors, normalise
 from .gemm_plan import plan_gemm
 from .invariance import scopes
 
+BACKWARD = ("dact", "dgated")
+
+
+def arguments_of(problem: GemmProblem, dtype: torch.dtype) -> dict[str, Layout]:
+    """Dense tensors that make the problem."""
+
+    def tensor(shape: tuple[int, ...], kind: torch.dtype, order: str = "n") -> Layout:
+        strides = dense_strides(shape)
+        if order == "t":
+            strides = (*strides[:-2], 1, shape[-2])
+        return Layout(torch.Tensor, shape, strides, kind, torch.device("meta"), 0, False)
+
+    (m, n, k, batch), group = problem[:4], problem.group
+    of_a, of_b = (batch,) * (not group.cut), (batch,) * (group.cut != "k")
+    operands = torch.float8_e4m3fn if group.is_scaled else dtype
+    found = {
+        "A": tensor((*of_a, m, k), operands, group.layout[0]),
+        "B": tensor((*of_b, k, n), operands, group.layout[1]),
+    }
+    if group.epilogue in BACKWARD:
+        found["PreAct"] = tensor((*of_a, m, 2 * n if group.epilogue == "dgated" else n), dtype)
+    if group.cut:
+        found[f"cu_seqlens_{group.cut}"] = tensor((batch + 1,), torch.int32)
+    if problem.variant == "gather":
+        found["A_idx"] = tensor((m if group.cut == "m" else k,), torch.int32)
+    if group.is_scaled:
+        blocks = ceil_div(k, SCALE_BLOCK), ceil_div(n, SCALE_BLOCK)
+        depth, width = blocks if problem.variant else (1, n)
+        found["scale_a"] = tensor((*of_a, m, depth), torch.float32)
+        found["scale_b"] = tensor((*of_b, depth, width), torch.float32)
+    return found
+
 
 def explain(
     m: int,
@@ -30,6 +63,9 @@ def explain(
     dtype: torch.dtype = torch.bfloat16,
     layout: str = "nt",
     epilogue: str | None = None,
+    grouped: bool = False,
+    gather: bool = False,
+    fp8: str | None = None,
     out_dtype: torch.dtype | None = None,
     dynamic_scheduler: bool = False,
     split_k: int | None = None,
@@ -44,6 +80,9 @@ def explain(
 
     `epilogue` is "act" or "gated" for `gemm_act` without its pre-activation, and "dact" or "dgated"
     for `gemm_dact`. `n` is always that of A @ B.
+
+    With `grouped`, the batch is groups that share `m`, or in the layout "tn", `k`. `gather` adds an
+    `A_idx`. `fp8` is `gemm_scaled`, with scales by "rows" or by "blocks"; `dtype` is its output's.
 
     With an `op` such as "softmax" or "rmsnorm_backward", it is that op on `m` rows of `n`, which
     takes only `dtype` and `gpu`.
@@ -63,14 +102,12 @@ def explain(
         raise ValueError(f"layout must be one of {LAYOUTS}, got {layout!r}")
     if epilogue not in (None, *EPILOGUES):
         raise ValueError(f"epilogue must be one of {tuple(EPILOGUES)} or None, got {epilogue!r}")
-    layouts = {}
-    matrices = [("A", m, k, layout[0]), ("B", k, n, layout[1])]
-    if backward := epilogue in ("dact", "dgated"):
-        matrices.append(("PreAct", m, 2 * n if epilogue == "dgated" else n, "n"))
-    for name, rows, cols, order in matrices:
-        strides = (rows * cols, cols, 1) if order == "n" else (rows * cols, 1, rows)
-        shape, place = (batch, rows, cols), torch.device("meta")
-        layouts[name] = Layout(torch.Tensor, shape, strides, dtype, place, 0, False)
+    problem = GemmProblem(m, n, k, batch, layout=layout, epilogue=epilogue)
+    layouts, backward = (
+        arguments_of(problem.formed(grouped, gather, fp8), dtype),
+        epilogue in BACKWARD,
+    )
+    out_dtype = out_dtype or (dtype if fp8 else None)
     request = Request(config, split_k, split_k_mode, dynamic_scheduler, bool(scopes))
     check_request(request)
     dispatcher = dispatcher_for(gpu)

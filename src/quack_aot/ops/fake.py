@@ -3,23 +3,21 @@
 A call is checked on its example sizes, which adds no guard. The real call is checked again.
 """
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..runtime.tensors import Layout
-from . import fused_call, gemm_call
+from . import fused_call, fused_run, gemm_call, gemm_run
 from .fused_call import Fusion
-from .fused_run import argument_names
-from .gemm_run import EXTRAS
+from .side import NO_SIDE, Side
 
 
-def examples(names: Iterable[str], arguments: Iterable[Any]) -> dict[str, Layout] | None:
+def examples(arguments: dict[str, Any]) -> dict[str, Layout] | None:
     """The tensors' layouts, or None if a size depends on data, and so has no example."""
     layouts = {}
-    for name, x in zip(names, arguments, strict=True):
+    for name, x in arguments.items():
         if isinstance(x, Tensor):
             shape, strides = (tuple(map(example, sizes)) for sizes in (x.shape, x.stride()))
             if None in shape + strides:
@@ -33,26 +31,33 @@ def example(size: Any) -> Any:
     return size.node.hint if isinstance(size, torch.SymInt) else size
 
 
-def product_shape(A: Tensor, B: Tensor) -> tuple[int, ...]:
-    if (same_k := A.shape[-1] == B.shape[-2]) is not True:
+def product_shape(A: Tensor, B: Tensor, side: Side) -> tuple[int, ...]:
+    batch: tuple[int, ...]
+    (m, k), batch, index = A.shape[-2:], A.shape[:-2] or B.shape[:-2], side.A_idx
+    if side.cu_seqlens_k is not None:
+        batch, k = (side.cu_seqlens_k.shape[0] - 1,), k if index is None else index.shape[0]
+    elif side.cu_seqlens_m is not None or index is not None:
+        batch, m = (), m if index is None else index.shape[0]
+    if (same_k := k == B.shape[-2]) is not True:
         torch._check(same_k, lambda: f"A has shape {A.shape} and B {B.shape}: their K differs")
-    return *(A.shape[:-2] or B.shape[:-2]), A.shape[-2], B.shape[-1]
+    return *batch, m, B.shape[-1]
 
 
-def gemm(A: Tensor, B: Tensor, out: Tensor | None, *others: Any) -> Tensor:
+def gemm(A: Tensor, B: Tensor, out: Tensor | None, *others: Any, side: Side = NO_SIDE) -> Tensor:
     *extras, out_dtype, _ = others
-    if layouts := examples(("A", "B", *EXTRAS), (A, B, out, *extras)):
+    if layouts := examples(gemm_run.named(A, B, out, *extras, *side)):
         gemm_call.check_tensors(layouts, out_dtype)
-    return A.new_empty(product_shape(A, B), dtype=out_dtype) if out is None else out
+    out_dtype = out_dtype or (A.dtype if side.scale_a is None else torch.bfloat16)
+    return A.new_empty(product_shape(A, B, side), dtype=out_dtype) if out is None else out
 
 
-def fused(*arguments: Any) -> tuple[Tensor | None, Tensor]:
+def fused(*arguments: Any, side: Side = NO_SIDE) -> tuple[Tensor | None, Tensor]:
     *given, options, _ = arguments
     (A, B, B_up, C, _, _, out, post), fusion = given, Fusion(*options)
     fused_call.check_fusion(fusion)
-    if layouts := examples(argument_names(fusion), given):
+    if layouts := examples(fused_run.named(fusion, (*given, *side))):
         fused_call.check_tensors(layouts, fusion)
-    shapes = fused_call.result_shapes(product_shape(A, B), fusion, B_up is not None)
+    shapes = fused_call.result_shapes(product_shape(A, B, side), fusion, B_up is not None)
     if out is None and fusion.store_preact:
         out = A.new_empty(shapes[0], dtype=fusion.out_dtype)
     if post is None:

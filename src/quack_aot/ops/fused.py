@@ -15,6 +15,7 @@ from .gemm import refuse
 from .gemm_call import check_types
 from .gemm_run import Scale
 from .routing import autocasting, direct
+from .side import Side, side_of
 
 
 def gemm_act(
@@ -33,6 +34,9 @@ def gemm_act(
     B_up: Tensor | None = None,
     concat_layout: Sequence[str] | None = None,
     limit: float | None = None,
+    cu_seqlens_m: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    A_idx: Tensor | None = None,
     dynamic_scheduler: bool = False,
     split_k: int | None = None,
     split_k_mode: SplitKMode = SplitKMode.SERIAL,
@@ -56,7 +60,8 @@ def gemm_act(
     concat = tuple(concat_layout or ())
     options = False, activation, limit, concat, store_preact, out_dtype, postact_dtype
     request = config, split_k, split_k_mode, dynamic_scheduler
-    return route(A, B, B_up, C, bias, alpha, preact_out, postact_out, options, request)
+    side = side_of(cu_seqlens_m, cu_seqlens_k, A_idx)
+    return route(A, B, B_up, C, bias, alpha, preact_out, postact_out, options, request, side)
 
 
 def gemm_dact(
@@ -71,6 +76,9 @@ def gemm_dact(
     *,
     concat_layout: Sequence[str] | None = None,
     limit: float | None = None,
+    cu_seqlens_m: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    A_idx: Tensor | None = None,
     dynamic_scheduler: bool = False,
     split_k: int | None = None,
     split_k_mode: SplitKMode = SplitKMode.SERIAL,
@@ -86,7 +94,8 @@ def gemm_dact(
         refuse(others)
     options = True, activation, limit, tuple(concat_layout or ()), True, out_dtype, postact_dtype
     request = config, split_k, split_k_mode, dynamic_scheduler
-    dx, post = route(A, B, None, PreAct, None, 1.0, dx_out, postact_out, options, request)
+    side = side_of(cu_seqlens_m, cu_seqlens_k, A_idx)
+    dx, post = route(A, B, None, PreAct, None, 1.0, dx_out, postact_out, options, request, side)
     assert dx is not None
     return dx, post
 
@@ -106,21 +115,23 @@ def route(
     post: Tensor | None,
     options: tuple[Any, ...],
     request: tuple[Any, ...],
+    side: Side | None = None,
 ) -> tuple[Tensor | None, Tensor]:
     """`fused_run.run`, through the dispatcher if the call needs it."""
-    if direct(A, B, B_up, C, bias, alpha, out, post) and not autocasting():
-        return fused_run.run(A, B, B_up, C, bias, alpha, out, post, options, request)
+    if direct(A, B, B_up, C, bias, alpha, out, post, *side or ()) and not autocasting():
+        return fused_run.run(A, B, B_up, C, bias, alpha, out, post, options, request, side)
     backward, activation, limit, concat, store, out_dtype, post_dtype = options
     alpha_tensor, alpha = encode_scale("alpha", alpha)
     if not is_dynamo_compiling():
-        names = fused_run.argument_names(fusion := Fusion(*options))
-        check_types(**dict(zip(names, (A, B, B_up, C, bias, alpha, out, post), strict=True)))
+        given = A, B, B_up, C, bias, alpha, out, post, *(side or ())
+        check_types(**fused_run.named(fusion := Fusion(*options), given))
         check_fusion(fusion)
     inputs = (A, B, C) if backward else (A, B, B_up, C, bias, alpha_tensor, alpha, bool(store))
     rest = activation, limit, ",".join(concat), out_dtype, post_dtype, encode_request(request)
+    ops, grouping = (library.DENSE, ()) if side is None else (library.GROUPED, side[:3])
     if out is None and post is None:
-        first, second = (library.gemm_dact if backward else library.gemm_act)(*inputs, *rest)
+        first, second = (ops.gemm_dact if backward else ops.gemm_act)(*grouping, *inputs, *rest)
     else:
-        op = library.gemm_dact_out if backward else library.gemm_act_out
-        first, second = op(out, post, *inputs, *rest)
+        op = ops.gemm_dact_out if backward else ops.gemm_act_out
+        first, second = op(*grouping, out, post, *inputs, *rest)
     return first if out is None and store else out, second if post is None else post

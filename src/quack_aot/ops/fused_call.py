@@ -9,6 +9,7 @@ import torch
 from ..core.activations import GATED, PLAIN, takes_limit
 from ..runtime.tensors import Layout
 from . import gemm_call as gemm
+from . import side_call
 from .gemm_call import ABSENT, Call, Fused, Matrix, matrix
 
 
@@ -71,7 +72,7 @@ def result_shapes(
 def check_tensors(tensors: dict[str, Layout], fusion: Fusion) -> tuple[Layout | None, Layout]:
     """Raise for a wrong call. Returns the layouts of both outputs; the first may not be wanted."""
     a, b, (source, first) = tensors["A"], tensors["B"], fusion.names
-    pre, post = result_shapes(gemm.result_shape(a.shape, b.shape), fusion, "B_up" in tensors)
+    pre, post = result_shapes(gemm.result_shape(tensors), fusion, "B_up" in tensors)
     if pre[-1] > gemm.MAX_SIZE:
         raise ValueError(f"gate and up have {pre[-1]} columns; no size may exceed {gemm.MAX_SIZE}")
     gemm.check_inputs(tensors, pre)
@@ -96,13 +97,20 @@ def normalise(tensors: dict[str, Layout], fusion: Fusion, out: Layout | None, po
         b, up = gate_and_up(b, n, "B" in concat)
     c, bias = matrix(gemm.C, tensors.get(fusion.names[0])), gemm.bias_matrix(tensors.get("bias"))
     tall = [a, matrix(gemm.OUT, out), c, matrix(gemm.POST, post)]
-    if batch > 1 and not (b.batch or up.batch or bias.batch):
+    results = {"out": (fusion.names[1], out), "post": ("postact_out", post)}
+    groups = side_call.groups_of(
+        tensors, **{x: y for x, (name, y) in results.items() if name not in tensors}
+    )
+    if groups:
+        batch = side_call.count_groups(tensors)
+    elif batch > 1 and not (b.batch or up.batch or bias.batch):
         batch, m, tall = gemm.stack_rows(batch, m, tall)
     halves = tuple(name.lower() for name in concat if name != "B")
     fused = Fused(fusion.epilogue, fusion.activation, fusion.limit or math.inf, tall[3], up, halves)
-    sizes = m, 2 * n if up.address else n, tensors["A"].shape[-1], batch
+    sizes = m, 2 * n if up.address else n, tensors["B"].shape[-2], batch
     dtype = gemm.DTYPE_NAMES[tensors["A"].dtype]
-    return Call(*sizes, dtype, tall[0], b, tall[1], tall[2], bias, "alpha" in tensors, False, fused)
+    matrices = tall[0], b, tall[1], tall[2], bias
+    return Call(*sizes, dtype, *matrices, "alpha" in tensors, False, fused, groups)
 
 
 def gate_and_up(b: Matrix, rows: int, concatenated: bool) -> tuple[Matrix, Matrix]:

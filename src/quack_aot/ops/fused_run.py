@@ -20,6 +20,7 @@ from .gemm_run import Scale
 from .invariance import float_product, scopes
 from .overlap import Span, check_aliasing, spans_of
 from .prepared import MAX_PLANS, Bound, bind, launch_failed
+from .side import Side, pieces
 
 
 class Prepared(NamedTuple):
@@ -29,9 +30,11 @@ class Prepared(NamedTuple):
     spans: list[Span]
 
 
-def argument_names(fusion: Fusion) -> tuple[str, ...]:
+def named(fusion: Fusion, arguments: tuple[Any, ...]) -> dict[str, Any]:
+    """`run`'s first eight arguments, and those of its side, if any."""
     source, first = fusion.names
-    return "A", "B", "B_up", source, "bias", "alpha", first, "postact_out"
+    names = "A", "B", "B_up", source, "bias", "alpha", first, "postact_out", *Side._fields
+    return dict(zip(names, arguments, strict=False))
 
 
 def run(
@@ -45,15 +48,16 @@ def run(
     post: Tensor | None,
     options: tuple[Any, ...],
     request: tuple[Any, ...],
+    side: Side | None = None,
 ) -> tuple[Tensor | None, Tensor]:
     """(pre-activation or None, post-activation); or backward, (dx, post-activation).
 
     `options` are a `Fusion`'s fields. Backward, `C` is the pre-activation.
     """
     alpha = float(alpha) if type(alpha) is not float and isinstance(alpha, Real) else alpha
-    given = A, B, B_up, C, bias, alpha, out, post
+    given = (A, B, B_up, C, bias, alpha, out, post) + (side or ())
     try:
-        layouts = (
+        layouts: Any = (
             describe(A),
             describe(B),
             None if B_up is None else describe(B_up),
@@ -63,9 +67,10 @@ def run(
             None if out is None else describe(out),
             None if post is None else describe(post),
         )
+        layouts += tuple([None if x is None else describe(x) for x in side]) if side else ()
         bound, new_out, new_post, spans = prepare(layouts, options, request, not scopes)
     except (AttributeError, RuntimeError, TypeError):
-        check_types(**dict(zip(argument_names(Fusion(*options)), given, strict=True)))
+        check_types(**named(Fusion(*options), given))
         check_fusion(Fusion(*options))
         check_request(Request(*request))
         raise
@@ -75,9 +80,15 @@ def run(
     out = new_out() if out is None and new_out else out
     post = new_post() if post is None else post
     if bound is None:
-        first, second = reference(A, B, B_up, C, bias, alpha, Fusion(*options))
-        post.copy_(second)  # first, as `second` may be the `C` that `out` overwrites
-        return None if out is None else out.copy_(first), post
+        for result, own in zip((out, post), given[6:8], strict=True):
+            if result is not own:
+                result.zero_()  # type: ignore[union-attr]
+        for a, weights, (c, *targets), shift in pieces(side, A, [B, B_up], [C, out, post], bias):
+            first, second = reference(a, weights[0], weights[1], c, shift, alpha, Fusion(*options))
+            targets[1].copy_(second)  # first, as `second` may be the `C` that `out` overwrites
+            if out is not None:
+                targets[0].copy_(first)
+        return out, post
     steps, stream, new_scratch = bound
     scratch = new_scratch() if new_scratch else None
     status = launch(
@@ -93,6 +104,7 @@ def run(
         1.0,
         post.data_ptr(),
         0 if B_up is None else B_up.data_ptr(),
+        *(side.addresses() if side else ()),
     )
     if status:
         raise launch_failed(status)
@@ -101,7 +113,7 @@ def run(
 
 def claim_outputs(fusion: Fusion, spans: list[Span], given: tuple[Any, ...]) -> None:
     """Check the caller's own outputs against all else, and tell autograd that they change."""
-    arguments = dict(zip(argument_names(fusion), given, strict=True))
+    arguments = named(fusion, given)
     source, first = fusion.names
     reordered = {"C", "out"}.intersection(fusion.concat_layout)
     outputs = {first: None if reordered else source, "postact_out": None}
@@ -118,13 +130,12 @@ def prepare(
     fusion, request = Fusion(*options), Request._make((*choices, not any_order))
     check_fusion(fusion)
     check_request(request)
-    names = argument_names(fusion)
-    layouts = {name: Layout(*x) for name, x in zip(names, described, strict=True) if x}
+    layouts = {name: Layout(*x) for name, x in named(fusion, described).items() if x}
     out, post = check_tensors(layouts, fusion)
     bound = bind(post.device, normalise(layouts, fusion, out, post), request)
     new_out = out and tensors.allocator(out.shape, out.strides, out.dtype, out.device)
     new_post = tensors.allocator(post.shape, post.strides, post.dtype, post.device)
-    return Prepared(bound, new_out, new_post, spans_of(layouts) if any(described[-2:]) else [])
+    return Prepared(bound, new_out, new_post, spans_of(layouts) if any(described[6:8]) else [])
 
 
 def interleave(gate: Tensor, up: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from .gemm_call import check_types
 from .gemm_run import Scale, run
 from .halves import run_concatenated
 from .routing import autocasting, direct
+from .side import Side, side_of
 
 
 def gemm(
@@ -24,6 +25,9 @@ def gemm(
     alpha: Scale = 1.0,
     out_dtype: torch.dtype | None = None,
     *,
+    cu_seqlens_m: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    A_idx: Tensor | None = None,
     dynamic_scheduler: bool = False,
     concat_layout: Sequence[str] | None = None,
     split_k: int | None = None,
@@ -40,6 +44,11 @@ def gemm(
         bias: (N,) or (L, N), in A's dtype or fp32.
         alpha: A float, or an fp32 tensor of one element on the same device.
         out_dtype: A's dtype, which is the default, or fp32.
+        cu_seqlens_m: L + 1 offsets on the device, which share A's rows out among B's L matrices.
+            The result is (M, N). Rows in no group are zeros, or in `out` are left alone.
+        cu_seqlens_k: Likewise, they cut K, of a 2-D A and B. The result is (L, M, N).
+        A_idx: Stand A[A_idx] for A; with `cu_seqlens_k`, A[:, A_idx]. An index that is out of
+            range, or negative, reads zeros.
         dynamic_scheduler: Let a persistent kernel's blocks draw tiles from a counter, which is
             faster while another stream holds some of the SMs.
         concat_layout: Which of "B", "bias", "C" and "out" hold [gate; up] along their
@@ -51,13 +60,14 @@ def gemm(
     if others:
         refuse(others)
     request = config, split_k, split_k_mode, dynamic_scheduler
-    if concat_layout:
-        return run_concatenated(
-            route, concat_layout, A, B, out, None, bias, alpha, 0.0, out_dtype, request
-        )
-    if out is None and bias is None and type(alpha) is float and direct(A, B) and not autocasting():
+    alone = out is bias is cu_seqlens_m is cu_seqlens_k is A_idx is None and not concat_layout
+    if alone and type(alpha) is float and direct(A, B) and not autocasting():
         return run(A, B, None, None, None, alpha, 0.0, out_dtype, request)
-    return route(A, B, out, None, bias, alpha, 0.0, out_dtype, request)
+    side = side_of(cu_seqlens_m, cu_seqlens_k, A_idx)
+    arguments = A, B, out, None, bias, alpha, 0.0, out_dtype, request, side
+    return (
+        run_concatenated(route, concat_layout, *arguments) if concat_layout else route(*arguments)
+    )
 
 
 gemm_tuned = gemm
@@ -73,6 +83,9 @@ def gemm_add(
     beta: Scale = 1.0,
     out_dtype: torch.dtype | None = None,
     *,
+    cu_seqlens_m: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    A_idx: Tensor | None = None,
     dynamic_scheduler: bool = False,
     concat_layout: Sequence[str] | None = None,
     split_k: int | None = None,
@@ -88,11 +101,11 @@ def gemm_add(
     if others:
         refuse(others)
     request = config, split_k, split_k_mode, dynamic_scheduler
-    if concat_layout:
-        return run_concatenated(
-            route, concat_layout, A, B, out, C, bias, alpha, beta, out_dtype, request
-        )
-    return route(A, B, out, C, bias, alpha, beta, out_dtype, request)
+    side = side_of(cu_seqlens_m, cu_seqlens_k, A_idx)
+    arguments = A, B, out, C, bias, alpha, beta, out_dtype, request, side
+    return (
+        run_concatenated(route, concat_layout, *arguments) if concat_layout else route(*arguments)
+    )
 
 
 def gemm_add_inplace(
@@ -112,10 +125,9 @@ def gemm_add_inplace(
 
 def refuse(others: dict[str, Any]) -> None:
     """Accept QuACK's arguments that change nothing here, and refuse any other by name."""
-    for name, value in others.items():
-        unused = value is None and name in ("cu_seqlens_m", "cu_seqlens_k", "A_idx")
-        if name != "tuned" and not unused:
-            raise TypeError(f"quack_aot's GEMMs do not support the argument {name!r}")
+    for name in others:
+        if name != "tuned":
+            raise TypeError(f"this GEMM of quack_aot does not support the argument {name!r}")
 
 
 def route(
@@ -128,19 +140,21 @@ def route(
     beta: Scale,
     out_dtype: torch.dtype | None,
     request: tuple[Any, ...],
+    side: Side | None = None,
 ) -> Tensor:
     """`gemm_run.run`, through the dispatcher if the call needs it."""
-    if direct(A, B, out, C, bias, alpha, beta) and not autocasting():
-        return run(A, B, out, C, bias, alpha, beta, out_dtype, request)
+    if direct(A, B, out, C, bias, alpha, beta, *side or ()) and not autocasting():
+        return run(A, B, out, C, bias, alpha, beta, out_dtype, request, side)
     if not is_dynamo_compiling():
-        check_types(A=A, B=B, out=out, C=C, bias=bias)
+        check_types(A=A, B=B, out=out, C=C, bias=bias, **side._asdict() if side else {})
     alpha_tensor, alpha = encode_scale("alpha", alpha)
     beta_tensor, beta = encode_scale("beta", beta)
     terms = bias, alpha_tensor, beta_tensor, alpha, beta, out_dtype, encode_request(request)
+    ops, first = (library.DENSE, ()) if side is None else (library.GROUPED, side[:3])
     if out is None:
-        return library.gemm(A, B, C, *terms)
+        return ops.gemm(*first, A, B, C, *terms)
     if C is out:
-        library.gemm_add_inplace(out, A, B, *terms)
+        ops.gemm_add_inplace(*first, out, A, B, *terms)
     else:
-        library.gemm_out(out, A, B, C, *terms)
+        ops.gemm_out(*first, out, A, B, C, *terms)
     return out

@@ -7,7 +7,9 @@ import torch
 from ..core.config import GemmConfig, SplitKMode
 from ..runtime.plan import slot
 from ..runtime.tensors import Layout
+from . import side_call
 from .overlap import overlaps_itself
+from .side_call import INDEXES, Groups, Scales
 
 DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 MODES = tuple(SplitKMode)
@@ -74,6 +76,14 @@ class Call(NamedTuple):
     alpha_on_device: bool = False
     beta_on_device: bool = False
     fused: Fused | None = None
+    groups: Groups | None = None
+    scales: Scales | None = None
+    unit_alpha: bool = False
+    """It only stores its sums, and leaves the caller's alpha to a later launch."""
+
+    @property
+    def cut(self) -> str | None:
+        return self.groups.cut if self.groups else None
 
 
 def check_types(**arguments: Any) -> None:
@@ -111,8 +121,11 @@ def check_request(request: Request) -> None:
 
 def check_tensors(tensors: dict[str, Layout], out_dtype: torch.dtype | None) -> Layout:
     """Raise for a wrong call. Returns the output's layout: the given one, or one to allocate."""
-    a, b, out = tensors["A"], tensors["B"], tensors.get("out")
-    shape = result_shape(a.shape, b.shape)
+    shape = result_shape(tensors)
+    if side_call.scales_of(tensors):
+        dtype = narrow_dtype(tensors, out_dtype)
+        tensors = tensors | {name: tensors[name]._replace(dtype=dtype) for name in "AB"}
+    a, out = tensors["A"], tensors.get("out")
     check_inputs(tensors, shape)
     for name, x in (("C", tensors.get("C")), ("out", out)):
         if x and x.shape != shape:
@@ -120,17 +133,31 @@ def check_tensors(tensors: dict[str, Layout], out_dtype: torch.dtype | None) -> 
     return output_layout("out", out, shape, "out_dtype", out_dtype, a)
 
 
+def narrow_dtype(tensors: dict[str, Layout], out_dtype: torch.dtype | None) -> torch.dtype:
+    """The 16-bit type of a call. FP8 operands leave it to the output, and then to the bias."""
+    if tensors["A"].dtype in DTYPE_NAMES:
+        return tensors["A"].dtype
+    if out_dtype not in (None, torch.float32, *DTYPE_NAMES):
+        allowed = "torch.bfloat16, torch.float16 or torch.float32"
+        raise TypeError(f"out_dtype is {out_dtype!r}; it must be {allowed}")
+    out, bias = (tensors[x].dtype if x in tensors else None for x in ("out", "bias"))
+    wanted = out or out_dtype or torch.bfloat16
+    return next(x for x in (wanted, bias, torch.bfloat16) if x in DTYPE_NAMES)
+
+
 def check_inputs(tensors: dict[str, Layout], shape: tuple[int, ...]) -> None:
     """Every tensor's type and device, and the bias and scales of a product of this shape."""
     a = tensors["A"]
     if a.dtype not in DTYPE_NAMES:
-        raise TypeError(f"A has dtype {a.dtype}; it must be torch.bfloat16 or torch.float16")
+        hint = ". FP8 goes to gemm_scaled" * (a.dtype in side_call.FP8_NAMES)
+        raise TypeError(f"A has dtype {a.dtype}; it must be torch.bfloat16 or torch.float16{hint}")
+    batch = (side_call.count_groups(tensors),) if "cu_seqlens_m" in tensors else shape[:-2]
     for name, x in tensors.items():
         if x.dtype != a.dtype and name in ("B", "B_up"):
             raise TypeError(f"{name} has dtype {x.dtype}, but A has {a.dtype}")
         check_storage(name, x, a)
-        if name == "bias" and x.shape not in (shape[-1:], (*shape[:-2], shape[-1])):
-            batched = f" or {(shape[0], shape[2])}" if len(shape) == 3 else ""
+        if name == "bias" and x.shape not in (shape[-1:], (*batch, shape[-1])):
+            batched = f" or {(*batch, shape[-1])}" if batch else ""
             raise ValueError(f"bias has shape {tuple(x.shape)}; it must be {shape[-1:]}{batched}")
         if name in ("alpha", "beta") and (x.dtype != torch.float32 or set(x.shape) - {1}):
             raise TypeError(
@@ -166,21 +193,25 @@ def check_storage(name: str, x: Layout, a: Layout) -> None:
         raise TypeError(f"{name} is a {x.kind.__name__}; only plain, dense tensors are supported")
     if x.device != a.device:
         raise ValueError(f"{name} is on {x.device}, but A is on {a.device}")
-    if x.dtype != a.dtype and x.dtype != torch.float32:
+    if x.dtype != a.dtype and x.dtype != torch.float32 and name not in INDEXES:
         allowed = "torch.float32" if name in ("alpha", "beta") else f"{a.dtype} or torch.float32"
         raise TypeError(f"{name} has dtype {x.dtype}; it must be {allowed}")
     if x.negated:
         raise ValueError(f"{name} is a lazily negated view; pass {name}.resolve_neg()")
 
 
-def result_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
-    for name, shape in (("A", a), ("B", b)):
+def result_shape(tensors: dict[str, Layout]) -> tuple[int, ...]:
+    """Of A @ B."""
+    a, b = tensors["A"].shape, tensors["B"].shape
+    gathered = side_call.gathered_shapes(tensors) if side_call.has_groups(tensors) else (a, b)
+    for name, shape in (("A", a), ("B", b), ("A", gathered[0])):
         if len(shape) not in (2, 3):
             raise ValueError(f"{name} has shape {tuple(shape)}; it must have 2 or 3 dimensions")
         if max(shape) > MAX_SIZE:
             raise ValueError(f"{name} has shape {tuple(shape)}; no size may exceed {MAX_SIZE}")
-    if a[-1] != b[-2]:
-        raise ValueError(f"A has shape {tuple(a)} and B {tuple(b)}: K is {a[-1]} and {b[-2]}")
+    if (k := gathered[0][-1]) != b[-2]:
+        raise ValueError(f"A has shape {tuple(a)} and B {tuple(b)}: K is {k} and {b[-2]}")
+    a, b = gathered
     if len(a) == len(b) == 2:
         return a[0], b[1]
     if len(a) == len(b) and a[0] != b[0]:
@@ -220,19 +251,27 @@ def stack_rows(batch: int, m: int, tall: list[Matrix]) -> tuple[int, int, list[M
 
 def normalise(tensors: dict[str, Layout], result: Layout, forced: GemmConfig | None = None) -> Call:
     """The call that `check_tensors` passed, in the cheapest equivalent form."""
-    a_layout = tensors["A"]
     batch, m, n = (1, *result.shape)[-3:]
-    a, b = matrix(A, a_layout), matrix(B, tensors["B"]).transposed()
+    a, b = matrix(A, tensors["A"]), matrix(B, tensors["B"]).transposed()
     out, c, bias = (
         matrix(OUT, result),
         matrix(C, tensors.get("C")),
         bias_matrix(tensors.get("bias")),
     )
-    if batch > 1 and not (b.batch or bias.batch):
+    groups = side_call.groups_of(tensors, out=None if "out" in tensors else result)
+    scales = side_call.scales_of(tensors)
+    if groups:
+        batch = side_call.count_groups(tensors)
+    elif batch > 1 and not (b.batch or bias.batch or scales):
         batch, m, (a, out, c) = stack_rows(batch, m, [a, out, c])
     # A column-major output is the row-major output of the transposed product. That has another
     # layout, for which a caller's config may not be baked.
-    if out.row == result.dtype.itemsize and out.col and not (bias.address or forced):
+    if (
+        out.row == result.dtype.itemsize
+        and out.col
+        and not (bias.address or forced or groups or scales)
+    ):
         m, n, a, b, out, c = n, m, b, a, out.transposed(), c.transposed()
-    dtype, k = DTYPE_NAMES[a_layout.dtype], a_layout.shape[-1]
-    return Call(m, n, k, batch, dtype, a, b, out, c, bias, "alpha" in tensors, "beta" in tensors)
+    dtype, k = DTYPE_NAMES[narrow_dtype(tensors, result.dtype)], tensors["B"].shape[-2]
+    on_device = "alpha" in tensors, "beta" in tensors
+    return Call(m, n, k, batch, dtype, a, b, out, c, bias, *on_device, None, groups, scales)

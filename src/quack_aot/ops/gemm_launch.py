@@ -9,6 +9,7 @@ from ..core.gpu import Gpu
 from ..runtime.plan import UNUSED_MAP, Launch, ceil_div, inverse, tensor_map
 from .gemm_call import Call
 from .gemm_operands import Operand
+from .side_launch import group_values, scale_values
 
 EVICT_NORMAL = 0x1000_0000_0000_0000
 EVICT_FIRST = 0x12F0_0000_0000_0000
@@ -45,7 +46,10 @@ class Split(NamedTuple):
 
 
 def count_tiles(config: GemmConfig, call: Call) -> int:
+    """With groups along M, the most that any offsets make."""
     span_m, span_n = config.span
+    if call.cut == "m":
+        return (call.m // span_m + max(1, min(call.batch, call.m))) * ceil_div(call.n, span_n)
     return ceil_div(call.m, span_m) * ceil_div(call.n, span_n) * call.batch
 
 
@@ -70,12 +74,18 @@ def tiled_launch(
     cluster = config.cluster_m * config.cluster_n * split.cluster_k
     resident = gpu.resident(gpu.crowd(kernel.blocks_per_sm, kernel.smem_bytes), cluster)
     work = split.tiles + split.cut_tiles * (split.groups - 1)
-    along_m, group = raster(config, rows, cols, resident)
+    along_m, group = raster(config, rows, cols, resident, call.cut == "m")
     grouped, swept = (rows, cols) if along_m else (cols, rows)
+    if call.groups:
+        loads |= group_values(choice, call, a, b, loads)
+    if call.scales:
+        loads |= scale_values(call, config.swap_ab)
+    loaded_rows = config.tile_m * ("gather_box" in kernel.facts) if loads.get("index") else a_rows
+    b_readers = ceil_div(rows, call.batch or 1) if call.cut == "m" else rows
     values: dict[str, Any] = {
         **output,
         **loads,
-        "stage_bytes": 2 * config.tile_k * (a_rows + (b_rows >> config.pair)),
+        "stage_bytes": 2 * config.tile_k * (loaded_rows + (b_rows >> config.pair)),
         "grouped": grouped,
         "swept": swept,
         "per_tiles": inverse(split.tiles),
@@ -96,13 +106,13 @@ def tiled_launch(
         "counters": split.counters,
         "atomic": split.atomic,
         "part_batches": split.part_batches,
-        **streaming(config, rows, cols, min(work, resident) * cluster, a_rows, b_rows),
+        **streaming(config, b_readers, cols, min(work, resident) * cluster, a_rows, b_rows),
     }
     if not config.is_persistent:
         return Launch(kernel.name, work * cluster, cluster, values)
 
     d = edge = UNUSED_MAP
-    if output["out_wide"] and not (output["out_fp32"] or call.fused):
+    if output["out_wide"] and not (output["out_fp32"] or call.fused or call.cut == "m"):
         out, pitch = call.out, call.out.row or 2 * call.n
         target = out.address, (call.n, call.m, call.batch), (pitch, out.batch or pitch)
         d = tensor_map(*target, kernel.facts["d_box"], 128)
@@ -153,15 +163,19 @@ def operand_map(x: Operand, batch: int, box: list[int], tile_rows: int) -> tuple
     return tensor_map(x.address, sizes, strides, (width, height), 2 * width), tile_rows
 
 
-def raster(config: GemmConfig, rows: int, cols: int, resident: int) -> tuple[bool, int]:
+def raster(
+    config: GemmConfig, rows: int, cols: int, resident: int, in_groups: bool = False
+) -> tuple[bool, int]:
     """Whether bands of tiles run along the MMA's M, and their width in clusters.
 
-    A wave reads least when it covers a square. Bands cut the shorter side, evenly.
+    A wave reads least when it covers a square. Bands cut the shorter side, evenly; or M, where
+    groups do.
     """
     height, width = config.tile_m * config.cluster_m, config.tile_n * config.cluster_n
     along_m = rows * height <= cols * width
     if config.raster_order:
         along_m = (config.raster_order == "m") != config.swap_ab
+    along_m |= in_groups
     length, extent = (rows, height) if along_m else (cols, width)
     if config.raster_group:
         return along_m, min(length, config.raster_group)

@@ -23,6 +23,11 @@ class Operand(NamedTuple):
     """0 if the whole batch shares it."""
     addressable: bool
     """By TMA."""
+    element_bytes: int = 2
+
+    def in_pairs(self) -> "Operand":
+        """An addressable FP8 operand, as the kernels load it."""
+        return self._replace(inner=ceil_div(self.inner, 2), step_bytes=2, element_bytes=2)
 
 
 class Scratch:
@@ -37,22 +42,24 @@ class Scratch:
         return address
 
 
-def orient(x: Matrix, rows: int, k: int, wanted: bool | None = None) -> Operand:
+def orient(x: Matrix, rows: int, k: int, wanted: bool | None = None, size: int = 2) -> Operand:
     """An operand with its contiguous dimension innermost, K first where both would do.
 
-    `wanted` says whether it must be K-major, for a kernel that is baked in one layout.
+    `wanted` says whether it must be K-major, for a kernel that is baked in one layout. `size` is
+    an element's bytes. TMA takes two at a time.
     """
     aligned = x.aligned and x.batch % 16 == 0 and x.batch < MAX_TMA_STRIDE
     orders = [(True, k, rows, x.col, x.row), (False, rows, k, x.row, x.col)]
     if wanted is not None:
         del orders[wanted]
     for k_major, inner, outer, step, pitch in orders if aligned else ():
-        stride = pitch if outer > 1 else ceil_div(inner, 8) * 16
-        if (step == 2 or inner == 1) and stride % 16 == 0 and 2 * inner <= stride < MAX_TMA_STRIDE:
-            return Operand(x.address, k_major, inner, outer, 2, stride, x.batch, True)
+        stride = pitch if outer > 1 else ceil_div(size * inner, 16) * 16
+        is_whole = (step == size or inner == 1) and size * inner % 2 == 0
+        if is_whole and stride % 16 == 0 and size * inner <= stride < MAX_TMA_STRIDE:
+            return Operand(x.address, k_major, inner, outer, size, stride, x.batch, True, size)
     # It will be repacked, reading along the smaller stride if there is a choice.
     k_major, inner, outer, step, pitch = orders[-1 if 0 < x.row < x.col else 0]
-    return Operand(x.address, k_major, inner, outer, step, pitch, x.batch, False)
+    return Operand(x.address, k_major, inner, outer, step, pitch, x.batch, False, size)
 
 
 def layout_of(a: Operand, b: Operand) -> str:
@@ -82,14 +89,16 @@ def repack(
         copies.append([0, copies[-1][1] | {"all_rows": 0}])
     for (a_blocks, a), (b_blocks, b) in zip(copies[::2], copies[1::2], strict=True):
         values = {f"{x}_{name}": y[name] for x, y in (("a", a), ("b", b)) for name in y}
-        launches.append(Launch("repack", a_blocks + b_blocks, 1, values | {"a_blocks": a_blocks}))
+        launches.append(
+            Launch(kernel.name, a_blocks + b_blocks, 1, values | {"a_blocks": a_blocks})
+        )
     return results, launches
 
 
 def plan_copy(kernel: Kernel, x: Operand, batch: int, scratch: Scratch) -> tuple[Operand, Any, Any]:
     """The copy, the blocks that make it, and their parameters."""
-    each = kernel.facts["thread_elements"]
-    unit = 64 if x.inner > 256 else 8  # long rows start on cache lines
+    each, size = kernel.facts["thread_elements"], x.element_bytes
+    unit = (128 if x.inner > 256 else 16) // size  # long rows start on cache lines
     pitch = ceil_div(x.inner, unit) * unit
     rows = x.outer * (batch if x.batch_bytes else 1)
     if rows > MAX_BLOCKS:
@@ -98,7 +107,7 @@ def plan_copy(kernel: Kernel, x: Operand, batch: int, scratch: Scratch) -> tuple
     lanes = 8 if 0 < x.pitch_bytes < x.step_bytes else 32
     lanes_log2 = (min(ceil_div(pitch, each), lanes) - 1).bit_length()
     row_blocks = ceil_div(pitch, each << lanes_log2)
-    target = scratch.take(2 * pitch * rows)
+    target = scratch.take(size * pitch * rows)
     values = {
         "from": x.address,
         "to": target,
@@ -112,6 +121,6 @@ def plan_copy(kernel: Kernel, x: Operand, batch: int, scratch: Scratch) -> tuple
         "lanes_log2": lanes_log2,
         "row_blocks": row_blocks,
     }
-    batch_bytes = 2 * pitch * x.outer if x.batch_bytes else 0
-    copy = Operand(target, x.k_major, x.inner, x.outer, 2, 2 * pitch, batch_bytes, True)
+    batch_bytes = size * pitch * x.outer if x.batch_bytes else 0
+    copy = Operand(target, x.k_major, x.inner, x.outer, size, size * pitch, batch_bytes, True, size)
     return copy, ceil_div(rows, kernel.threads >> lanes_log2) * row_blocks, values

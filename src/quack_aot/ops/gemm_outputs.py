@@ -8,6 +8,7 @@ from ..runtime.plan import float_bits
 from .gemm_call import ABSENT, ALPHA, BETA, Call, Matrix
 from .gemm_operands import MAX_TMA_STRIDE
 
+ONE = float_bits(1.0)
 RAW = -1
 """In place of an activation's number: the post-activation is the sum itself."""
 
@@ -39,7 +40,7 @@ def output_values(call: Call) -> dict[str, Any]:
         "bias_col": bias.col,
         "bias_batch": bias.batch,
         "bias_fp32": bias.fp32,
-        "alpha": 0 if call.alpha_on_device else ALPHA,
+        "alpha": ONE if call.unit_alpha else 0 if call.alpha_on_device else ALPHA,
         "alpha_at": ALPHA if call.alpha_on_device else 0,
         "beta": BETA if c.address and not call.beta_on_device else 0,
         "beta_at": BETA if c.address and call.beta_on_device else 0,
@@ -90,4 +91,4 @@ def raw_values(call: Call, sums: Matrix) -> dict[str, Any]:
         fused = fused._replace(post=ABSENT, halves=())
     elif fused:
         out, fused = ABSENT, fused._replace(post=sums, halves=())
-    return output_values(Call(*call[:7], out, fused=fused)) | {"alpha": float_bits(1.0)}
+    return output_values(Call(*call[:7], out, fused=fused, unit_alpha=True))

@@ -20,12 +20,15 @@ from .gemm_call import SCRATCH, Call, Matrix, Request
 from .gemm_launch import Split, count_tiles, gemv_launch, tiled_launch
 from .gemm_operands import MAX_BLOCKS, Operand, Scratch, layout_of, orient, readings, repack
 from .gemm_outputs import has_plain_store, output_values, raw_values, with_activation
+from .side_call import Scale
 
 MAX_SPLIT_SCRATCH_BYTES = 256 * 2**20
 """K is cut into fewer parts than were asked for, rather than take more than this."""
 DRIFT_WAVES, DRIFT_DEPTH = 64, 2048
 """Over this many waves of this K, blocks on the static schedule drift apart and stop sharing
 operands in the L2. The dynamic one keeps them together."""
+ZERO_ROWS = 256
+"""Of what stands for an empty operand: the tallest box, as a shorter one leaves stale rows."""
 
 
 class GemmPlan(NamedTuple):
@@ -36,31 +39,44 @@ class GemmPlan(NamedTuple):
     parts: int = 1
 
 
-def plan_gemm(dispatcher: Dispatcher, call: Call, request: Request) -> GemmPlan:
-    m, n, k, batch = call[:4]
+def plan_gemm(
+    dispatcher: Dispatcher, call: Call, request: Request, scratch: Scratch | None = None
+) -> GemmPlan:
+    (m, n, k, batch), scratch = call[:4], scratch or Scratch()
+    if call.fused and call.cut == "k":
+        return plan_fused_after(dispatcher, call, request)
     operands, output = orient_all(dispatcher, call, request), output_values(call)
     problem = problem_of(call, operands, output)
-    if not (m and n and batch):
+    if not (m and n and (batch or call.cut == "m")):
         return GemmPlan(problem, None, [])
-    if not k:
+    if not k and call.cut != "m":
         return GemmPlan(problem, None, [reduce_launch(dispatcher, call, output, 0, 0)])
 
-    choice = dispatcher.choose(problem, request.config, request.split_k, request.invariant)
+    if call.groups and (parts := request.split_k or getattr(request.config, "split_k", 1)) > 1:
+        raise ValueError(f"split_k is {parts}, but K is not split with groups or A_idx")
+    priced = problem if k and batch else problem._replace(k=k or 1, batch=batch or 1)
+    choice = dispatcher.choose(priced, request.config, request.split_k, request.invariant)
     if call.fused and call.fused.activation not in choice.kernel.facts["activations"]:
         shipped = dispatcher.last_layer  # the activation is newer than a user's pack
-        choice = shipped.choose(problem, request.config, request.split_k, request.invariant)
+        choice = shipped.choose(priced, request.config, request.split_k, request.invariant)
     if request.invariant and not choice.config.sums_in_order:
         raise ValueError(f"config {choice.config} splits K, which batch_invariant() forbids")
-    gpu, kernels, scratch, launches = dispatcher.gpu, dispatcher.pack.kernels, Scratch(), []
+    gpu, launches, start = dispatcher.gpu, [], scratch.size_bytes
+    if call.groups:
+        call, operands = without_empties(call, operands, scratch)
+    if call.scales:
+        call = call._replace(k=ceil_div(call.k, 2))
     split = plan_split(dispatcher, choice, call, request, scratch)
-    if split.cleared_bytes:
-        units = split.cleared_bytes // 16
-        blocks = ceil_div(units, kernels["clear"].threads)
-        launches.append(Launch("clear", blocks, 1, {"start": SCRATCH, "units": units}))
+    if units := (split.cleared_bytes - start) // 16:
+        blocks = ceil_div(units, dispatcher.pack.kernels["clear"].threads)
+        launches.append(Launch("clear", blocks, 1, {"start": SCRATCH + start, "units": units}))
     padded = k % choice.kernel.facts.get("k_multiple", 1) != 0
     if padded or not all([x.addressable for x in operands]):
-        operands, copies = repack(kernels["repack"], operands, batch, padded, scratch)
+        kernel = dispatcher.pack.kernels["repack_bytes" if call.scales else "repack"]
+        operands, copies = repack(kernel, operands, batch, padded, scratch)
         launches += copies
+    if call.scales:
+        operands = [x.in_pairs() for x in operands]
 
     if choice.config.family == "gemv":
         launches.append(gemv_launch(gpu, choice, call, operands, output))
@@ -76,23 +92,69 @@ def plan_gemm(dispatcher: Dispatcher, call: Call, request: Request) -> GemmPlan:
     return GemmPlan(problem, choice, launches, scratch.size_bytes, split.parts)
 
 
+def without_empties(call: Call, operands: list[Operand], scratch: Scratch) -> tuple[Call, Any]:
+    """No tensor map is empty, but groups still have a bias to add: zeros stand in."""
+    is_empty = [not (x.inner and x.outer and call.batch) for x in operands]
+    if not any(is_empty):
+        return call, operands
+    zeros, size = scratch.take(16 * ZERO_ROWS), operands[0].element_bytes
+    rows = 16 // size, ZERO_ROWS, size, 16, 0, True, size
+    pairs = zip(operands, is_empty, strict=True)
+    operands = [Operand(zeros, x.k_major, *rows) if empty else x for x, empty in pairs]
+    if not call.k:
+        assert call.groups is not None
+        scales = call.scales and call.scales._replace(a=Scale(zeros), b=Scale(zeros))
+        call = call._replace(k=1, groups=call.groups._replace(source_rows=0), scales=scales)
+    return call, operands
+
+
+def plan_fused_after(dispatcher: Dispatcher, call: Call, request: Request) -> GemmPlan:
+    """No kernel that cuts K has an activation. Its sums go to scratch, and `reduce` ends them."""
+    assert call.fused is not None
+    weights, pitch = [x for x in (call.b, call.fused.b_up) if x.address], part_pitch_bytes(call.n)
+    scratch, launches = Scratch(), []
+    sums, sizes = scratch.take(call.batch * call.m * pitch), (call.m, call.n // len(weights))
+    for i, weight in enumerate(weights):
+        out = Matrix(sums + 4 * i, call.m * pitch, pitch, 4 * len(weights), fp32=True)
+        plain = Call(*sizes, call.k, call.batch, call.dtype, call.a, weight, out, unit_alpha=True)
+        plan = plan_gemm(dispatcher, plain._replace(groups=call.groups), request, scratch)
+        launches += plan.launches
+    if launches:
+        launches.append(reduce_launch(dispatcher, call, output_values(call), sums, 1))
+    return plan._replace(launches=launches, scratch_bytes=scratch.size_bytes)
+
+
 def problem_of(call: Call, operands: list[Operand], output: dict[str, Any]) -> GemmProblem:
     kind = layout_of(*operands[:2]), has_plain_store(call, output)
-    return GemmProblem(*call[:5], *kind, call.fused and call.fused.epilogue)
+    problem = GemmProblem(*call[:5], *kind, call.fused and call.fused.epilogue)
+    if call.scales:
+        variant = "blocks" if call.scales.a.k or call.scales.b.k else None
+        return problem._replace(form="scaled_grouped" if call.groups else "scaled", variant=variant)
+    if call.groups:
+        variant = "gather" if call.groups.gather.address else None
+        epilogue = problem.epilogue if call.cut == "m" else None
+        return problem._replace(epilogue=epilogue, form="grouped", variant=variant)
+    return problem
 
 
 def orient_all(dispatcher: Dispatcher | None, call: Call, request: Request) -> list[Operand]:
     """A and B, then the up weight if B is a gate's."""
     m, n, k = call[:3]
+    if call.scales:
+        return [orient(call.a, m, k, True, 1), orient(call.b, n, k, True, 1)]
+    if call.groups and call.cut == "k":
+        return [orient(call.a, m, call.groups.source_rows, False), orient(call.b, n, k, False)]
+    m = call.groups.source_rows if call.groups else m
     if call.fused:
         weights = [x for x in (call.b, call.fused.b_up) if x.address]
         k_major = EPILOGUES[call.fused.epilogue] == "nt"
         rows = n // len(weights)
         return [orient(call.a, m, k, True), *(orient(x, rows, k, k_major) for x in weights)]
-    a, b = orient(call.a, m, k), orient(call.b, n, k)
+    a, b = orient(call.a, m, k, True if call.groups else None), orient(call.b, n, k)
     if request.config is not None and dispatcher and 1 in (m, n, k):
-        for pair in itertools.product(readings(call.a, a), readings(call.b, b)):
-            if dispatcher.find(Group(call.dtype, layout_of(*pair)), request.config):
+        form, firsts = ("grouped", [a]) if call.groups else ("gemm", readings(call.a, a))
+        for pair in itertools.product(firsts, readings(call.b, b)):
+            if dispatcher.find(Group(call.dtype, layout_of(*pair), None, form), request.config):
                 return list(pair)
     return [a, b]
 
@@ -109,9 +171,10 @@ def plan_split(
     tiles = count_tiles(config, call)
     drifts = not request.config and tiles * multicast >= DRIFT_WAVES * dispatcher.gpu.sms
     asked = request.dynamic_scheduler or config.is_dynamic_persistent
-    dynamic = persistent and (asked or (drifts and call.k >= DRIFT_DEPTH))
+    uneven = call.cut == "k" and not request.config and tiles * multicast > dispatcher.gpu.sms
+    dynamic = persistent and (asked or uneven or (drifts and call.k >= DRIFT_DEPTH))
     if config.split_k == 1 and not dynamic:
-        return Split(tiles, 0, 1, 1, 0, False, 0)
+        return Split(tiles, 0, 1, 1, 0, False, scratch.size_bytes)
     separate = config.separate_sum or mode == SplitKMode.SEPARATE
     atomic = not separate and mode == SplitKMode.PARALLEL
     cut = tiles
@@ -129,7 +192,7 @@ def plan_split(
     if groups > 1 and copy_bytes * (1 if atomic else groups) > room_bytes:
         groups = max(1, room_bytes // copy_bytes)
 
-    steals = dynamic and config.family == "tmem"
+    steals = dynamic and config.family == "tmem" and not call.groups  # they need jobs in order
     ticket = scratch.take(4) if dynamic and not steals else 0
     if groups == 1:
         return Split(tiles, 0, cluster_k, 1, ticket, steals, scratch.size_bytes)

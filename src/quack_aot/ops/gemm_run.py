@@ -18,8 +18,9 @@ from .gemm_call import Request, check_request, check_tensors, check_types, norma
 from .invariance import float_product, scopes
 from .overlap import Span, check_aliasing, spans_of
 from .prepared import MAX_PLANS, Bound, bind, launch_failed
+from .side import Side, pieces
 
-EXTRAS = ("out", "C", "bias", "alpha", "beta")
+EXTRAS = ("out", "C", "bias", "alpha", "beta", *Side._fields)
 Scale = float | Tensor
 
 
@@ -29,7 +30,6 @@ class Prepared(NamedTuple):
     bound: Bound | None
     """None for tensors that are not on a GPU."""
     new_out: Callable[[], Tensor]
-    result: Layout
     spans: list[Span]
 
 
@@ -43,12 +43,13 @@ def run(
     beta: Scale,
     out_dtype: torch.dtype | None,
     request: tuple[Any, ...],
+    side: Side | None = None,
 ) -> Tensor:
     """`request` is (config, split_k, split_k_mode, dynamic_scheduler)."""
     simple = out is None and C is None and bias is None and type(alpha) is type(beta) is float
     try:
-        extras = None
-        if not simple:
+        extras: Any = None
+        if side or not simple:
             alpha = float(alpha) if type(alpha) is not float and isinstance(alpha, Real) else alpha
             beta = float(beta) if type(beta) is not float and isinstance(beta, Real) else beta
             extras = (
@@ -58,19 +59,21 @@ def run(
                 None if type(alpha) is float else describe(alpha),  # type: ignore[arg-type]
                 None if type(beta) is float else describe(beta),  # type: ignore[arg-type]
             )
+            extras += tuple([None if x is None else describe(x) for x in side]) if side else ()
         prepared = prepare(describe(A), describe(B), extras, out_dtype, request, not scopes)
     except (AttributeError, RuntimeError, TypeError):
-        check_types(A=A, B=B, out=out, C=C, bias=bias, alpha=alpha, beta=beta)
+        check_types(**named(A, B, out, C, bias, alpha, beta, *side or ()))
         check_request(Request(*request))
         raise
 
-    bound, new_out, result, spans = prepared
+    bound, new_out, spans = prepared
     if out is not None:
-        given = {"A": A, "B": B, "out": out, "C": C, "bias": bias, "alpha": alpha, "beta": beta}
-        check_aliasing("out", spans, given, "C")
+        check_aliasing("out", spans, named(A, B, out, C, bias, alpha, beta, *side or ()), "C")
     if bound is None:
-        value = reference(A, B, C, bias, alpha, beta)
-        return value.to(result.dtype).contiguous() if out is None else out.copy_(value)
+        out = new_out().zero_() if out is None else out
+        for a, (b,), (c, target), shift in pieces(side, A, [B], [C, out], bias):
+            target.copy_(reference(a, b, c, shift, alpha, beta))
+        return out
     if out is None:
         out = new_out()
     else:
@@ -88,10 +91,15 @@ def run(
         0 if bias is None else bias.data_ptr(),
         alpha if type(alpha) is float else alpha.data_ptr(),  # type: ignore[union-attr]
         beta if type(beta) is float else beta.data_ptr(),  # type: ignore[union-attr]
+        *((0, 0, *side.addresses()) if side else ()),
     )
     if status:
         raise launch_failed(status)
     return out
+
+
+def named(*arguments: Any) -> dict[str, Any]:
+    return dict(zip(("A", "B", *EXTRAS), arguments, strict=False))
 
 
 @functools.lru_cache(maxsize=MAX_PLANS)
@@ -105,13 +113,13 @@ def prepare(
 ) -> Prepared:
     layouts = {"A": Layout._make(a), "B": Layout._make(b)}
     if extras:
-        layouts.update({name: Layout(*x) for name, x in zip(EXTRAS, extras, strict=True) if x})
+        layouts.update({name: Layout(*x) for name, x in zip(EXTRAS, extras, strict=False) if x})
     request = Request._make((*options, not any_order))
     check_request(request)
     result = check_tensors(layouts, out_dtype)
     bound = bind(result.device, normalise(layouts, result, request.config), request)
     new_out = tensors.allocator(result.shape, result.strides, result.dtype, result.device)
-    return Prepared(bound, new_out, result, spans_of(layouts) if "out" in layouts else [])
+    return Prepared(bound, new_out, spans_of(layouts) if "out" in layouts else [])
 
 
 def reference(

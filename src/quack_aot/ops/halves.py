@@ -40,6 +40,9 @@ def run_concatenated(run: Callable[..., Tensor], names: Sequence[str], *argument
     for name in names:
         if name not in NAMES:
             raise ValueError(f"concat_layout names {name!r}; it takes {', '.join(NAMES)}")
+    side = others[-1]
+    if side and side.cu_seqlens_m is not None and "out" in names:
+        raise ValueError("concat_layout names 'out', which cu_seqlens_m cuts into groups")
     B, C, bias = (
         reordered(name, x, to_interleaved) if name in names and x is not None else x
         for name, x in (("B", B), ("C", C), ("bias", bias))

@@ -6,7 +6,7 @@ source of its callers. Every schema has its tensors first.
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,12 +15,14 @@ from torch.autograd import forward_ad
 from . import fake, fused_run, gemm_run
 from .encoding import decode_names, decode_request
 from .fused_grad import DactFunction, record_act
-from .gemm_grad import GemmFunction
+from .gemm_grad import GemmFunction, ScaledFunction
 from .routing import autocast_dtype, cast, direct, needs_gradient, no_autocast
+from .side import NO_SIDE, Side
 
 LIBRARY = torch.library.Library("quack_aot", "DEF")
 OPERANDS, ADDENDS = ("A", "B", "B_up"), ("C", "bias", "PreAct")
 Function = Callable[..., Any]
+Runs = tuple[Function, Function]
 
 
 def declare(schema: str) -> Any:
@@ -38,7 +40,7 @@ def composite(schema: str, function: Function) -> Any:
 def primitive(
     schema: str,
     call: Function,
-    runs: tuple[Function, Function],
+    runs: Runs,
     record: Function | None = None,
     autocasts: bool = True,
 ) -> Any:
@@ -75,7 +77,7 @@ def primitive(
 
     def autocast(*arguments: Any) -> Any:
         tensors = list(arguments[:count])
-        if dtype := autocast_dtype(tensors[0]):
+        if dtype := autocast_dtype(next(x for x in tensors if x is not None)):
             for i, name in enumerate(names):
                 if name in OPERANDS + ADDENDS:
                     tensors[i] = cast(tensors[i], dtype, name in ADDENDS)
@@ -122,7 +124,38 @@ def call_fused(backward: bool, run: Function, *arguments: Any) -> tuple[Tensor, 
     return A.new_empty(0) if first is out else first, A.new_empty(0) if second is post else second
 
 
-def fused_pair(name: str, inputs: str, first: str, record: Function) -> tuple[Any, Any]:
+def call_scaled(run: Function, *arguments: Any, out: Tensor | None = None) -> Tensor:
+    A, B, scale_a, scale_b, bias, offsets, out_dtype, request = arguments
+    side = Side(offsets, None, None, scale_a, scale_b)
+    return run(A, B, out, None, bias, 1.0, 0.0, out_dtype, decode_request(*request), side=side)
+
+
+def call_scaled_out(run: Function, out: Tensor, *arguments: Any) -> None:
+    call_scaled(run, *arguments, out=out)
+
+
+def dense(schema: str, call: Function, runs: Runs, record: Function | None = None) -> Any:
+    """A `primitive` whose `record` takes a side after `forward`."""
+    return primitive(schema, call, runs, record and (lambda f, *x: record(f, NO_SIDE, *x)))
+
+
+def grouped(schema: str, call: Function, runs: Runs, record: Function | None = None) -> Any:
+    """As `dense`, with `grouped_` before its name and the groups before its arguments."""
+
+    def call_grouped(run: Function, *arguments: Any) -> Any:
+        return call(functools.partial(run, side=Side(*arguments[:3])), *arguments[3:])
+
+    def record_grouped(forward: Function, *arguments: Any) -> Any:
+        assert record is not None
+        grouping = arguments[:3]
+        return record(functools.partial(forward, *grouping), Side(*grouping), *arguments[3:])
+
+    first = "(Tensor? cu_seqlens_m, Tensor? cu_seqlens_k, Tensor? A_idx, "
+    schema = f"grouped_{schema.replace('(', first, 1)}"
+    return primitive(schema, call_grouped, runs, record and record_grouped)
+
+
+def fused_pair(make: Function, name: str, inputs: str, first: str, record: Function) -> Any:
     """The operator that allocates both results, and the one that takes either from its caller."""
     call_out = functools.partial(call_fused, name == "gemm_dact")
     runs = fused_run.run, fake.fused
@@ -132,29 +165,51 @@ def fused_pair(name: str, inputs: str, first: str, record: Function) -> tuple[An
     )
     outputs = f"Tensor(a!)? {first}, Tensor(b!)? postact_out"
     return (
-        primitive(f"{name}({rest}", lambda run, *x: call_out(run, None, None, *x), runs, record),
-        primitive(f"{name}_out({outputs}, {rest}", call_out, runs),
+        make(f"{name}({rest}", lambda run, *x: call_out(run, None, None, *x), runs, record),
+        make(f"{name}_out({outputs}, {rest}", call_out, runs),
+    )
+
+
+class Gemms(NamedTuple):
+    gemm: Any
+    gemm_out: Any
+    gemm_add_inplace: Any
+    gemm_act: Any
+    gemm_act_out: Any
+    gemm_dact: Any
+    gemm_dact_out: Any
+
+
+def gemms(make: Function) -> Gemms:
+    operands, out = "Tensor A, Tensor B", "Tensor(a!) out"
+    terms = (
+        "Tensor? bias, Tensor? alpha_tensor, Tensor? beta_tensor, float alpha, float beta, "
+        "ScalarType? out_dtype, int[] request"
+    )
+    act = (
+        "Tensor? B_up, Tensor? C, Tensor? bias, Tensor? alpha_tensor, float alpha, "
+        "bool store_preact"
+    )
+    return Gemms(
+        make(
+            f"gemm({operands}, Tensor? C, {terms}) -> Tensor", call_gemm, RUNS, GemmFunction.apply
+        ),
+        make(f"gemm_out({out}, {operands}, Tensor? C, {terms}) -> ()", call_gemm_out, RUNS),
+        make(f"gemm_add_inplace({out}, {operands}, {terms}) -> ()", call_gemm_inplace, RUNS),
+        *fused_pair(make, "gemm_act", act, "preact_out", record_act),
+        *fused_pair(make, "gemm_dact", "Tensor PreAct", "dx_out", DactFunction.apply),
     )
 
 
 RUNS = gemm_run.run, fake.gemm
-TERMS = (
-    "Tensor? bias, Tensor? alpha_tensor, Tensor? beta_tensor, float alpha, float beta, "
+DENSE, GROUPED = gemms(dense), gemms(grouped)
+SCALED = (
+    "Tensor A, Tensor B, Tensor scale_a, Tensor scale_b, Tensor? bias, Tensor? cu_seqlens_m, "
     "ScalarType? out_dtype, int[] request"
 )
-gemm = primitive(
-    f"gemm(Tensor A, Tensor B, Tensor? C, {TERMS}) -> Tensor", call_gemm, RUNS, GemmFunction.apply
+gemm_scaled = primitive(
+    f"gemm_scaled({SCALED}) -> Tensor", call_scaled, RUNS, ScaledFunction.apply, autocasts=False
 )
-gemm_out = primitive(
-    f"gemm_out(Tensor(a!) out, Tensor A, Tensor B, Tensor? C, {TERMS}) -> ()", call_gemm_out, RUNS
+gemm_scaled_out = primitive(
+    f"gemm_scaled_out(Tensor(a!) out, {SCALED}) -> ()", call_scaled_out, RUNS
 )
-gemm_add_inplace = primitive(
-    f"gemm_add_inplace(Tensor(a!) out, Tensor A, Tensor B, {TERMS}) -> ()", call_gemm_inplace, RUNS
-)
-gemm_act, gemm_act_out = fused_pair(
-    "gemm_act",
-    "Tensor? B_up, Tensor? C, Tensor? bias, Tensor? alpha_tensor, float alpha, bool store_preact",
-    "preact_out",
-    record_act,
-)
-gemm_dact, gemm_dact_out = fused_pair("gemm_dact", "Tensor PreAct", "dx_out", DactFunction.apply)

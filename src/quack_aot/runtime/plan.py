@@ -53,7 +53,7 @@ def tensor_map(
     box: tuple[int, int],
     swizzle_bytes: int,
 ) -> bytes:
-    """A map of 16-bit elements, innermost dimension first; the last is the batch."""
+    """A map of 16-bit elements, innermost dimension first; the last is the batch, or 0 for 2-D."""
     swizzle = _SWIZZLE[swizzle_bytes]
     return _MAP.pack(address, *sizes, *strides_bytes, *box, 1, _UINT16, swizzle, _PROMOTE_128_BYTES)
 

@@ -73,6 +73,12 @@ def plain(name, kind):
     return PLAIN[name], kind, [kind] * PLAIN[name].nin
 
 
+@rule(r"(min|max)\.relu\.(s32)")
+def rectified(name, kind):
+    function, *kinds = plain(name, kind)
+    return lambda a, b: np.maximum(function(a, b), 0), *kinds
+
+
 @rule(rf"(mad)\.(lo|hi|wide)\.{INT}")
 @rule(rf"(mul)\.(hi|wide)\.{INT}")
 def multiply(name, part, kind):

@@ -256,6 +256,14 @@ def any_thread(c, operands, vote):
     return step
 
 
+@rule(r"vote\.sync\.ballot\.b32")
+def ballot(c, operands):
+    write, read = c.target(operands[0], "b32"), c.source(operands[1], "pred")
+    return lambda m, mask: write(
+        m, mask, np.packbits(read(m) & mask, bitorder="little").view("u4").repeat(32)
+    )
+
+
 @rule(r"barrier\.cluster\.arrive(?:\.release|(\.relaxed))?(?:\.aligned)?")
 def arrive(c, operands, relaxed):
     def step(m, mask):

@@ -159,6 +159,19 @@ def arrive(c, operands, name, relaxed, remote):
     return step
 
 
+@rule(rf"cp\.async\.mbarrier\.arrive\.noinc{LOCAL}\.b64")
+def arrive_after_copies(c, operands):
+    """As if the copies landed at once: what follows them in the same thread is not checked."""
+    arrival = arrive(c, ["_", *operands], "arrive", None, None)
+
+    def step(m, mask):
+        m.shared.groups += mask
+        m.shared.finish_copies(mask, 0)
+        arrival(m, mask)
+
+    return step
+
+
 @rule(rf"mbarrier\.try_wait\.parity(?:\.acquire)?{SCOPE}{LOCAL}\.b64")
 def wait(c, operands):
     write, places = c.target(operands[0], "pred"), places_of(c, operands[1])

@@ -18,7 +18,16 @@ MATRICES = r"\.sync\.aligned(?=.*\.m8n8)(?=.*\.x([124]))(?:\.m8n8|\.x[124]|(\.tr
 MATRICES += r"\.shared(?:::cta)?\.b16"
 
 
+_EXPONENT, _FRACTION = np.divmod(np.arange(127), 8)
+_MAGNITUDES = (np.minimum(_EXPONENT, 1) + _FRACTION / 8) * 2.0 ** (np.maximum(_EXPONENT, 1) - 7)
+E4M3 = np.array([*_MAGNITUDES, np.nan, *-_MAGNITUDES, np.nan], "f4")
+
+
 def floats(bits, kind):
+    """From 16-bit words, each of which holds two FP8 elements."""
+    if kind in ("e4m3", "e5m2"):
+        pairs = np.ascontiguousarray(bits).view("u1")
+        return E4M3[pairs] if kind == "e4m3" else floats(pairs.astype("u2") << 8, "f16")
     return bits.view("f2").astype("f4") if kind == "f16" else (bits.astype("u4") << 16).view("f4")
 
 

@@ -1,7 +1,7 @@
 """Copies of a box of a 3-D tensor of 16-bit elements, between global and shared memory.
 
 A tensor map is any object with `address`, `sizes`, `strides_bytes`, `box` (its first two sides)
-and `swizzle_bytes`.
+and `swizzle_bytes`. A 2-D one, which only a gather takes, has a last size of 0.
 """
 
 import functools
@@ -56,12 +56,14 @@ class Groups:
 class Box:
     """One thread's copy."""
 
-    def __init__(self, m, thread, map_address, *corner):
+    def __init__(self, m, thread, map_address, *corner, rank=3):
         self.thread, self.corner, self.map = thread, corner, m.maps.get(map_address)
         self.threads = np.array([thread])
         require(m.waited[self.threads], self.threads, "global access before griddepcontrol.wait")
         if self.map is None:
             raise Violation(thread, "not a tensor map that was encoded")
+        if bool(self.map.sizes[2]) != (rank == 3) or (rank == 2 and self.map.box[1] != 1):
+            raise Violation(thread, "a tensor map of the wrong rank, or a gather's of a taller box")
         self.width, self.height = self.map.box
         self.size = 2 * self.width * self.height
         if self.map.swizzle_bytes not in (0, 2 * self.width):
@@ -75,7 +77,7 @@ class Box:
         pitch, step = self.map.strides_bytes
         left, top = max(x, 0), max(y, 0)
         width, height = min(x + self.width, cols) - left, min(y + self.height, rows) - top
-        if min(width, height) <= 0 or not 0 <= z < batch:
+        if min(width, height) <= 0 or not 0 <= z < max(batch, 1):
             return (slice(0), slice(0)), np.zeros((0, 0), "u2")
         start = self.map.address + z * step + top * pitch + 2 * left
         part = slice(top - y, top - y + height), slice(left - x, left - x + width)
@@ -134,6 +136,30 @@ def load(c, operands, space, multicast, group):
             for target, barrier in copies(m, box, *pair, int(own)):
                 place, counter = box.place(m, target, remote), counter_of(m, box, barrier)
                 m.mbarriers.deliver(box.thread, place, box.permuted(data, target), counter, group)
+
+    return step
+
+
+@rule(
+    r"cp\.async\.bulk\.tensor\.2d\.shared::cluster\.global\.tile::gather4"
+    r"\.mbarrier::complete_tx::bytes(?:\.cta_group::([12]))?"
+)
+def gather(c, operands, group):
+    """Four rows, each as a box of its own, one after another."""
+    targets, barriers = (c.address(operands[i], "shared") for i in (0, 2))
+    source, corner = re.fullmatch(r"\[([^,]+),(\{.*\})\]", operands[1]).groups()
+    reads = [c.source(source, "s64"), *c.vector(corner, 5, "s32", c.source)]
+
+    def step(m, mask):
+        threads = m.active(mask)
+        counters = m.shared.place(threads, barriers(m, threads), 8, True)
+        table = [threads, targets(m, threads), counters, *(pick(x(m), threads) for x in reads)]
+        for thread, target, counter, tensor, col, *rows in np.stack(table, 1).tolist():
+            for i, box in enumerate(Box(m, thread, tensor, col, x, 0, rank=2) for x in rows):
+                (part, found), data = box.inside(m, "readable"), np.zeros((1, box.width), "u2")
+                data[part], at = found, target + i * box.size
+                place, line = box.place(m, at, True), box.permuted(data, at)
+                m.mbarriers.deliver(thread, place, line, counter, int(group or 1))
 
     return step
 

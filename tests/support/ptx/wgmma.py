@@ -46,9 +46,11 @@ def operand(m, thread, descriptor, rows, k_major):
     return m.shared.bytes[start:].view("u2")[offsets >> 1], words + start // 4
 
 
-@rule(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k16\.f32\.(b?f16)\.\2")
-def multiply(c, operands, n, kind):
+@rule(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k16\.f32\.(b?f16)\.(\2)")
+@rule(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k32\.f32\.(e4m3|e5m2)\.(e4m3|e5m2)")
+def multiply(c, operands, n, kind, other):
     n, (sums, *given), flags = int(n), operands[:4], list(map(literal, operands[4:]))
+    flags += [0, 0] * kind.startswith("e")  # FP8 is always K-major
     if len(flags) != 4:
         raise Unsupported("an operand in registers")
     reads, writes = (c.vector(sums, n // 2, "f32", x) for x in (c.source, c.target))
@@ -67,7 +69,7 @@ def multiply(c, operands, n, kind):
             warps = np.arange(first, first + 128, 32)[:, None]
             m.multiplies.add(first, m.shared.borrow(warps, a_words.reshape(4, -1)))
             m.multiplies.add(first, m.shared.borrow(warps, b_words))
-            product = flags[0] * flags[1] * floats(a, kind) @ floats(b, kind).T
+            product = flags[0] * flags[1] * floats(a, kind) @ floats(b, other).T
             own = totals[:, first : first + 128]
             own[:] = accumulators(product.reshape(4, 16, n)) + (own if adds else 0)
         for write, total in zip(writes, totals, strict=True):

@@ -1,0 +1,155 @@
+"""`gemm_scaled`."""
+
+import pytest
+import torch
+from support import packs
+from support.groups import looped, offsets_of
+from support.operands import UNTOUCHED, Operands, View, assert_exact, exact
+
+from quack_aot import SplitKMode, gemm, gemm_scaled
+
+pytestmark = packs.on_hopper
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+SPANS = {"tensor": (0, 0), "rows": (1, 0), "lines": (1, 128), "blocks": (128, 128)}
+"""The rows and the elements of K that share a scale. 0 is all."""
+
+
+def fp8(make, *shape, dtype=E4M3, view=View()):  # noqa: B008
+    x = make.ints(*shape, view=view)
+    return x._base.to(dtype).as_strided(x.shape, x.stride(), x.storage_offset())
+
+
+def operand(make, *shape, kind="rows", **options):
+    """With K last: the FP8 values, their scales, and what the two stand for."""
+    x, spans = (
+        fp8(make, *shape, **options),
+        [y or max(1, z) for y, z in zip(SPANS[kind], shape[-2:], strict=True)],
+    )
+    counts = [
+        -(-size // span) if kept else 1
+        for size, span, kept in zip(shape[-2:], spans, SPANS[kind], strict=True)
+    ]
+    scale = make.ints(*shape[:-2], *counts, dtype=torch.float32).exp2()
+    rows, cols = (
+        torch.arange(size, device=make.device) // span
+        for size, span in zip(shape[-2:], spans, strict=True)
+    )
+    return x, scale, x.double() * scale[..., rows, :][..., cols]
+
+
+def check(a, b, bias=None, **options):
+    found = gemm_scaled(a[0], b[0].mT, a[1], b[1].mT, bias=bias, **options)
+    if (offsets := options.get("cu_seqlens_m")) is None:
+        assert_exact(found, exact(a[2], b[2].mT, bias=bias))
+    else:
+        assert_exact(found, looped(a[2], b[2].mT, bias, offsets))
+    return found
+
+
+@pytest.mark.parametrize("a_kind", SPANS)
+@pytest.mark.parametrize("b_kind", SPANS)
+@pytest.mark.parametrize("m", [3, 300])
+def test_every_kind_of_scale(make, a_kind, b_kind, m):
+    found = check(operand(make, m, 400, kind=a_kind), operand(make, 264, 400, kind=b_kind))
+    assert found.dtype == torch.bfloat16 and found.is_contiguous()
+
+
+@pytest.mark.parametrize("types", [(E4M3, E4M3), (E4M3, E5M2), (E5M2, E4M3)])
+@pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("m", [5, 2000])
+def test_types_and_a_bias(make, types, out_dtype, m):
+    a, b = operand(make, m, 144, dtype=types[0]), operand(make, 1000, 144, dtype=types[1])
+    bias = make.ints(1000, dtype=torch.float16 if out_dtype == torch.float32 else out_dtype)
+    assert check(a, b, bias, out_dtype=out_dtype).dtype == out_dtype
+
+
+@pytest.mark.parametrize("view", [View("t"), View(offset=1), View(step=2), View(pitch_multiple=16)])
+@pytest.mark.parametrize("k", [1, 7, 130, 257])
+def test_any_strides_and_sizes(make, view, k):
+    a, b = (operand(make, x, k, kind=y, view=view) for x, y in ((9, "lines"), (131, "blocks")))
+    out = make.out(9, 131, dtype=torch.float16)
+    assert check(a, b, out=out) is out
+    assert (out.fill_(UNTOUCHED)._base == UNTOUCHED).all()
+
+
+@pytest.mark.parametrize("mode", SplitKMode)
+@pytest.mark.parametrize("kind", ["rows", "lines"])
+def test_a_split_k(make, mode, kind):
+    a, b = operand(make, 16, 5000, kind=kind), operand(make, 128, 5000, kind=kind)
+    check(a, b, make.ints(128), split_k=16, split_k_mode=mode)
+
+
+def test_a_batch(make):
+    a, b = operand(make, 3, 20, 256, kind="lines"), operand(make, 3, 136, 256, kind="blocks")
+    check(a, b)
+    check(a, [x[0] for x in b])
+
+
+@pytest.mark.parametrize("kinds", [("rows", "rows"), ("lines", "blocks"), ("tensor", "tensor")])
+def test_groups(make, kinds):
+    a, b = operand(make, 150, 272, kind=kinds[0]), operand(make, 4, 200, 272, kind=kinds[1])
+    check(a, b, make.ints(4, 200), cu_seqlens_m=offsets_of(make, (0, 7, 131, 9), start=1))
+
+
+def test_scales_without_k_as_torch_takes_them_for_groups(make):
+    (a, rows, _), (b, cols, _) = operands = operand(make, 20, 64), operand(make, 2, 24, 64)
+    offsets = offsets_of(make, (9, 11))
+    found = gemm_scaled(a, b.mT, rows[:, 0], cols[..., 0], cu_seqlens_m=offsets)
+    assert torch.equal(found, check(*operands, cu_seqlens_m=offsets))
+
+
+@pytest.mark.parametrize("kind", ["rows", "blocks"])
+def test_empty_operands(make, kind):
+    check(operand(make, 0, 16, kind=kind), operand(make, 8, 16, kind=kind))
+    a, b = operand(make, 5, 0, kind=kind), operand(make, 2, 8, 0, kind=kind)
+    check(a, b, make.ints(8))
+    check(a, b, make.ints(2, 8), cu_seqlens_m=offsets_of(make, (2, 3)))
+
+
+def test_wrong_calls(make):
+    (a, rows, _), (b, cols, _) = operand(make, 6, 256), operand(make, 8, 256)
+    right = {"A": a, "B": b.T, "scale_a": rows, "scale_b": cols.T}
+    for change, message in (
+        ({"A": a.bfloat16()}, "A has dtype torch.bfloat16; it must be torch.float8_e4m3fn"),
+        ({"A": a.view(E5M2), "B": b.T.view(E5M2)}, "both have dtype torch.float8_e5m2"),
+        ({"scale_a": 1.0}, "scale_a must be a tensor, got float"),
+        ({"scale_b": None}, "scale_b must be a tensor, got NoneType"),
+        ({"scale_a": rows.half()}, "scale_a has dtype torch.float16; it must be torch.float32"),
+        ({"scale_b": cols}, r"scale_b has shape \(8, 1\); .* \(1, 8\), \(2, 8\) .* \(2, 1\)"),
+        ({"scale_a": rows.to("meta")}, "scale_a is on meta"),
+        ({"out_dtype": E4M3}, "out_dtype is torch.float8_e4m3fn"),
+        ({"out": fp8(make, 6, 8)}, "out has dtype torch.float8_e4m3fn"),
+        ({"out": make.out(6, 8), "out_dtype": torch.float16}, "out_dtype is torch.float16"),
+        ({"bias": make.ints(8, dtype=torch.float16)}, "bias has dtype torch.float16"),
+        ({"A_idx": offsets_of(make, [1])}, "does not support the argument 'A_idx'"),
+    ):
+        with pytest.raises((TypeError, ValueError), match=message):
+            gemm_scaled(**right | change)
+    with pytest.raises(TypeError, match="FP8 goes to gemm_scaled"):
+        gemm(a, b.T)
+
+
+def test_it_compiles_and_refuses_only_a_backward_pass():
+    make = Operands("cpu")
+    (a, rows, _), (b, cols, _) = operands = operand(make, 6, 32), operand(make, 8, 32)
+    compiled = torch.compile(gemm_scaled, backend="aot_eager", fullgraph=True, dynamic=True)
+    assert torch.equal(compiled(a, b.T, rows, cols.T), check(*operands))
+    found = gemm_scaled(a, b.T, rows, cols.T, bias=make.ints(8).clone().requires_grad_())
+    with pytest.raises(NotImplementedError, match="gemm_scaled has no gradient"):
+        found.sum().backward()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(16, 512, 32768), (2048, 2048, 16384)])
+@pytest.mark.parametrize("positive", [False, True])
+def test_a_long_k_is_as_accurate_as_torch(shape, positive):
+    """With positive terms the sums grow, and an accumulator that is never promoted loses most."""
+    (m, n, k), make = shape, Operands("cuda")
+    a, b = (make.normal(x, k).abs() if positive else make.normal(x, k) for x in (m, n))
+    arguments = a.to(E4M3), b.to(E4M3).T, make.scalar(0.75), make.scalar(1.25)
+    expected = exact(*arguments[:2], alpha=0.75 * 1.25)
+    ours = gemm_scaled(*arguments, out_dtype=torch.float32)
+    theirs = torch._scaled_mm(*arguments, out_dtype=torch.float32)
+    errors = [float((x - expected).norm() / expected.norm()) for x in (ours, theirs)]
+    print(shape, positive, errors)
+    assert errors[0] <= 1.01 * errors[1]  # the two differ in the order of their fp32 sums

@@ -80,9 +80,10 @@ def test_random_layouts_under_any_config(make, monkeypatch, request, seed):
     def choose(_, problem):
         own = (RowGroup.split(x) for x in KERNELS)
         kernel = rng.choice([RowConfig.parse(x) for group, x in own if group == problem.group])
-        configs, work = list(launches(kernel)), Work.of(problem)
-        fitting = [x for x in configs if shape_of(work, Option.of(x, packs.h100())).fits]
-        return rng.choice(fitting if kernel.fits else configs)
+        gpu, work = packs.h100(), Work.of(problem)
+        shapes = {x: shape_of(work, Option.of(x, gpu)) for x in launches(kernel)}
+        legal = [x for x, shape in shapes.items() if shape.blocks <= gpu.max_cluster]
+        return rng.choice([x for x in legal if shapes[x].fits or not kernel.fits])
 
     monkeypatch.setattr(RowDispatcher, "choose", choose)
 

@@ -198,7 +198,7 @@ def tune_a_record(command, folder):
     paths = "--shapes", folder / "record", "--out", folder / "out", "--cache", folder / "cache"
     printed = command("tune --budget 2m", *paths)
     assert "Failed: nothing" in printed and "export QUACK_AOT_PACKS=" in printed, printed
-    (pack,) = open_packs([folder / "out"], "sm_90a")
+    (pack,) = open_packs([folder / "out"], packs.ARCH)
     (table,) = map(pack.table, pack.gpus)
     assert len(table.pins) == 2 and table.named_kernels() == set(table.verified)
 

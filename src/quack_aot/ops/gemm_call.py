@@ -122,7 +122,8 @@ def check_request(request: Request) -> None:
 def check_tensors(tensors: dict[str, Layout], out_dtype: torch.dtype | None) -> Layout:
     """Raise for a wrong call. Returns the output's layout: the given one, or one to allocate."""
     shape = result_shape(tensors)
-    if side_call.scales_of(tensors):
+    if "scale_a" in tensors:
+        side_call.scales_of(tensors)
         dtype = narrow_dtype(tensors, out_dtype)
         tensors = tensors | {name: tensors[name]._replace(dtype=dtype) for name in "AB"}
     a, out = tensors["A"], tensors.get("out")
@@ -258,20 +259,19 @@ def normalise(tensors: dict[str, Layout], result: Layout, forced: GemmConfig | N
         matrix(C, tensors.get("C")),
         bias_matrix(tensors.get("bias")),
     )
-    groups = side_call.groups_of(tensors, out=None if "out" in tensors else result)
-    scales = side_call.scales_of(tensors)
-    if groups:
-        batch = side_call.count_groups(tensors)
-    elif batch > 1 and not (b.batch or bias.batch or scales):
+    k, on_device = tensors["B"].shape[-2], ("alpha" in tensors, "beta" in tensors)
+    if not side_call.SLOTS.keys().isdisjoint(tensors):
+        groups = side_call.groups_of(tensors, out=None if "out" in tensors else result)
+        sizes = m, n, k, side_call.count_groups(tensors) if groups else batch
+        dtype, scales = (
+            DTYPE_NAMES[narrow_dtype(tensors, result.dtype)],
+            side_call.scales_of(tensors),
+        )
+        return Call(*sizes, dtype, a, b, out, c, bias, *on_device, None, groups, scales)
+    if batch > 1 and not (b.batch or bias.batch):
         batch, m, (a, out, c) = stack_rows(batch, m, [a, out, c])
     # A column-major output is the row-major output of the transposed product. That has another
     # layout, for which a caller's config may not be baked.
-    if (
-        out.row == result.dtype.itemsize
-        and out.col
-        and not (bias.address or forced or groups or scales)
-    ):
+    if out.row == result.dtype.itemsize and out.col and not (bias.address or forced):
         m, n, a, b, out, c = n, m, b, a, out.transposed(), c.transposed()
-    dtype, k = DTYPE_NAMES[narrow_dtype(tensors, result.dtype)], tensors["B"].shape[-2]
-    on_device = "alpha" in tensors, "beta" in tensors
-    return Call(m, n, k, batch, dtype, a, b, out, c, bias, *on_device, None, groups, scales)
+    return Call(m, n, k, batch, DTYPE_NAMES[tensors["A"].dtype], a, b, out, c, bias, *on_device)

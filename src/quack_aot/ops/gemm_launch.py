@@ -74,14 +74,15 @@ def tiled_launch(
     cluster = config.cluster_m * config.cluster_n * split.cluster_k
     resident = gpu.resident(gpu.crowd(kernel.blocks_per_sm, kernel.smem_bytes), cluster)
     work = split.tiles + split.cut_tiles * (split.groups - 1)
-    along_m, group = raster(config, rows, cols, resident, call.cut == "m")
+    cuts_m = call.cut == "m"
+    along_m, group = raster(config, rows, cols, resident, cuts_m)
     grouped, swept = (rows, cols) if along_m else (cols, rows)
     if call.groups:
         loads |= group_values(choice, call, a, b, loads)
     if call.scales:
         loads |= scale_values(call, config.swap_ab)
     loaded_rows = config.tile_m * ("gather_box" in kernel.facts) if loads.get("index") else a_rows
-    b_readers = ceil_div(rows, call.batch or 1) if call.cut == "m" else rows
+    b_readers = ceil_div(rows, call.batch or 1) if cuts_m else rows
     values: dict[str, Any] = {
         **output,
         **loads,
@@ -112,7 +113,7 @@ def tiled_launch(
         return Launch(kernel.name, work * cluster, cluster, values)
 
     d = edge = UNUSED_MAP
-    if output["out_wide"] and not (output["out_fp32"] or call.fused or call.cut == "m"):
+    if output["out_wide"] and not (output["out_fp32"] or call.fused or cuts_m):
         out, pitch = call.out, call.out.row or 2 * call.n
         target = out.address, (call.n, call.m, call.batch), (pitch, out.batch or pitch)
         d = tensor_map(*target, kernel.facts["d_box"], 128)

@@ -173,27 +173,27 @@ def test_gradient_checkpointing_gives_the_same_gradients():
     assert torch.equal(train(model, "cpu", 1)[0], train(twin, "cpu", 1)[0])
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def pretrained():
-    """The folder of a real model, from the cache or else from the hub."""
+    """A real tokenizer and model, by name: their files may lie in different snapshots."""
     hub = pytest.importorskip("huggingface_hub")
-    weights = hub.try_to_load_from_cache(PRETRAINED, "model.safetensors")
-    if isinstance(weights, str):
-        return Path(weights).parent
     try:
         # One request with no retries: a download would wait long for a hub that is not there.
         hub.get_session().head(hub.hf_hub_url(PRETRAINED, "config.json"), timeout=3)
-        transformers.AutoTokenizer.from_pretrained(PRETRAINED)
-        transformers.AutoConfig.from_pretrained(PRETRAINED)
-        return Path(hub.hf_hub_download(PRETRAINED, "model.safetensors")).parent
-    except (OSError, pytest.importorskip("httpx").HTTPError) as error:
+    except Exception as error:  # its class depends on which HTTP library the hub's client uses
+        pytest.skip(f"the hub cannot be reached: {error}")
+    try:
+        return (
+            transformers.AutoTokenizer.from_pretrained(PRETRAINED),
+            transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=torch.bfloat16),
+        )
+    except OSError as error:
         pytest.skip(f"{PRETRAINED} cannot be fetched: {error}")
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_pretrained_model(pretrained, device):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(pretrained)
-    original = transformers.AutoModelForCausalLM.from_pretrained(pretrained, dtype=torch.bfloat16)
+    tokenizer, original = pretrained
     models = model, original, _ = sides(original.to(device))
     report = patch(model)
     assert len(report.swapped) == 30 * 10 + 2 and not report.skipped

@@ -180,15 +180,17 @@ def pretrained():
     try:
         # One request with no retries: a download would wait long for a hub that is not there.
         hub.get_session().head(hub.hf_hub_url(PRETRAINED, "config.json"), timeout=3)
-    except Exception as error:  # its class depends on which HTTP library the hub's client uses
-        pytest.skip(f"the hub cannot be reached: {error}")
+        offline = False
+    except Exception:  # its class depends on which HTTP library the hub's client uses
+        offline = True
     try:
-        return (
-            transformers.AutoTokenizer.from_pretrained(PRETRAINED),
-            transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=torch.bfloat16),
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            PRETRAINED, dtype=torch.bfloat16, local_files_only=offline
         )
+        tokenizer = transformers.AutoTokenizer.from_pretrained(PRETRAINED, local_files_only=offline)
     except OSError as error:
         pytest.skip(f"{PRETRAINED} cannot be fetched: {error}")
+    return tokenizer, model
 
 
 @pytest.mark.parametrize("device", DEVICES)

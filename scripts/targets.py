@@ -1,22 +1,29 @@
 """Measure how good the tuner is. docs/tuning.md has the commands. A rerun resumes."""
 
 import contextlib
+import functools
+import json
 import math
 import statistics
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+import torch
 import typer
 
 from quack_aot.cli.tune import present_machine
 from quack_aot.core.archs import DEFAULT_ARCH
 from quack_aot.core.dispatch import Dispatcher
+from quack_aot.core.files import replace_file
 from quack_aot.core.pack import Pack, shipped_packs
 from quack_aot.core.workloads import benchmark_suite
 from quack_aot.generator.ops import gemm
 from quack_aot.generator.ops.problems import Chooser, floor_us
 from quack_aot.generator.stages.folders import Folders
+from quack_aot.generator.stages.measure import open_device
 from quack_aot.generator.stages.space import space_of
 from quack_aot.generator.stages.timings import standings
 from quack_aot.generator.tuner.budget import Budget, parse_budget
@@ -27,9 +34,11 @@ from quack_aot.generator.tuner.heats import TIME
 from quack_aot.generator.tuner.session import Job, Session, scratch_folder
 from quack_aot.generator.tuner.stock import Stock
 from quack_aot.generator.tuner.study import Study
+from quack_aot.harness import timer
 
 GROUP = "gemm_bf16_nt"
 RACE_OPTIONS = 60
+SCREEN_OPTIONS, SCREEN_CALLS = 100, 3
 CACHE = Path("build/targets")
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -90,14 +99,16 @@ def pruning(
     pack: Path,
     shapes: int = 30,
     most_us: float = 40,
-    within: float = math.inf,
+    finalists: int = 1000,
+    within: float = 1.25,
     budget: str = "30m",
     cache: Path = CACHE,
 ) -> None:
     """The winner of `tune --shapes` against that of the whole space, on gemm.csv's `nt` shapes.
 
-    Only shapes whose floor is under MOST_US are taken. With WITHIN, the whole space is cut to each
-    kernel's best option, and all that the model prices under so many times its best.
+    Only shapes whose floor is under MOST_US are taken. Every option is timed briefly, and the
+    FINALISTS fastest then race. So do the option that the model likes best for each kernel, and all
+    that it prices WITHIN so many times its best.
     """
     clock, gpu = Budget(parse_budget(budget)), present_machine().gpu
     names = [str(x) for _, x in benchmark_suite() if str(x.group) == GROUP]
@@ -112,25 +123,30 @@ def pruning(
     with session_for(job_in(cache / "whole", pack), clock) as session:
         study = Study(session, "gemm")
         for name in names:
+            if time.monotonic() > clock.end:
+                break
             prices = relative_prices(study, name)
-            raced = race_space(study, name, winners[name], prices, within)
+            order = screened(pack, name, list(prices), cache / "screened")
+            bests = {gemm.kernel_of(name, x): x for x in reversed(prices)}.values()
+            liked = [x for x in prices if prices[x] < within]
+            raced = race_all(session, name, winners[name], [*order[:finalists], *liked, *bests])
             best = next(iter(play_off(session, [name], clock.end)[name]), None)
             if not (best and (speed := speeds(session, [Pair(name, winners[name], best)]))):
                 continue
-            results.append((*speed.values(), pruned[name], raced))
+            results.append((*speed.values(), pruned[name], raced, len(order)))
             print(
-                "{:<40}{:.3f} {:5} of {:5}".format(name, *results[-1]),
+                "{:<40}{:.3f} {:5}; {:5} of {:5}".format(name, *results[-1]),
                 winners[name],
-                f"{best}, priced at {prices.get(best, 1):.2f}",
+                f"{best}, priced at {prices[best]:.2f}, timed in place {order.index(best) + 1}",
                 flush=True,
             )
     if results:
-        ratios, few, many = zip(*results, strict=True)
+        ratios, few, many, whole = zip(*results, strict=True)
         mean, near = statistics.geometric_mean(ratios), sum(x <= 1.02 for x in ratios)
         print(f"the pruned winner's time over the whole space's: {mean:.3f}")
         print(f"{near} of {len(ratios)} shapes are within 2%; the worst is {max(ratios):.3f}")
-        whole = len(ratios) * len(study.menu(study.kernels_of(names[0]))[0])
-        print(f"options raced: {sum(few)} against {sum(many)}; {sum(few) / whole:.1%} of {whole}")
+        print(f"pruned, {sum(few)} options raced: {sum(few) / sum(whole):.1%} of the space")
+        print(f"of the whole space, {sum(whole)} were timed, and {sum(many)} raced")
 
 
 def relative_prices(study: Study, problem: str) -> dict[str, float]:
@@ -141,15 +157,47 @@ def relative_prices(study: Study, problem: str) -> dict[str, float]:
     return {menu[i][1]: prices[i] / prices[order[0]] for i in order if prices[i] < math.inf}
 
 
-def race_space(
-    study: Study, problem: str, anchor: str, prices: dict[str, float], within: float
-) -> int:
+def screened(pack: Path, problem: str, options: list[str], cache: Path) -> list[str]:
+    """The options, from the fastest in a brief timing."""
+    if not (path := cache / f"{problem}.json").exists():
+        replace_file(path, json.dumps(time_briefly(pack, problem, options)).encode())
+    return sorted(options, key=json.loads(path.read_bytes()).__getitem__)
+
+
+def time_briefly(pack: Path, problem: str, options: list[str]) -> dict[str, float]:
+    """Microseconds a call, with no check. One graph holds many options, with an event between."""
+    open_device(pack)
+    trial, track = gemm.trial(problem), timer.shared_track()
+    trial.calls = SCREEN_OPTIONS * SCREEN_CALLS
+    trial.ours(options[0])(0)
+    marks = {}
+
+    def run(batch: list[str], i: int) -> None:
+        if not (i % SCREEN_CALLS):
+            marks[batch[i // SCREEN_CALLS]] = [mark()]
+        trial.ours(option := batch[i // SCREEN_CALLS])(i)
+        if not ((i + 1) % SCREEN_CALLS):
+            marks[option].append(mark())
+
+    def mark() -> Any:
+        (event := torch.cuda.Event(enable_timing=True, external=True)).record()
+        return event
+
+    torch.cuda.synchronize()
+    with torch.cuda.stream(track.stream):
+        graphs = []  # the GPU runs one while the next is captured
+        for first in range(0, len(options), SCREEN_OPTIONS):
+            batch = options[first : first + SCREEN_OPTIONS]
+            graphs.append(track.capture(functools.partial(run, batch), SCREEN_CALLS * len(batch)))
+            track.replay(graphs[-1])
+    torch.cuda.synchronize()
+    return {x: 1000 * start.elapsed_time(end) / SCREEN_CALLS for x, (start, end) in marks.items()}
+
+
+def race_all(session: Session, problem: str, anchor: str, options: list[str]) -> int:
     """Returns how many options have raced."""
-    session = study.session
-    bests = {gemm.kernel_of(problem, x): x for x in reversed(prices)}.values()
-    options = dict.fromkeys([*(x for x in prices if prices[x] < within), *bests])
     known = standings(session.ledger.by_problem[problem])
-    new = [x for x in options if x not in known and x != anchor]
+    new = [x for x in dict.fromkeys(options) if x not in known and x != anchor]
     starts = range(0, len(new), RACE_OPTIONS)
     heats = [(problem, [anchor, *new[i : i + RACE_OPTIONS]]) for i in starts]
     session.crew.run(TIME, heats, session.budget.end)

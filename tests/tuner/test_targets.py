@@ -37,14 +37,29 @@ def test_a_tables_speed_is_its_share_of_the_shipped_ones(tuner, targets, capsys)
     assert float(printed) == pytest.approx(100 * speed, abs=0.3)
 
 
-def test_pruning_is_set_against_every_option(tuner, targets, capsys):
-    targets["pruning"](packs.shipped().folder, shapes=1, cache=tuner.folder)
-    ((few, many),) = re.findall(r"raced: (\d+) against (\d+)", capsys.readouterr().out)
+def pruning(tuner, targets, monkeypatch, capsys, **options):
+    """The three counts that it prints, the winner's place, and how many shapes were timed."""
+    calls = []
+
+    def time_briefly(pack, problem, options):
+        calls.append(times := {x: tuner.sim.true_us(problem, x) for x in options})
+        return times
+
+    monkeypatch.setitem(targets["pruning"].__globals__, "time_briefly", time_briefly)
+    targets["pruning"](packs.shipped().folder, shapes=1, cache=tuner.folder, **options)
+    printed = capsys.readouterr().out
+    (counts,) = re.findall(r"(\d+) options raced.*\n.* (\d+) were timed, and (\d+)", printed)
+    return *map(int, counts), int(re.findall(r"in place (\d+)", printed)[0]), len(calls)
+
+
+def test_pruning_is_set_against_every_option(tuner, targets, monkeypatch, capsys):
+    few, timed, raced, *_ = pruning(tuner, targets, monkeypatch, capsys, finalists=10**6)
     options = sum(len(gemm.options(f"gemm_bf16_nt_{x}")) for x in packs.baked())
-    assert 0 < int(few) <= options / 10 + 1 and int(many) == options
+    assert 0 < few <= options / 10 + 1 and timed == raced == options
 
 
-def test_a_cut_space_keeps_each_kernels_best_option(tuner, targets, capsys):
-    targets["pruning"](packs.shipped().folder, shapes=1, within=1, cache=tuner.folder)
-    (many,) = re.findall(r"raced: \d+ against (\d+)", capsys.readouterr().out)
-    assert int(many) - len(packs.baked()) in (0, 1)  # and perhaps the pruned winner
+def test_the_fastest_in_the_brief_timing_race(tuner, targets, monkeypatch, capsys):
+    run = tuner, targets, monkeypatch, capsys
+    *_, raced, place, calls = pruning(*run, finalists=3, within=1)
+    assert 0 <= raced - len(packs.baked()) <= 4 and place <= 3 and calls == 1
+    assert pruning(*run, finalists=3, within=1)[2:] == (raced, place, 0)

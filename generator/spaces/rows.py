@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from quack_aot.core.archs import ARCHS
+from quack_aot.core.archs import ARCHS, STAND_IN_SUFFIX
 from quack_aot.core.config import MAX_CLUSTER_BLOCKS
 from quack_aot.core.rows import INPUTS, KINDS, UNIT, RowConfig, RowGroup, assumptions
 
@@ -22,6 +22,8 @@ WEIGHTS = {
 }
 OTHER_REGISTERS = {"rmsnorm": 24, "layernorm": 28, "rmsnorm_backward": 48, "layernorm_backward": 48}
 FORM_REGISTERS = {"aligned": 0, "odd": 4, "general": 20}
+TIGHT = {("sm_120f", "rmsnorm", "aligned", 40): 2}
+"""With so many registers a thread, that architecture's ptxas needs these more, or it spills."""
 
 # Which rows and columns a thread takes; `kernels/rows/team.py` has the terms.
 # `span` and `kept_span` are the columns that a team's units, and its slots, cover. `ragged`:
@@ -91,7 +93,9 @@ def recipe(name: str, arch: str, group: RowGroup, config: RowConfig) -> Recipe:
     module, own = SOURCES[group.kind.removesuffix("_backward")]
     assumed = assumptions(group.kind, group.form)
     weights = tuple(x for x in WEIGHTS.get(group.kind, ()) if x not in assumed)
-    batch = batch_of(group, len(weights), SM_REGISTERS // (threads * blocks) // 8 * 8)
+    registers = SM_REGISTERS // (threads * blocks) // 8 * 8
+    registers -= TIGHT.get((arch.removesuffix(STAND_IN_SUFFIX), *group[::2], registers), 0)
+    batch = batch_of(group, len(weights), registers)
     geometry = Geometry(
         group.kind,
         group.dtype,

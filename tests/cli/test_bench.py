@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
-from support import packs
+from support import fake_cublaslt, packs
 
 from quack_aot.core.shapes import read_shapes
 from quack_aot.harness import bench, plots
@@ -90,6 +90,68 @@ def test_the_plot_has_each_shape_and_rival(command, pretended, monkeypatch):
     ]
 
 
+@pytest.fixture
+def lt(pretended, monkeypatch, tmp_path_factory):
+    return fake_cublaslt.FakeLt(monkeypatch, tmp_path_factory)
+
+
+def words(printed):
+    return [" ".join(x.split()) for x in printed.splitlines()]
+
+
+def test_cublaslt_has_its_columns_only_when_asked_for(command, lt):
+    record(GEMMS[0], GEMMS[2], GEMMS[3], ROWS[0])
+    assert "Lt" not in command("bench --shapes record --csv old.csv")
+    lines = words(
+        command("bench --shapes record --cublaslt --csv x.csv --json x.json --plot x.svg")
+    )
+
+    names = [f"cublaslt_{x}" for x in ("us", "rank", "exact", "offered")]
+    old, new = (list(csv.reader(Path(x).read_text().splitlines())) for x in ("old.csv", "x.csv"))
+    assert [x[:-4] for x in new] == old
+    assert [x[-4:] for x in new] == [names, *[["30.00", "1", "2", "5"]] * 2, *[[""] * 4] * 2]
+    saved = json.loads(Path("x.json").read_text())
+    assert [saved["rows"][0][x] for x in names] == [30, 1, 2, 5] and saved["cublaslt"] == "13.1.2"
+    assert "cuBLASLt" in texts("x.svg") and len(read_shapes("x.csv")) == 4
+
+    assert any(x.startswith(f"gemm {GEMMS[0]} exact 10.0 20.0 0.50 30.0 1.50 1/5 ") for x in lines)
+    assert any(x.startswith(f"fused {GEMMS[3]}") and " - - - " in x for x in lines)
+    assert "cuBLASLt: only 2 of 5 ran and were exact" in lines
+
+
+def test_each_rival_has_its_means_over_the_shapes_that_it_ran(command, lt, monkeypatch):
+    def race(calls, *_, **__):
+        lt_us = next(times) if "baseline" in calls else 1.0
+        return {
+            x: {"baseline": 20.0, "cublaslt": lt_us, "compiled": 30.0}.get(x, 10.0) for x in calls
+        }
+
+    times = iter([5.0, 80.0, None])
+    monkeypatch.setattr(bench, "race", race)
+    monkeypatch.setattr(bench, "compile_now", lambda function, *_: (function, 1.0))
+    record(GEMMS[0], GEMMS[2], GEMMS[3])
+    lines = words(command("bench --shapes record --cublaslt --compile"))
+    for title, row in (
+        ("cuBLASLt's best candidate", "2 1 2.000 0.50 8.00"),
+        ("The faster of that and cuBLAS", "2 1 1.000 0.50 2.00"),
+    ):
+        assert lines[lines.index(f"{title}, over ours") + 2 :][:2] == [f"gemm {row}", f"all {row}"]
+    assert lines[-1] == "all 3 0 3.000 3.00 3.00"
+
+
+def test_a_shape_with_no_exact_candidate_has_no_time(command, lt):
+    lt.offer(fake_cublaslt.WRONG)
+    printed = command("bench -m 8 -n 16 -k 64 --cublaslt --json x.json")
+    assert "only 0 of 1 ran and were exact" in printed
+    assert json.loads(Path("x.json").read_text())["rows"][0]["cublaslt_us"] is None
+
+
+def test_every_takes_each_nth_shape(command, pretended):
+    record(*(f"gemm_bf16_nt_{m}x16x64" for m in range(1, 8)))
+    command("bench --shapes record --every 3 --json x.json")
+    assert [x["m"] for x in json.loads(Path("x.json").read_text())["rows"]] == [1, 4, 7]
+
+
 def test_a_plots_text_stays_text():
     rows = [("<g>", r"$\frac$", {"_a": 0.5}), ("", "b", {"_a": 9.0, "c": 1.0})]
     plots.save_ratios(Path("x.svg"), "$1 & $2", rows)
@@ -133,6 +195,7 @@ def test_a_run_that_fails_keeps_its_rows(command, pretended, monkeypatch, error,
         ("--shapes record --csv old.csv --json no/x.json", "No such file"),
         ("--shapes record --json x.json --plot x.doc", "must end in one of .svg, .png, .pdf"),
         ("--shapes record --csv old.csv --json x.json", "bench needs a GPU"),
+        ("--suite swiglu,rows,host --cublaslt", "--cublaslt races plain GEMMs"),
         ("--suite host --json x.json", "--suite host has none"),
         ("--M 2000000000 --N 2000000000 --K 8", "which no GPU holds"),
     ],

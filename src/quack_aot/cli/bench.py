@@ -10,7 +10,7 @@ from ..core.rows import RowProblem
 from ..core.shapes import check_problem
 from . import bench_gemm, bench_rows, options
 from .bench_report import Outputs, Report
-from .bench_shapes import Shapes, file_shapes, of_op, suite_shapes
+from .bench_shapes import Shapes, file_shapes, is_plain_gemm, of_op, suite_shapes
 from .bench_steps import run_steps
 
 SUITE_HELP = (
@@ -40,6 +40,9 @@ def bench(
     ] = None,
     suite: Annotated[str | None, typer.Option(help=SUITE_HELP)] = None,
     file: Annotated[Path | None, flag("--shapes", "A record, or a CSV of M, N and K.")] = None,
+    every: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Take only every N-th shape, from the first.")
+    ] = 1,
     between: Annotated[
         bool, flag("--between", "Run a small PyTorch kernel after each call.")
     ] = False,
@@ -50,13 +53,16 @@ def bench(
     regret: Annotated[bool, flag("--regret", "Also find the fastest baked kernel.")] = False,
     invariant: Annotated[bool, flag("--invariant", "Run inside batch_invariant().")] = False,
     compiled: Annotated[bool, flag("--compile", "Also time torch.compile's max-autotune.")] = False,
+    cublaslt: Annotated[
+        bool, flag("--cublaslt", "Also time the best of cuBLASLt's candidates, on plain GEMMs.")
+    ] = False,
     sustained: Annotated[bool, flag("--sustained", "Take turns of 300 ms, or 400 calls.")] = False,
     csv: Annotated[Path | None, flag("--csv", "Also write the shapes' rows here.")] = None,
     json: Annotated[Path | None, flag("--json", "Also write them as JSON.")] = None,
     plot: Annotated[Path | None, flag("--plot", "Draw them, as .svg, .png or .pdf.")] = None,
 ) -> None:
     """Check and time one shape, a file of them or a suite, beside cuBLAS or PyTorch."""
-    conditions = between, contended, dynamic, regret, invariant, compiled, sustained
+    conditions = between, contended, dynamic, regret, invariant, compiled, sustained, cublaslt
     kind, suites = dtype.value if dtype else "bf16", []
     shapes: Shapes
     if (grouped or gather or fp8) and (file or op or not (m or n or k)):
@@ -79,6 +85,9 @@ def bench(
         shapes = suite_shapes(suites := (suite or "all").split(","), kind)
     if op:
         shapes = of_op(shapes, op.value, str(file or f"--suite {suite}"))
+    shapes = shapes[::every]
+    if cublaslt and not any(is_plain_gemm(x) for _, x in shapes):
+        raise ValueError("--cublaslt races plain GEMMs, and none is among these shapes")
     if (json or plot) and not shapes:
         raise ValueError(f"--json and --plot hold the times of shapes; --suite {suite} has none")
     if any(conditions[:5]) or sustained:
@@ -107,6 +116,7 @@ def run_shapes(
     gemms = [(name, x) for name, x in shapes if isinstance(x, GemmProblem)]
     rows = [(name, x) for name, x in shapes if isinstance(x, RowProblem)]
     columns = f"{bench_gemm.COLUMNS * bool(gemms)} {bench_rows.COLUMNS * bool(rows)}"
+    columns += f" {bench_gemm.LT_COLUMNS}" * conditions.cublaslt
     with Report(outputs or Outputs(), columns, conditions._asdict()) as report:
         if gemms:
             bench_gemm.run_gemms(gemms, conditions, report)

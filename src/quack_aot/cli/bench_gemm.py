@@ -8,40 +8,67 @@ from ..core.problem import GemmProblem
 from .bench_report import Report
 
 if TYPE_CHECKING:
-    from ..harness.bench import Conditions, Result
+    from ..harness.bench import Conditions, LtResult, Result
 
 COLUMNS = (
     "regime gpu m n k batch dtype layout epilogue config right cublas_us our_us "
     "best_config best_us compiled_us compiled_first_s store grouped gather fp8"
 )
+LT_COLUMNS = "cublaslt_us cublaslt_rank cublaslt_exact cublaslt_offered"
 
 
 def run_gemms(
     shapes: Sequence[tuple[str, GemmProblem]], conditions: "Conditions", report: Report
 ) -> None:
     from ..harness.bench import bench
+    from ..harness.cublaslt import library
 
     print(f"{report.title}. A ratio is cuBLAS's time over ours.\n")
     if any(x.form != "gemm" for _, x in shapes):
         print("In its place, groups have torch._grouped_mm, and FP8 _scaled_mm by rows.\n")
+    if conditions.cublaslt:
+        report.run["cublaslt"] = version = library().version
+        print(f"Lt is the fastest exact candidate of cuBLASLt {version}; none sums in 16 bits.")
+        print("Its pick is its place in the heuristic's order, of how many were offered.\n")
     width = max(44, *(len(str(x)) + 1 for _, x in shapes))
     titles = f"{'check':<6}{'cuBLAS us':>10}{'our us':>10}{'ratio':>7}"
+    titles += f"{'Lt us':>10}{'ratio':>7}{'pick':>7}" * conditions.cublaslt
     print(f"{'':14}{'problem':<{width}}{titles}  config")
     results = []
     for regime, problem, x in report.measure(shapes, lambda x: bench(x, conditions)):
         results.append((regime, x))
         times = f"{x.cublas_us:10.1f}{x.our_us:10.1f}{x.speedup:7.2f}"
+        times += lt_cells(x.lt, x.our_us) * conditions.cublaslt
         check = "exact" if x.right else "WRONG"
         print(f"{regime:<14}{problem!s:<{width}}{check:<6}{times}  {x.config}", flush=True)
+        if x.lt.offered and x.lt.exact != x.lt.offered:
+            print(f"{'':14}cuBLASLt: only {x.lt.exact} of {x.lt.offered} ran and were exact")
         if x.compiled_us:
             first = f"first result in {x.compiled_first_s:.1f} s"
             print(f"{'':14}torch.compile: {x.compiled_us:.1f} us; {first}")
         store = "plain" if problem.plain_store else "general"
-        cells = regime, report.gpu, *problem[:6], problem.epilogue, *x[1:], store
+        cells: Sequence[object] = (
+            regime,
+            report.gpu,
+            *problem[:6],
+            problem.epilogue,
+            *x[1:-1],
+            store,
+        )
+        columns, cells = COLUMNS, (*cells, *problem.form_options.values())
+        if conditions.cublaslt:
+            columns, cells = f"{COLUMNS} {LT_COLUMNS}", (*cells, *x.lt)
         rival = "eager PyTorch" if problem.epilogue or problem.form != "gemm" else "cuBLAS"
-        report.add(problem, COLUMNS, (*cells, *problem.form_options.values()), {rival: x.cublas_us})
+        report.add(problem, columns, cells, {rival: x.cublas_us, "cuBLASLt": x.lt.us})
     if len(results) > len(dict(results)):
         print_summary(results)
+        print_rivals(results)
+
+
+def lt_cells(lt: "LtResult", our_us: float) -> str:
+    if lt.us is None:
+        return f"{'-':>10}{'-':>7}{'-':>7}"
+    return f"{lt.us:10.1f}{lt.us / our_us:7.2f}{f'{lt.rank}/{lt.offered}':>7}"
 
 
 def print_summary(results: Sequence[tuple[str, "Result"]]) -> None:
@@ -49,7 +76,30 @@ def print_summary(results: Sequence[tuple[str, "Result"]]) -> None:
     for regime in (*dict(results), "all"):
         own = [x for name, x in results if regime in (name, "all")]
         ratios, wrong = [x.speedup for x in own], sum(not x.right for x in own)
-        spread = f"{statistics.geometric_mean(ratios):9.3f}{min(ratios):7.2f}{max(ratios):7.2f}"
         regrets = [max(0, x.our_us / x.best_us - 1) for x in own if x.best_us]
         regret = f"  mean regret {statistics.mean(regrets):.1%}" if regrets else ""
-        print(f"{regime:<14}{len(own):7}{wrong:7}{spread}{regret}")
+        print(f"{regime:<14}{len(own):7}{wrong:7}{spread(ratios)}{regret}")
+
+
+def print_rivals(results: Sequence[tuple[str, "Result"]]) -> None:
+    """A table for each further rival, over the shapes that it ran."""
+    rivals = {
+        "cuBLASLt's best candidate": [x.lt.us for _, x in results],
+        "The faster of that and cuBLAS": [
+            x.lt.us and min(x.lt.us, x.cublas_us) for _, x in results
+        ],
+        "torch.compile": [x.compiled_us for _, x in results],
+    }
+    for rival, times in rivals.items():
+        ran = [(name, us / x.our_us) for (name, x), us in zip(results, times, strict=True) if us]
+        if not ran:
+            continue
+        print(f"\n{rival}, over ours")
+        print(f"{'':14}{'shapes':>7}{'losses':>7}{'geomean':>9}{'worst':>7}{'best':>7}")
+        for regime in (*dict(ran), "all"):
+            ratios = [x for name, x in ran if regime in (name, "all")]
+            print(f"{regime:<14}{len(ratios):7}{sum(x < 1 for x in ratios):7}{spread(ratios)}")
+
+
+def spread(ratios: Sequence[float]) -> str:
+    return f"{statistics.geometric_mean(ratios):9.3f}{min(ratios):7.2f}{max(ratios):7.2f}"

@@ -63,12 +63,16 @@ class Report:
                 print(f"{problem} was not run: {self.not_run[str(problem)]}", flush=True)
 
     def add(
-        self, problem: Problem, columns: str, cells: Sequence[Any], rivals_us: dict[str, float]
+        self,
+        problem: Problem,
+        columns: str,
+        cells: Sequence[Any],
+        rivals_us: Mapping[str, float | None],
     ) -> None:
         row = dict(zip(columns.split(), cells, strict=True))
         self.writer.writerow({k: f"{x:.2f}" if isinstance(x, float) else x for k, x in row.items()})
         self.rows.append({"problem": str(problem), **row})
-        rivals_us = rivals_us | {"torch.compile": row["compiled_us"]}
+        rivals_us = {**rivals_us, "torch.compile": row["compiled_us"]}
         ratios = {name: x / row["our_us"] for name, x in rivals_us.items() if x}
         self.ratios.append((row["regime"], str(problem), ratios))
 

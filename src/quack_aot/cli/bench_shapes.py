@@ -3,12 +3,17 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..core.problem import GemmProblem
 from ..core.rows import RowProblem
 from ..core.shapes import Problem, nearest_timed, read_shapes
 from ..core.workloads import benchmark_suite, fused_suite, grouped_suite, row_suite, scaled_suite
 from .bench_steps import SUITES
 
 Shapes = Sequence[tuple[str, Problem]]
+
+
+def is_plain_gemm(problem: Problem) -> bool:
+    return isinstance(problem, GemmProblem) and not problem.epilogue and problem.form == "gemm"
 
 
 def suite_shapes(suites: Sequence[str], dtype: str) -> Shapes:
@@ -19,7 +24,7 @@ def suite_shapes(suites: Sequence[str], dtype: str) -> Shapes:
     shapes = [
         (name, x._replace(dtype=dtype))
         for name, x in gemms
-        if name in suites or ("all" in suites and not x.epilogue and x.form == "gemm")
+        if name in suites or ("all" in suites and is_plain_gemm(x))
     ]
     typed = [(name, RowProblem.plain(x.group.kind, *x[:2], dtype)) for name, x in rows]
     return [*shapes, *((name, x) for name, x in typed if name in suites)]

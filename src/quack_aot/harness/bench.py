@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -15,10 +15,11 @@ from ..ops.explain import dispatcher_for, explain
 from ..ops.gemm import gemm
 from ..ops.invariance import batch_invariant, scopes
 from .gemm import GemmTrial
+from .lt_candidates import lt_candidates
 from .timer import BASELINE, BENCHMARK, SUSTAINED, TUNING, Call, race
 from .trials import trial_of
 
-COMPILED = "compiled"
+COMPILED, CUBLASLT = "compiled", "cublaslt"
 RIVAL_MARGIN = 1.5
 """For regret, every baked kernel runs that the model puts within this factor of its choice."""
 RIVAL_OPTIONS = 2
@@ -37,6 +38,17 @@ class Conditions(NamedTuple):
     compiled: bool = False
     """Also time `torch.compile`."""
     sustained: bool = False
+    cublaslt: bool = False
+    """Also time the fastest exact candidate of cuBLASLt's heuristic, if the GEMM is plain."""
+
+
+class LtResult(NamedTuple):
+    us: float | None = None
+    """None if no candidate was exact."""
+    rank: int | None = None
+    """The winner's place in the heuristic's order, from 1."""
+    exact: int | None = None
+    offered: int | None = None
 
 
 class Result(NamedTuple):
@@ -49,6 +61,7 @@ class Result(NamedTuple):
     best_us: float | None = None
     compiled_us: float | None = None
     compiled_first_s: float | None = None
+    lt: LtResult = LtResult()
 
     @property
     def speedup(self) -> float:
@@ -64,6 +77,8 @@ def run(trial: GemmTrial, conditions: Conditions) -> Result:
     m, n, k, batch, _, layout, _, epilogue, *_ = problem = trial.problem
     options: Any = {"dynamic_scheduler": conditions.dynamic_scheduler}
     right = trial.is_right(None, **options)
+    is_plain = problem.form == "gemm" and not epilogue
+    candidates = lt_candidates(trial) if conditions.cublaslt and is_plain else None
     del trial.exact
     # The layout may be read as another, or be repacked.
     kind: Any = {"dtype": trial.dtype, "layout": layout, "epilogue": epilogue}
@@ -76,7 +91,12 @@ def run(trial: GemmTrial, conditions: Conditions) -> Result:
     best = fastest_baked(trial, seen) if conditions.regret else None
     if best:
         calls.setdefault(best, trial.ours(best))
-    first_s = None
+    lt, first_s = LtResult(), None
+    if candidates:
+        lt = LtResult(exact=len(candidates.exact), offered=candidates.offered)
+        if candidates.exact:
+            rank = fastest(candidates.exact, trial.estimate_us)
+            lt, calls[CUBLASLT] = lt._replace(rank=int(rank)), candidates.exact[rank]
     if conditions.compiled:
         function, first_s = compile_now(trial.definition(), *trial.sets[0])
         calls[COMPILED] = lambda i: function(*trial.sets[i % len(trial.sets)])
@@ -86,8 +106,8 @@ def run(trial: GemmTrial, conditions: Conditions) -> Result:
     effort = SUSTAINED if conditions.sustained else BENCHMARK
     times = race(calls, trial.estimate_us, effort, before=before)
     pair = min(times[name] for name in baselines), times[config]
-    best_us = times.get(best or "")
-    return Result(problem, config, right, *pair, best, best_us, times.get(COMPILED), first_s)
+    best_us, lt = times.get(best or ""), lt._replace(us=times.get(CUBLASLT))
+    return Result(problem, config, right, *pair, best, best_us, times.get(COMPILED), first_s, lt)
 
 
 def compile_now(function: Callable[..., Any], *inputs: Any) -> tuple[Callable[..., Any], float]:
@@ -105,17 +125,19 @@ def compile_now(function: Callable[..., Any], *inputs: Any) -> tuple[Callable[..
 
 
 def fastest_baked(trial: GemmTrial, problem: GemmProblem) -> str:
-    """Found in races of its own: the winner of a noisy race owes some of its time to luck."""
     ranking = dispatcher_for(None).ranking(problem, None, bool(scopes), shortlist=0)
     rivals: dict[str, list[str]] = {}
     for choice, time_us in ranking:
         if time_us <= RIVAL_MARGIN * ranking[0][1]:
             rivals.setdefault(choice.kernel.name, []).append(str(choice.config))
     calls = {x: trial.ours(x) for options in rivals.values() for x in options[:RIVAL_OPTIONS]}
-    heat = race(calls, trial.estimate_us, TUNING)
-    final = race(
-        {x: calls[x] for x in sorted(heat, key=heat.__getitem__)[:FINALISTS]}, trial.estimate_us
-    )
+    return fastest(calls, trial.estimate_us)
+
+
+def fastest(calls: Mapping[str, Call], estimate_us: float) -> str:
+    """Found in races of its own: the winner of a noisy race owes some of its time to luck."""
+    heat = race(calls, estimate_us, TUNING)
+    final = race({x: calls[x] for x in sorted(heat, key=heat.__getitem__)[:FINALISTS]}, estimate_us)
     return min(final, key=final.__getitem__)
 
 

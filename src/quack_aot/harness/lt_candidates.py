@@ -1,0 +1,38 @@
+"""The candidates of cuBLASLt's heuristic that give a trial's exact result.
+
+They must do the work that ours does. Those that sum the parts of a split K in 16 bits are not
+asked for, though `torch.mm` may take one; any other that rounds early fails the check.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from . import cublaslt
+from .gemm import GemmTrial
+from .timer import Call
+
+
+class Candidates(NamedTuple):
+    offered: int
+    exact: dict[str, Call]
+    """By their place in the heuristic's order, from 1."""
+
+
+def lt_candidates(trial: GemmTrial) -> Candidates:
+    (a, b, out, expected), sets = trial.exact, trial.sets
+    matmul = cublaslt.Matmul(cublaslt.library(), [(a, b, out), *sets])
+
+    def is_exact(algo: Any) -> bool:
+        try:
+            matmul.run(algo, a, b, out.fill_(math.nan))
+        except cublaslt.LtError:  # the heuristic may offer what the library then refuses
+            return False
+        return torch.equal(out, expected)
+
+    def call(algo: Any) -> Call:
+        return lambda i: matmul.run(algo, *sets[i % len(sets)])
+
+    algos = matmul.candidates()
+    return Candidates(len(algos), {str(i): call(x) for i, x in enumerate(algos, 1) if is_exact(x)})

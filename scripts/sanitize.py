@@ -1,0 +1,99 @@
+"""Run a few installed kernels of each family under compute-sanitizer, on a Hopper GPU.
+
+    python scripts/sanitize.py [--tool memcheck] [--family gemv] [--logs FOLDER]
+
+The warp-MMA families run as stand-ins, if their packs are installed. Each tool must also catch an
+error that is planted for it, the canary, or its silence on the kernels counts for nothing.
+"""
+
+import os
+import shlex
+import shutil
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from quack_aot.core.archs import DEFAULT_ARCH, STAND_INS
+from quack_aot.core.pack import Pack, shipped_packs
+from quack_aot.harness.sanitizer.families import families
+from quack_aot.harness.sanitizer.jobs import CANARY, TOOLS, Job, Runner
+from quack_aot.harness.sanitizer.verdict import Verdict, judge
+
+
+def chosen(names: Sequence[str] | None, known: Collection[str], option: str) -> list[str]:
+    if unknown := [x for x in names or () if x not in known]:
+        raise typer.BadParameter(f"{option} names {unknown[0]!r}; it takes {', '.join(known)}")
+    return [x for x in known if not names or x in names]
+
+
+def plan(tools: Sequence[str] | None, wanted: Sequence[str] | None) -> list[Job]:
+    if DEFAULT_ARCH not in shipped_packs():
+        raise typer.BadParameter(f"this installation has no pack for {DEFAULT_ARCH}")
+    found = {}
+    for arch in (DEFAULT_ARCH, *STAND_INS):
+        if folder := shipped_packs().get(arch):
+            found |= {name: (arch, x) for name, x in families(Pack(folder)).items()}
+        elif not wanted:
+            print(f"No pack for {arch} is installed, so its warp-MMA family is left out.")
+    names, jobs = chosen(wanted, found, "--family"), []
+    for tool in chosen(tools, TOOLS, "--tool"):
+        jobs += [Job(tool, CANARY, DEFAULT_ARCH), *(Job(tool, x, *found[x]) for x in names)]
+    return jobs
+
+
+def find(sanitizer: str) -> list[str]:
+    program, *options = shlex.split(sanitizer)
+    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
+    if not (path := shutil.which(program) or shutil.which(program, path=toolkit)):
+        raise typer.BadParameter(f"{program} is neither on the PATH nor in {toolkit}")
+    return [path, *options]
+
+
+def print_table(results: Sequence[tuple[Job, Verdict]]) -> None:
+    print(f"{'tool':<11}{'family':<15}{'kernels':>8}{'cases':>8}{'errors':>8}")
+    blind = {job.tool for job, x in results if job.family == CANARY and not x.passed}
+    for job, x in results:
+        word = "FAILED" if not x.passed else "unproven" if job.tool in blind else "ok"
+        counts = f"{f'{x.kernels}/{len(job.kernels)}':>8}{x.cases:>8}{x.reports.total():8}"
+        if job.family == CANARY:
+            counts, word = " " * len(counts), "caught" if x.passed else word
+        print(f"{job.tool:<11}{job.family:<15}{counts}  {word}")
+        for kind, count in x.reports.most_common():
+            first, *others = sorted(x.blamed[kind])
+            print(f"    {count} x {kind}, in {first}{f' and {len(others)} more' * bool(others)}")
+        for fault in x.faults:
+            print(f"    {fault}")
+
+
+def main(
+    tool: Annotated[list[str] | None, typer.Option(help="Only this one. Repeatable.")] = None,
+    family: Annotated[list[str] | None, typer.Option(help="Only this one. Repeatable.")] = None,
+    logs: Annotated[Path, typer.Option(help="The folder for full logs.")] = Path("build/sanitize"),
+    jobs: Annotated[int | None, typer.Option(min=1, help="Processes. Default: the cores.")] = None,
+    budget: Annotated[
+        float, typer.Option(min=0, help="Seconds after which a process skips its optional cases.")
+    ] = 8,
+    timeout: Annotated[
+        float, typer.Option(min=0, help="Seconds after which a process is stopped, and fails.")
+    ] = 90,
+    sanitizer: Annotated[
+        str, typer.Option(help="The program, with any further options.")
+    ] = "compute-sanitizer",
+) -> None:
+    """Run a few kernels of each family under memcheck, racecheck and synccheck."""
+    planned, runner = plan(tool, family), Runner(find(sanitizer), logs, budget, timeout)
+    logs.mkdir(parents=True, exist_ok=True)
+    statuses, results = runner.run(planned, jobs or len(os.sched_getaffinity(0))), []
+    for job, status in zip(planned, statuses, strict=True):
+        log, output = (x.read_text(errors="replace") for x in runner.logs(job))
+        results.append((job, judge(job, log, output, status)))
+    print_table(results)
+    failed = sum(not x.passed for _, x in results)
+    print(f"{failed} of {len(results)} failed. The logs are in {logs}")
+    raise typer.Exit(bool(failed))
+
+
+if __name__ == "__main__":
+    typer.run(main)

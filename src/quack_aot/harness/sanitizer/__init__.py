@@ -1,0 +1,1 @@
+"""The parts of `scripts/sanitize.py`, which runs baked kernels under compute-sanitizer."""

@@ -1,0 +1,190 @@
+"""`scripts/sanitize.py`: its verdicts under a mock sanitizer, and its cases on the emulator."""
+
+import ctypes
+import importlib.metadata
+import importlib.util
+import itertools
+import json
+import runpy
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import typer
+from support import fake_driver, mock_sanitizer, packs
+from typer.testing import CliRunner
+
+from quack_aot.core.archs import STAND_INS
+from quack_aot.core.pack import Pack, shipped_packs
+from quack_aot.core.problem import EPILOGUES, parse_kernel_name
+from quack_aot.core.rows import KINDS, RowGroup
+from quack_aot.harness import edges
+from quack_aot.harness.sanitizer import canary, worker
+from quack_aot.harness.sanitizer.cases import Check, checks_of
+from quack_aot.harness.sanitizer.families import families
+from quack_aot.harness.sanitizer.jobs import TOOLS, Job
+from quack_aot.harness.sanitizer.verdict import judge
+
+pytestmark = packs.on_hopper
+GEMMS = ["cooperative", "pingpong", "split", "gemv", "fused", "grouped", "fp8"]
+FAMILIES = [*GEMMS, "rows", "rows-backward", "support"]
+CLEAN = "========= COMPUTE-SANITIZER\n========= ERROR SUMMARY: 0 errors\n"
+
+
+@pytest.fixture
+def logs(tmp_path):
+    return tmp_path / "100% logs"
+
+
+@pytest.fixture
+def sanitize(monkeypatch, logs):
+    app = typer.Typer()
+    app.command()(runpy.run_path(str(Path(__file__).parents[2] / "scripts/sanitize.py"))["main"])
+    mock = shlex.join([sys.executable, mock_sanitizer.__file__])
+
+    def sanitize(line, trouble=""):
+        monkeypatch.setenv("MOCK_SANITIZER", trouble)
+        arguments = ["--sanitizer", mock, "--logs", str(logs), *line.split()]
+        result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+        return result.exit_code, [" ".join(x.split()) for x in result.output.splitlines()]
+
+    return sanitize
+
+
+def test_a_clean_run_has_each_tool_on_each_family(sanitize, logs, monkeypatch):
+    monkeypatch.setenv("QUACK_AOT_STAND_IN", "sm_80")
+    status, lines = sanitize("")
+    assert status == 0
+    stand_ins = {"warpcp": "sm_80", "warp": "sm_120f"}
+    stand_ins = {k: x for k, x in stand_ins.items() if f"{x}-on-90" in shipped_packs()}
+    for tool, family in itertools.product(TOOLS, ["canary", *FAMILIES, *stand_ins]):
+        (row,) = (x for x in lines if x.startswith(f"{tool} {family} "))
+        assert row.endswith(" caught" if family == "canary" else " 0 ok")
+        call = json.loads((logs / f"{tool}-{family}.json").read_text())
+        assert importlib.util.find_spec(call["module"])
+        assert call["options"]["--kernel-name"] == "kns=quack_aot_"
+        assert call["env"]["QUACK_AOT_STAND_IN"] == stand_ins.get(family, "")
+        assert ("PYTORCH_NO_CUDA_MEMORY_CACHING" in call["env"]) == (tool == "memcheck")
+
+
+def test_reports_are_counted_by_kind(sanitize):
+    status, lines = sanitize("--family gemv", "errors")
+    first, *others = sorted(families(packs.shipped())["gemv"])
+    count = 1 + len(others)
+    assert status == 1
+    assert f"memcheck gemv {count}/{count} {count}/{count + 1} {2 * count} FAILED" in lines
+    for kind in (
+        "Invalid __global__ write of size 16 bytes",
+        "Error: Race reported between Write access and Read",
+        "Barrier error detected. Invalid arguments",
+    ):
+        assert f"{2 * count} x {kind}, in {first} and {len(others)} more" in lines
+
+
+@pytest.mark.parametrize(
+    ("trouble", "said"),
+    [
+        ("blind", "racecheck missed a planted error"),
+        ("blind", "0 unproven"),
+        ("cannot patch", "racecheck missed a planted error"),
+        ("refuses", "Device not supported"),
+        ("renamed", "of its kernels finished no case"),
+        ("cut short", "printed no summary"),
+        ("miscounts", "the summary counts 1 errors"),
+        ("wrong", "wrong on "),
+        ("crashes", "status 1: RuntimeError: CUDA error: an illegal instruction"),
+        ("hangs", "it ran out of time"),
+    ],
+)
+def test_a_run_with_no_report_is_not_yet_a_pass(sanitize, trouble, said):
+    limit = " --timeout 1" * (trouble == "hangs")
+    status, lines = sanitize(f"--tool racecheck --family gemv{limit}", trouble)
+    assert status == 1 and any(said in x for x in lines)
+    assert not any(x.endswith(" ok") for x in lines)
+
+
+@pytest.mark.parametrize("line", ["--tool none", "--family none", "--sanitizer none"])
+def test_a_mistake_runs_nothing(sanitize, logs, line):
+    status, lines = sanitize(line)
+    assert status == 2 and "none" in " ".join(lines) and not logs.exists()
+
+
+def test_the_chosen_kernels_have_every_trait():
+    found = families(packs.shipped())
+    assert sorted(found) == sorted(FAMILIES) and max(map(len, found.values())) <= 10
+    parsed = {x: list(map(parse_kernel_name, found[x])) for x in GEMMS}
+    for family in GEMMS[:3]:
+        assert {x.swap_ab for _, x in parsed[family]} == {False, True}
+        assert {x.forgoes_multicast for _, x in parsed[family]} == {False, True}
+    assert {x.epilogue for x, _ in parsed["fused"]} == set(EPILOGUES)
+    assert {x.cut for x, _ in parsed["grouped"]} == {"m", "k"}
+    rows = found["rows"] + found["rows-backward"]
+    assert {RowGroup.split(x)[0].kind for x in rows} == set(KINDS)
+    labels = [x.label for x in checks_of(packs.shipped(), found["grouped"]) if x.required]
+    assert sum("gathered" in x for x in labels) >= len(found["grouped"])
+
+
+def work(kernels, capsys, budget_s=0.0):
+    worker.run(kernels, budget_s)
+    return judge(Job("memcheck", "any", packs.ARCH, kernels), CLEAN, capsys.readouterr().out, 0)
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "warp", "warpcp"])
+def test_the_required_cases_launch_every_kernel(family, pretended, driver, monkeypatch, capsys):
+    pack = packs.shipped()
+    for arch in (
+        x for x in STAND_INS if family not in FAMILIES and family in STAND_INS[x].families
+    ):
+        if arch not in shipped_packs():
+            pytest.skip(f"needs the pack of {arch}")
+        pack = Pack(shipped_packs()[arch])
+        driver.know(pack.kernels.values())
+        monkeypatch.setenv("QUACK_AOT_STAND_IN", arch.removesuffix("-on-90"))
+    kernels = families(pack)[family]
+    verdict = work(kernels, capsys)
+    assert verdict.faults == [] and verdict.kernels == len(kernels)
+
+
+def test_a_wrong_result_fails_its_job(pretended, monkeypatch, capsys):
+    monkeypatch.setattr(edges, "gemm_add", lambda *_, **__: None)
+    assert work(families(packs.shipped())["gemv"], capsys).faults[0].startswith("wrong on gemm_")
+
+
+@pytest.mark.parametrize(
+    ("works", "budget_s", "ran"),
+    [([1] * 9, 0, 2), ([1] * 9, 5, 5), ([1] * 9, 99, 9), ([1, 1, 2, 50], 9, 3)],
+)
+def test_the_budget_cuts_only_optional_cases(pretended, monkeypatch, capsys, works, budget_s, ran):
+    done = []
+    checks = [Check("", x, lambda x=x: done.append(x), i < 2) for i, x in enumerate(works)]
+    monkeypatch.setattr(worker, "checks_of", lambda *_: checks)
+    monkeypatch.setattr(worker, "time", SimpleNamespace(monotonic=lambda: sum(done)))
+    assert work([], capsys, budget_s).cases == f"{ran}/{len(works)}"
+
+
+def test_each_canary_is_launched_with_its_error(pretended, driver, monkeypatch):
+    def load(result, image, *options):
+        if ctypes.string_at(image) != canary.PTX.encode():
+            return real(result, image, *options)
+        driver._handles[1] = canary.KERNEL
+        return fake_driver.write(result, "P", 1)
+
+    real, driver.on_launch = driver.cuLibraryLoadData, driver.launches.append
+    monkeypatch.setattr(driver, "cuLibraryLoadData", load)
+    for tool in ("memcheck", "racecheck", "synccheck"):
+        canary.provoke(tool)
+    memory, race, sync = driver.launches
+    assert (memory.kernel.name, memory.params["units"]) == ("clear", 2)
+    assert (race.params["callers"], sync.params["callers"]) == (canary.NAMED, canary.NAMED + 1)
+
+
+def test_the_canary_assembles(tmp_path):
+    pytest.importorskip("nvidia.cuda_nvcc")
+    package = importlib.metadata.distribution("nvidia-cuda-nvcc-cu12")
+    (tmp_path / "x.ptx").write_text(canary.PTX)
+    ptxas = package.locate_file("nvidia/cuda_nvcc/bin/ptxas")
+    subprocess.run([ptxas, "-arch", "sm_90", "x.ptx", "-o", "x.cubin"], check=True, cwd=tmp_path)
+    assert canary.KERNEL.entry.encode() in (tmp_path / "x.cubin").read_bytes()

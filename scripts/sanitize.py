@@ -31,7 +31,7 @@ def chosen(names: Sequence[str] | None, known: Collection[str], option: str) -> 
 def plan(tools: Sequence[str] | None, wanted: Sequence[str] | None) -> list[Job]:
     if DEFAULT_ARCH not in shipped_packs():
         raise typer.BadParameter(f"this installation has no pack for {DEFAULT_ARCH}")
-    found = {}
+    found: dict[str, tuple[str, list[str]]] = {}
     for arch in (DEFAULT_ARCH, *STAND_INS):
         if folder := shipped_packs().get(arch):
             found |= {name: (arch, x) for name, x in families(Pack(folder)).items()}

@@ -7,6 +7,7 @@ import itertools
 import json
 import runpy
 import shlex
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -25,7 +26,7 @@ from quack_aot.harness import edges
 from quack_aot.harness.sanitizer import canary, worker
 from quack_aot.harness.sanitizer.cases import Check, checks_of
 from quack_aot.harness.sanitizer.families import families
-from quack_aot.harness.sanitizer.jobs import TOOLS, Job
+from quack_aot.harness.sanitizer.jobs import TOOLS, Job, Runner
 from quack_aot.harness.sanitizer.verdict import judge
 
 pytestmark = packs.on_hopper
@@ -146,6 +147,17 @@ def test_the_required_cases_launch_every_kernel(family, pretended, driver, monke
     kernels = families(pack)[family]
     verdict = work(kernels, capsys)
     assert verdict.faults == [] and verdict.kernels == len(kernels)
+
+
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+def test_the_worker_reads_its_command_line(pretended, monkeypatch, capsys, logs):
+    job, alarms = Job("memcheck", "gemv", packs.ARCH, families(packs.shipped())["gemv"]), []
+    command = Runner([], logs, budget_s=0, timeout_s=7).command(job, 1)
+    monkeypatch.setattr(sys, "argv", command[command.index("-m") + 1 :])
+    monkeypatch.setattr(signal, "setitimer", lambda _, seconds: alarms.append(seconds))
+    runpy.run_module(sys.argv[0], run_name="__main__")
+    monkeypatch.undo()
+    assert judge(job, CLEAN, capsys.readouterr().out, 0).passed and alarms == [7]
 
 
 def test_a_wrong_result_fails_its_job(pretended, monkeypatch, capsys):

@@ -35,7 +35,7 @@ def main(trouble, arguments):
     call = {"options": options, "module": arguments[at + 1], "env": dict(os.environ)}
     log.with_suffix(".json").write_text(json.dumps(call))
     is_canary = call["module"].endswith("canary")
-    entries = [f"quack_aot_{x}_0" for x in (["canary"] if is_canary else arguments[at + 3 :])]
+    entries = [f"quack_aot_{x}_0" for x in (["canary"] if is_canary else arguments[at + 4 :])]
     blamed = entries * 2 if is_canary or trouble == "errors" else []
     blamed = [] if trouble in ("blind", "refuses") else blamed
     report = REPORTS[tool]

@@ -50,10 +50,10 @@ class Runner(NamedTuple):
     def command(self, job: Job, port: int) -> list[str]:
         program = [CANARY, job.tool]
         if job.family != CANARY:
-            program = ["worker", str(self.budget_s), *job.kernels]
+            program = ["worker", str(self.budget_s), str(self.timeout_s), *job.kernels]
         return [
             *(*self.sanitizer, "--tool", job.tool, *TOOLS[job.tool]),
-            *("--kernel-name", f"kns={PREFIX}", "--port", str(port)),
+            *("--kernel-name", f"kns={PREFIX}", "--port", str(port), "--launch-timeout", "0"),
             *("--print-limit", "0", "--show-backtrace", "device"),
             *("--log-file", str(self.logs(job)[0]).replace("%", "%%")),
             *(sys.executable, "-m", f"{__package__}.{program[0]}", *program[1:]),

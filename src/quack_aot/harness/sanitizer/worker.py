@@ -1,9 +1,10 @@
-"""What a tool watches: `python -m ...worker SECONDS KERNEL...` runs the kernels' cases.
+"""What a tool watches: `python -m ...worker BUDGET TIMEOUT KERNEL...` runs the kernels' cases.
 
 It prints a line of JSON for each, so a process that is stopped still shows how far it came.
 """
 
 import json
+import signal
 import sys
 import time
 
@@ -37,4 +38,6 @@ def run(kernels: list[str], budget_s: float) -> None:
 
 
 if __name__ == "__main__":
-    run(sys.argv[2:], float(sys.argv[1]))
+    # A hung kernel must not outlive its sanitizer, which may have given us another process group.
+    signal.setitimer(signal.ITIMER_REAL, float(sys.argv[2]))
+    run(sys.argv[3:], float(sys.argv[1]))

@@ -12,6 +12,7 @@ from support.operands import Operands
 from support.stand_in import StandIn, forget_devices
 
 import quack_aot
+from quack_aot.runtime import record
 from quack_aot.runtime.record import record_problem
 
 FIRST = "gemm_bf16_nt_8x16x32"
@@ -128,3 +129,12 @@ def test_a_full_disk_leaves_no_part_of_a_line(path):
     call()
     in_forks(fill)
     assert path.read_text() == f"{FIRST}\n"
+
+
+def test_a_process_remembers_only_so_many_problems(monkeypatch, path):
+    monkeypatch.setattr(record, "MAX_REMEMBERED", 4)
+    monkeypatch.setattr(record, "_done", {})
+    for problem in (0, 1, 2, 3, 0, 3, 4, 4, 0):
+        record_problem(str(path), problem)
+        assert len(record._done) <= 4
+    assert path.read_text().split() == list("012340")

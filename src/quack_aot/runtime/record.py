@@ -9,6 +9,9 @@ from pathlib import Path
 
 from ..core.files import append_line
 
+MAX_REMEMBERED = 2**16
+"""After so many distinct problems they are forgotten, and one may be written again."""
+
 _paths: dict[str, str] = {}
 """Where each name led when it was first used. The process may change its folder later."""
 _done: dict[tuple[str, ...], object] = {}
@@ -29,4 +32,6 @@ def record_problem(file: str, problem: object) -> None:
 def _is_first(*key: str) -> bool:
     """True once, however many threads ask."""
     token = object()
+    if len(_done) >= MAX_REMEMBERED and key not in _done:
+        _done.clear()
     return _done.setdefault(key, token) is token

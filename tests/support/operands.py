@@ -1,41 +1,16 @@
 """Operands that make faults show: small integers, whose sums are exact, surrounded by NaN."""
 
 import math
-from typing import NamedTuple
 
 import torch
 
 from quack_aot import gemm, gemm_add
+from quack_aot.harness.views import DENSE, View
 
 from .packs import COOPERATIVE
 
 GUARD = 64
 UNTOUCHED = 77.0
-
-
-class View(NamedTuple):
-    """How a tensor lies in its buffer, in elements."""
-
-    order: str = "n"
-    """`n` is row-major, `t` column-major, and `b` has the batch between rows and columns."""
-    step: int = 1
-    pitch_multiple: int = 1
-    offset: int = 0
-
-    def strides(self, shape) -> list[int]:
-        dims = list(reversed(range(len(shape))))
-        if self.order == "t":
-            dims[:2] = dims[:2][::-1]
-        elif self.order == "b":
-            dims[1:] = dims[1:][::-1]
-        strides, stride = [0] * len(shape), self.step
-        for dim in dims:
-            strides[dim] = stride
-            stride = -(-stride * max(1, shape[dim]) // self.pitch_multiple) * self.pitch_multiple
-        return strides
-
-
-DENSE = View()
 
 
 class Operands:
@@ -44,11 +19,9 @@ class Operands:
         self.generator = torch.Generator(device).manual_seed(0)
 
     def _inside(self, shape, dtype, view, surroundings):
-        strides = view.strides(shape)
-        extent = sum(max(0, size - 1) * x for size, x in zip(shape, strides, strict=True))
-        size = extent + view.offset + 2 * GUARD
+        size = view.extent(shape) + 2 * GUARD
         buffer = torch.full((size,), surroundings, dtype=dtype, device=self.device)
-        return buffer.as_strided(shape, strides, GUARD + view.offset)
+        return buffer.as_strided(shape, view.strides(shape), GUARD + view.offset)
 
     def ints(self, *shape, dtype=torch.bfloat16, view=DENSE):
         return self._inside(shape, dtype, view, math.nan).random_(-2, 3, generator=self.generator)

@@ -81,17 +81,44 @@ class Guarded:
         self.out = self.buffer[..., 1 : m + 1, GUARD : GUARD + n].fill_(math.nan)
 
     def holds(self, expected: Tensor, slack: Tensor | None = None) -> bool:
-        """Rounded exactly, or to within a last bit and `slack`; and nothing around is touched.
-
-        NaN is expected where nothing may be written.
-        """
-        right = self.out == expected.to(self.out.dtype)  # which in fp16 may be infinite
-        right |= self.out.isnan() & expected.isnan()
-        if slack is not None:
-            limit = torch.finfo(self.out.dtype).eps * expected.abs() + slack
-            right |= (self.out - expected).abs() <= limit
+        """It `agrees`, and nothing around is touched."""
+        right = agrees(self.out, expected, slack)
         self.out.fill_(UNTOUCHED)
         return bool(right.all() & (self.buffer == UNTOUCHED).all())
+
+
+def agrees(found: Tensor, expected: Tensor, slack: Tensor | None = None) -> Tensor:
+    """Which elements are rounded exactly, or to within a last bit and `slack`.
+
+    NaN is expected where nothing may be written.
+    """
+    right = found == expected.to(found.dtype)  # which in fp16 may be infinite
+    right |= found.isnan() & expected.isnan()
+    if slack is not None:
+        limit = torch.finfo(found.dtype).eps * expected.abs() + slack
+        right |= (found - expected).abs() <= limit
+    return right
+
+
+class Expected(NamedTuple):
+    value: Tensor
+    slack: Tensor | None = None
+
+
+def fused_results(
+    pre: Tensor, activation: str | None, limit: float | None, grad: Tensor | None, halves: bool
+) -> tuple[Expected, Expected]:
+    """Of `gemm_act`; or with a `grad`, of `gemm_dact`, whose first may lie in `halves`."""
+    count = 1 + (activation in GATED)
+    inputs = [pre[..., i::count].detach().requires_grad_(grad is not None) for i in range(count)]
+    post = activate(activation, inputs, limit or math.inf)
+    slack = FUNCTION_ERROR * (1 + torch.stack(inputs).detach().abs()).prod(0)
+    if grad is None:
+        return Expected(pre), Expected(post, slack)
+    join = torch.cat if halves else lambda parts, dim: torch.stack(parts, dim).flatten(-2)
+    dx = join(torch.autograd.grad(post, inputs, grad), -1)
+    wider = join((slack * (1 + grad.abs()),) * count, -1)
+    return Expected(dx, wider), Expected(post.detach(), slack)
 
 
 def with_extras(
@@ -136,24 +163,18 @@ def is_right(
         pre, extras = given.double(), {"config": case.config, "split_k_mode": case.mode}
     else:
         pre, extras = with_extras(case, grad, a.dtype, 0.125, 1.0)
-    inputs = [pre[..., i::count].clone().requires_grad_() for i in range(count)]
-    post = activate(activation, inputs, limit or math.inf)
-    slack = FUNCTION_ERROR * (1 + torch.stack(inputs).detach().abs()).prod(0)
-    first, second = Guarded(pre.shape, out_dtype), Guarded(post.shape, out_dtype)
+    halves = count == 2 and turn % 2 == 0
+    expected = fused_results(pre, activation, limit, grad if backward else None, halves)
+    first, second = (Guarded(x.value.shape, out_dtype) for x in expected)
     extras.update(activation=activation, limit=limit, postact_out=second.out, **side)
-    if not backward:
+    if backward:
+        extras["concat_layout"] = ("out",) if halves else None
+        gemm_dact(a, b, given, dx_out=first.out, **extras)
+    else:
         if count == 2 and turn % 3 == 0:
             b, extras["B_up"] = b[..., ::2], b[..., 1::2]
         gemm_act(a, b, preact_out=first.out, **extras)
-        return first.holds(pre) and second.holds(post.detach(), slack)
-
-    halves = count == 2 and turn % 2 == 0
-    join = torch.cat if halves else lambda parts, dim: torch.stack(parts, dim).flatten(-2)
-    extras["concat_layout"] = ("out",) if halves else None
-    gemm_dact(a, b, given, dx_out=first.out, **extras)
-    dx = join(torch.autograd.grad(post, inputs, grad), -1)
-    wider = join((slack * (1 + grad.abs()),) * count, -1)
-    return first.holds(dx, wider) and second.holds(post.detach(), slack)
+    return first.holds(*expected[0]) and second.holds(*expected[1])
 
 
 def first_fault(kernel: str) -> str | None:

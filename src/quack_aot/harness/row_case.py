@@ -121,8 +121,12 @@ class RowCase(NamedTuple):
 
 
 def is_close(found: Tensor, expected: Tensor) -> bool:
-    """To within one rounding, and what fp32 loses on the way."""
+    return found.shape == expected.shape and bool(within(found, expected).all())
+
+
+def within(found: Tensor, expected: Tensor) -> Tensor:
+    """Which elements are right to within one rounding, and what fp32 loses on the way."""
     kind, size = torch.finfo(found.dtype), expected.abs()
     largest = size.amax(-1, keepdim=True) if size.dim() else size
     limit = kind.eps / 2 * (size + kind.smallest_normal) + SUM_ERROR * largest
-    return found.shape == expected.shape and bool(((found - expected).abs() <= limit).all())
+    return (found - expected).abs() <= limit

@@ -86,13 +86,20 @@ def operands(group: Group, cut: Cut, margin: int) -> tuple[Tensor, Tensor, dict[
     return source if group.cut == "m" else source.mT, b, side
 
 
-def product(a: Tensor, b: Tensor, side: dict[str, Any]) -> Tensor:
-    """In float64, with NaN for a row in no group."""
-    count = len(side["cu_seqlens_k"]) - 1 if "cu_seqlens_k" in side else 0
-    shape = *([count] if count else a.shape[:-2]), a.shape[-2], b.shape[-1]
+def product(
+    a: Tensor, b: Tensor, side: dict[str, Any], bias: Tensor | None = None, alpha: float = 1.0
+) -> Tensor:
+    """alpha * a @ b + bias in float64, with NaN for a row in no group."""
+    batch, rows = tuple(max(a.shape[:-2], b.shape[:-2])), a.shape[-2]
+    if "cu_seqlens_k" in side:
+        batch = (len(side["cu_seqlens_k"]) - 1,)
+    elif "A_idx" in side or "cu_seqlens_m" in side:
+        batch, rows = (), len(side.get("A_idx", a))
+    shape = *batch, rows, b.shape[-1]
     value = torch.full(shape, math.nan, dtype=torch.float64, device=edges.DEVICE)
-    for x, (y,), (target,), _ in pieces(Side(**side), a, [b], [value], None):
-        target.copy_(x.double() @ y.double())
+    for x, (y,), (target,), shift in pieces(Side(**side), a, [b], [value], bias):
+        sums = x.double() @ y.double()
+        target.copy_(alpha * sums if shift is None else shift.unsqueeze(-2).add(sums, alpha=alpha))
     return value
 
 
@@ -116,7 +123,7 @@ def scaled_is_right(case: Case, a: Tensor, b: Tensor, side: dict[str, Any], turn
     scale_b = scale_for(b.mT, kinds[1])
     side |= {"scale_a": scale_for(a, kinds[0]), "scale_b": scale_b.mT if scale_b.dim() else scale_b}
     bias = integers(b.shape[-1:], dtype) if case.bias or case.add else None
-    value = product(a, b, side) + (0 if bias is None else bias)
+    value = product(a, b, side, bias)
     result = Guarded(value.shape, torch.float32 if case.add else dtype)
     options: Any = {"config": case.config, "split_k_mode": SplitKMode(case.mode)}
     gemm_scaled(a, b, out=result.out, bias=bias, **side, **options)

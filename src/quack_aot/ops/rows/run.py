@@ -54,15 +54,22 @@ class Prepared(NamedTuple):
 
 
 def run(
-    op: RowOp, inputs: Sequence[Any], options: tuple[Any, ...], config: RowConfig | None = None
+    op: RowOp,
+    inputs: Sequence[Any],
+    options: tuple[Any, ...],
+    config: RowConfig | None = None,
+    into: list[Any] | None = None,
 ) -> list[Any]:
-    """The op's results, with None for those that are not wanted."""
+    """The op's results, with None for those that are not wanted.
+
+    `into` stands for those that it would allocate: contiguous, and aligned. It is not checked.
+    """
     described = tuple([None if x is None else describe(x) for x in inputs])
     copies, bound, allocators = prepare(op, described, options, config, not scopes)
     if copies:
         dense = [x.new_empty(x.shape).copy_(x) if i in copies else x for i, x in enumerate(inputs)]
-        return run(op, dense, options, config)
-    results = [new() if new else None for new in allocators]
+        return run(op, dense, options, config, into)
+    results = into or [new() if new else None for new in allocators]
     if bound is None:
         for result, value in zip(results, op.definition(*inputs, *options), strict=True):
             if result is not None:

@@ -5,7 +5,7 @@ import sys
 import typer
 
 from ..core.errors import QuackError
-from . import bench, look, stages, tune
+from . import bench, look, soak, stages, tune
 
 app = typer.Typer(
     help="GPU kernels for PyTorch, tuned and compiled ahead of time.",
@@ -13,7 +13,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (look.demo, look.info, look.explain, stages.verify, bench.bench, tune.tune):
+CHECKS = stages.verify, soak.soak
+for command in (look.demo, look.info, look.explain, *CHECKS, bench.bench, tune.tune):
     app.command()(command)
 for name, stage in stages.STAGES.items():
     app.command(name, rich_help_panel="Stages of the generator, in order")(stage)

@@ -1,0 +1,88 @@
+"""`quack-aot soak`. The calls are made in a worker process, which this one watches."""
+
+import math
+import os
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ..core.errors import QuackError
+from ..core.progress import console
+from ..generator.stages.turns import local_ordinal
+from . import options, stages
+
+if TYPE_CHECKING:
+    from ..harness.soak.run import Order, Outcome
+
+
+def soak(
+    calls: Annotated[int, typer.Option(min=1, help="How many to make.")] = 100_000,
+    seconds: Annotated[float | None, typer.Option(min=0, help="Stop after this long.")] = None,
+    seed: Annotated[int, typer.Option(min=0, help="Each one draws other calls.")] = 0,
+    first: Annotated[int, typer.Option(min=0, help="The number of the first call.")] = 0,
+    hang_seconds: Annotated[
+        float, typer.Option(min=1, help="A round of calls that takes longer has hung.")
+    ] = 60,
+) -> None:
+    """Make random calls of every op on GPU 0, and check their results and the memory."""
+    from ..harness.soak.run import Order
+
+    options.require_gpu("soak")
+    os.environ.pop("QUACK_AOT_RECORD", None)  # these shapes are nobody's workload
+    limit = math.inf if seconds is None else seconds
+    order = Order(range(first, first + calls), seed, limit, local_ordinal())
+    with stages.whole_turn():
+        outcome = watched(order, hang_seconds)
+    print(summary(order, outcome))
+    failures = [f"{outcome.faults} calls went wrong"] * bool(outcome.faults)
+    failures += [f"a leak in {x.gauge}" for x in outcome.growths if x.leaks]
+    if failures:
+        raise QuackError("; ".join(failures))
+    print("every call was right" + ", and memory was flat" * bool(outcome.growths))
+
+
+def in_a_worker(order: "Order", limit_s: float) -> Any:
+    """Its `Outcome`, or a `Failure`."""
+    from ..generator.pool import run_tasks
+    from ..harness.soak import run
+
+    ((_, result),) = run_tasks(run.soak, [order], 1, limit_s)
+    return result
+
+
+def watched(order: "Order", limit_s: float) -> "Outcome":
+    """A round that hangs or crashes is made again, a call at a time, to find the one that does."""
+    from ..generator.pool import Failure
+
+    result = in_a_worker(order, limit_s)
+    if not isinstance(result, Failure):
+        return result
+    if result.step is None:
+        raise QuackError(f"before the first call: {result.reason}")
+    if len(result.step) > 1 and not result.killed:
+        console.print(f"{named(result.step)}: {result.reason}\nmaking them again, one at a time")
+        singly = order._replace(calls=result.step, seconds=math.inf, round_calls=1)
+        if isinstance(alone := in_a_worker(singly, limit_s), Failure) and alone.step:
+            result = alone
+    raise QuackError(f"{named(result.step)}: {result.reason}\n  again: {order.replay(result.step)}")
+
+
+def named(calls: range) -> str:
+    return f"call {calls[0]}" if len(calls) == 1 else f"calls {calls[0]} to {calls[-1]}"
+
+
+def summary(order: "Order", outcome: "Outcome") -> str:
+    from ..harness.soak.memory import FEWEST, WARM_UP
+
+    total, needed = outcome.calls.total(), (WARM_UP + FEWEST) * order.reading_calls
+    by_op = ", ".join(f"{op} {count:,}" for op, count in outcome.calls.most_common())
+    lines = [
+        f"{outcome.gpu}, seed {order.seed}, {outcome.seconds:.1f} s",
+        f"calls    {total:,} of {len(order.calls):,}: {by_op}",
+        f"cases    {outcome.cases:,}, of which at least {outcome.distinct:,} are distinct",
+        f"kernels  {len(outcome.kernels):,} of the {outcome.baked:,} baked",
+        *(f"memory   {x}" for x in outcome.growths),
+    ]
+    if not outcome.growths:
+        lines.append(f"memory   not judged: that takes {needed:,} calls")
+    return "\n".join(lines)

@@ -1,0 +1,74 @@
+"""Enough of `torch.cuda` for the soak to run on the CPU's tensors."""
+
+import contextlib
+import functools
+import os
+import tempfile
+import threading
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from quack_aot.harness import edges
+from quack_aot.harness.soak import lanes, rows, run
+
+from . import packs
+from .fake_driver import Card, FakeDriver, Library
+from .interpreted import extent, memory
+
+
+class Stream:
+    def wait_stream(self, other):
+        pass
+
+
+class Track:
+    """What it captures runs only when it is replayed."""
+
+    stream = Stream()
+
+    def capture(self, call, calls):
+        return SimpleNamespace(replay=lambda: [call(i) for i in range(calls)])
+
+
+def run_into(launch, op, inputs, options, config, into):
+    """Tell the interpreter that it may write these results."""
+    memory.forget()
+    memory.results += [extent(x) for x in into or () if x is not None]
+    return launch(op, inputs, options, config, into)
+
+
+def pretend_cuda(monkeypatch):
+    answers = {
+        **dict.fromkeys(("set_device", "synchronize", "_sleep", "empty_cache")),
+        "is_available": True,
+        "default_stream": Stream(),
+        "stream": contextlib.nullcontext(),
+        "memory_allocated": 0,
+        "mem_get_info": (0, 0),
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+    monkeypatch.setattr(torch.cuda, "Stream", Stream)
+    monkeypatch.setattr(edges, "DEVICE", "cpu")
+    monkeypatch.setattr(lanes, "shared_track", Track)
+    monkeypatch.setattr(rows, "run", functools.partial(run_into, rows.run))
+
+
+def soak_that_hangs(order, report):
+    """For a worker process. The call that HANG names never returns."""
+    driver = FakeDriver(list(packs.shipped().kernels.values()), [Card()])
+    with tempfile.TemporaryDirectory() as folder:
+        Library(Path(folder)).driver = driver
+    patch, make = pytest.MonkeyPatch(), run.Call.make
+    pretend_cuda(patch)
+
+    def hang(call):
+        make(call)
+        if call.number == int(os.environ["HANG"]):
+            threading.Event().wait()
+
+    patch.setattr(run.Call, "make", hang)
+    return run.soak(order._replace(largest=16), report)

@@ -18,6 +18,7 @@ from support.gemm_cases import (
     SERIAL,
     fault_in,
     laps,
+    smallest,
 )
 from support.ptx import Fault, Program
 
@@ -36,16 +37,6 @@ def small_card(emulated, driver, monkeypatch):
     """With few SMs, a persistent block gets several tiles of a small problem."""
     driver.cards[:] = [x._replace(gpcs=(8,)) for x in driver.cards]
     monkeypatch.setattr(edges, "DEVICE", "cpu")
-
-
-def smallest(pattern):
-    """Of the kernels that match, the one with the least work in a case."""
-
-    def work(name):
-        config = parse_kernel_name(name)[1]
-        return config.span[0] * config.span[1] * config.tile_k * config.stages
-
-    return min((x for x in KERNELS if re.fullmatch(pattern, x)), key=work)
 
 
 SPLIT = smallest(r"gemm_bf16_nt_split_.*_c1x1_s\d+_swap")

@@ -1,16 +1,28 @@
 """Running a GEMM kernel's edge cases in the interpreter."""
 
+import re
+
 import pytest
 import torch
 
 from quack_aot.core.problem import parse_kernel_name
 from quack_aot.harness import edges
 
-from . import interpreted
+from . import interpreted, packs
 
 RAGGED, ALIGNED, ONE_ROW, ADDED, ADDED_FP32, MANY = 0, 28, 29, 30, 31, 32
 SERIAL, PARALLEL, SEPARATE, SPLIT_ADDED, PAIRS, TAIL, DYNAMIC = range(33, 40)
 """Places in `edges.cases`."""
+
+
+def smallest(pattern):
+    """Of the kernels that match, the one with the least work in a case."""
+
+    def work(name):
+        config = parse_kernel_name(name)[1]
+        return config.span[0] * config.span[1] * config.tile_k * config.stages
+
+    return min((x for x in packs.gemm_kernels() if re.fullmatch(pattern, x)), key=work)
 
 
 def fault_in(kernel_name, cases=None):

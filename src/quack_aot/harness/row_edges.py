@@ -52,6 +52,8 @@ def cases(config: RowConfig, unit: int) -> Iterator[Edge]:
     yield Edge(4, UNIT * widest + 4 * unit, config._replace(lanes=widest, turns=2, kept=one))
     if not config.fits:  # too long for shared memory, and so are a norm's column sums
         yield Edge(4, 2**17 + 4 * unit, config._replace(turns=2))
+    # So many blocks that several threads share each column of a weight's gradient.
+    yield Edge(20, 4 * UNIT + unit, config._replace(lanes=threads, turns=1))
 
 
 def operand(shape: Sequence[int], name: str, dtype: torch.dtype, variant: str) -> Tensor:

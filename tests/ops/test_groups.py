@@ -322,6 +322,22 @@ def test_offsets_that_the_previous_kernel_writes_late(cut):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("cut", "mk")
+def test_indices_that_the_previous_kernel_writes_late(cut):
+    make = Operands("cuda")
+    words, a = make.out(1, 8), make.ints(16385, 8)
+    write, _ = slow_copy(make, words, torch.tensor([[1, 0, 2, 0, 0, 0, 1, 0]]))
+    a, b = (a, make.ints(2, 8, 8)) if cut == "m" else (a.T, make.ints(4, 8))
+    side = {f"cu_seqlens_{cut}": offsets_of(make, (1, 3)), "A_idx": words[0].view(torch.int32)}
+    for _ in range(3):
+        words.zero_()
+        write()
+        found = gemm(a, b, **side)
+        assert side["A_idx"].tolist() == [16256, 16384, 0, 16256]
+        assert_exact(found, looped(a, b, **side))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("gathers", [False, True])
 def test_a_layer_of_many_experts(gathers):
     make, sizes = Operands("cuda"), [i * 37 % 301 for i in range(128)]

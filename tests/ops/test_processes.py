@@ -12,7 +12,12 @@ import pytest
 import support
 
 LIMIT_S = 90
-ANYWHERE = ["import_fork_call", "first_call_in_eight_threads", "first_row_calls_in_eight_threads"]
+ANYWHERE = [
+    "import_fork_call",
+    "first_call_in_eight_threads",
+    "first_calls_of_each_form_in_eight_threads",
+    "first_row_calls_in_eight_threads",
+]
 ON_A_GPU = [
     *ANYWHERE,
     "first_call_in_capture",

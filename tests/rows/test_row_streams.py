@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from support.layers import results
+from support.layers import leaf, results
 from support.operands import Operands, slow_copy
-from support.row_ops import each_op, targets
+from support.row_ops import assert_rounded, each_op, targets
 
 from quack_aot import cross_entropy, layernorm, rmsnorm, softmax
 
@@ -30,6 +30,25 @@ def test_a_replayed_graph_reads_the_new_inputs(make, op, n):
     assert all(torch.equal(out, op.ours(*tensors)) for out in outs)
 
 
+@each_op
+def test_a_replayed_backward_pass_reads_the_new_inputs(make, op):
+    tensors = [x.detach() for x in op.tensors(make, make.normal(9, 769))]
+
+    def gradients():
+        leaves = [leaf(x) for x in tensors]
+        out = op.ours(*leaves)
+        return torch.autograd.grad(out, leaves, out.detach())
+
+    gradients()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        found = gradients()
+    for x in tensors:
+        x.copy_(make.normal(*x.shape))
+    graph.replay()
+    assert all(map(torch.equal, found, gradients()))
+
+
 READERS = {
     "x of a norm": lambda late, x, target: layernorm(late),
     "weight": lambda late, x, target: rmsnorm(x, late[-1]),
@@ -53,6 +72,19 @@ def test_what_the_previous_kernel_writes_last_is_read(make, read):
         late.fill_(torch.nan)
         produce()
         assert torch.equal(read(late, x, target), expected)
+
+
+def test_targets_that_the_previous_kernel_writes_late(make):
+    """As a 16-bit value, class 16256 is 1.0."""
+    words, x = make.out(1, 8), make.normal(2, 16_257)
+    write, _ = slow_copy(make, words, torch.tensor([[1, 0, 0, 0] * 2]))
+    target = words[0].view(torch.int64)
+    for _ in range(3):
+        words.zero_()
+        write()
+        found = cross_entropy(x, target, reduction="none")
+        assert target.tolist() == [16_256] * 2
+        assert_rounded(found, -x.double().log_softmax(-1)[:, -1])
 
 
 @each_op

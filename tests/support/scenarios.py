@@ -5,17 +5,19 @@ import os
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
-from quack_aot import SplitKMode, gemm, softmax
+from quack_aot import SplitKMode, gemm
 from quack_aot.runtime.driver import open_driver
 
 from . import packs
 from .emulator import emulate
 from .fake_driver import Card, FakeDriver, Library
+from .forms import FORMS
 from .operands import Operands, assert_exact, check, exact
 from .row_ops import OPS, assert_rounded
 from .stand_in import StandIn
@@ -25,12 +27,19 @@ from .watch_writes import written
 def first_call_in_capture(device):
     make, graph = Operands(device), torch.cuda.CUDAGraph()
     a, b = make.pair(72, 136, 1087)
+    calls = [(form, form.arguments(make, 72, 136, 200)) for form in FORMS.values()]
+    rows = [(op, [x.detach() for x in op.tensors(make, a)]) for op in OPS.values()]
     with torch.cuda.graph(graph):
         outs = [gemm(a, b, **way) for way in packs.ways().values()]
-        odds = softmax(a)
-    a.copy_(make.ints(72, 1087))
+        of_forms = [form.run(arguments) for form, arguments in calls]
+        of_rows = [op.ours(*tensors) for op, tensors in rows]
+    for x in (a, *(arguments["A"] for _, arguments in calls)):
+        x.copy_(make.ints(*x.shape))
     graph.replay()
-    assert_rounded(odds, a.double().softmax(-1))
+    for (form, arguments), found in zip(calls, of_forms, strict=True):
+        form.compare(found, arguments)
+    for (op, tensors), found in zip(rows, of_rows, strict=True):
+        assert_rounded(found, op.plain(*(x.double() for x in tensors)))
     for out in outs:
         assert_exact(out, exact(a, b))
 
@@ -46,6 +55,22 @@ def first_call_in_eight_threads(device):
     with ThreadPoolExecutor(8) as pool:
         for (a, b, _), out in zip(calls, pool.map(first_call, calls), strict=True):
             assert_exact(out, exact(a, b))
+
+
+def first_calls_of_each_form_in_eight_threads(device):
+    make, barrier = Operands(device), threading.Barrier(8)
+
+    def first_call(form, arguments):
+        barrier.wait()
+        return form.run(arguments)
+
+    for form in FORMS.values():
+        calls = [form.arguments(make, 72, 136, 200) for _ in range(8)]
+        with ThreadPoolExecutor(8) as pool:
+            for arguments, found in zip(
+                calls, pool.map(first_call, 8 * [form], calls), strict=True
+            ):
+                form.compare(found, arguments)
 
 
 def first_row_calls_in_eight_threads(device):
@@ -71,10 +96,14 @@ def import_fork_call(device):
 
 
 def plain_call(device):
-    a, b = Operands(device).pair(72, 136, 200)
+    make = Operands(device)
+    a, b = make.pair(72, 136, 200)
     check(a, b)
-    if a.is_cuda:  # the interpreter's own process would outlive this one
-        assert_rounded(softmax(a), a.double().softmax(-1))
+    for form in FORMS.values():
+        form.check(form.arguments(make, 72, 136, 200))
+    for op in OPS.values() if a.is_cuda else ():  # the interpreter's process would outlive this one
+        tensors = [x.detach() for x in op.tensors(make, a)]
+        assert_rounded(op.ours(*tensors), op.plain(*(x.double() for x in tensors)))
     assert open_driver.cache_info().currsize
     unwanted = {"torch._dynamo", "torch._inductor", "cutlass", "quack_aot.generator", "typer"}
     assert not unwanted & set(sys.modules)
@@ -87,6 +116,10 @@ def check_ways_on_few_sms(make):
         for way in packs.ways().values():
             print(shape, way, flush=True)
             check(a, b, **way)
+        for name, form in FORMS.items():
+            print(shape, name, flush=True)
+            for dynamic in (False, True):
+                form.check(form.arguments(make, *shape), dynamic_scheduler=dynamic)
     for op in OPS.values():
         op.check(op.tensors(make, make.normal(70, 50_257)))
 
@@ -112,18 +145,32 @@ def half_the_sms_held(device):
     make, holder, worker = Operands(device), torch.cuda.Stream(), torch.cuda.Stream()
     clusters = torch.cuda.get_device_properties(0).multi_processor_count // 4
     long_a, long_b = make.pair(256, 256 * clusters, 2**16)
-    a, b = make.pair(1160, 1032, 1088)
-    expected = exact(a, b)
-    for way in packs.ways().values():
-        gemm(a, b, **way)
+
+    def beside_the_holder(call):
+        call()
         torch.cuda.synchronize()
         with torch.cuda.stream(holder):
             for _ in range(4):
                 # Between them runs a kernel of torch's, or the next would wait on the free SMs.
                 gemm(long_a, long_b, config=packs.COOPERATIVE, split_k=1).zero_()
         with torch.cuda.stream(worker):
-            for out in [gemm(a, b, **way) for _ in range(4)]:
-                assert_exact(out, expected)
+            found = [call() for _ in range(4)]
+        torch.cuda.synchronize()
+        return found
+
+    a, b = make.pair(1160, 1032, 1088)
+    expected = exact(a, b)
+    for way in packs.ways().values():
+        for out in beside_the_holder(partial(gemm, a, b, **way)):
+            assert_exact(out, expected)
+    for form in FORMS.values():
+        arguments = form.arguments(make, 1160, 1032, 1088)
+        for found in beside_the_holder(partial(form.run, arguments)):
+            form.compare(found, arguments)
+    for op in OPS.values():
+        tensors = [x.detach() for x in op.tensors(make, make.normal(70, 50_257))]
+        for found in beside_the_holder(partial(op.ours, *tensors)):
+            assert_rounded(found, op.plain(*(x.double() for x in tensors)))
 
 
 def two_streams_with_scratch(device):

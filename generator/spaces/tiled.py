@@ -1,10 +1,12 @@
 """What the tiled GEMM families share: their geometry, and the parameters that follow from it."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
 from quack_aot.core.archs import ARCHS, RESERVED_SMEM_BYTES, SM_SMEM_BYTES
 from quack_aot.core.config import GemmConfig
+from quack_aot.core.problem import SCALE_BLOCK
 
 from .recipe import Pruned, Recipe, params
 from .signatures import COPIES, FUSED, GROUPS, LOADS, OUTPUT, RASTER, SCALES, SPLIT
@@ -153,6 +155,11 @@ class Geometry:
         return 4 * (self.a.rows + self.b.rows) * self.a.panels * self.scaled
 
     @property
+    def scale_run(self) -> int:
+        """So many rows of `b` lie within one block of scales, wherever the tile is."""
+        return math.gcd(self.b.rows, SCALE_BLOCK)
+
+    @property
     def smem_bytes(self) -> int:
         return self.scales_offset + self.stages * self.scale_bytes
 
@@ -196,8 +203,7 @@ def with_store_buffers(geometry: Geometry, arch: str) -> Geometry:
     config = geometry.config
     chunks = config.tile_m // (64 * geometry.team) * -(-config.tile_n // STORE_COLUMNS)
     room = (ARCHS[arch].block_smem_bytes - geometry.smem_bytes) // (4 * geometry.consumers)
-    by_tma = not geometry.epilogue and geometry.cut != "m"
-    buffers = max(1, min(chunks, room // STORE_BUFFER_BYTES)) if by_tma else 1
+    buffers = 1 if geometry.epilogue else max(1, min(chunks, room // STORE_BUFFER_BYTES))
     return replace(geometry, store_buffers=buffers)
 
 

@@ -2,17 +2,19 @@
 
 The ring holds pairs of FP8 elements as if they were one of 16 bits, so a panel is 128 of K.
 Hopper's FP8 accumulator drops low bits, so each panel's product starts from zero, and is then added
-to a total in fp32. While one warpgroup adds, the others keep the tensor cores busy.
+to a total in fp32. While one warpgroup adds, the others keep the tensor cores busy. That leaves it
+few cycles to spare, so each way to scale has a loop of its own.
 """
 
-import math
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64
 
-from quack_aot.core.problem import FP8_PAIRS, SCALE_BLOCK
+from quack_aot.core.problem import FP8_PAIRS
 
 from ...spaces.tiled import Geometry
 from ..common import ptx
@@ -22,6 +24,27 @@ from ..tiled.ring import Slab
 LINE_BYTES = 128
 DESCRIPTOR = 1 << 62 | (8 * LINE_BYTES >> 4) << 32 | 1 << 16
 """But for its address: the 128-byte swizzle, and the step from eight lines to the next."""
+NARROW = 32
+"""With so few columns, there are registers for two products."""
+
+
+class Stage(NamedTuple):
+    """Its addresses are worked out a step ahead, while the WGMMAs run."""
+
+    number: Int32
+    full: Int32
+    a: Int32
+    b: Int32
+
+
+def locate(g: Geometry, stage: Int32) -> Stage:
+    addresses = Int32(ring.full(g, stage).toint()), *ring.starts(g, stage)
+    return Stage(stage, *map(ptx.pin, addresses))
+
+
+def tops(g: Geometry, member: Int32) -> list[Int32]:
+    """The first row of each of a warpgroup's bands."""
+    return [64 * (band * g.team + member) for band in range(g.a.rows // (64 * g.team))]
 
 
 def multiply_panel(g: Geometry, types: str, a: Int32, b: Int32, product: cute.Tensor) -> None:
@@ -40,100 +63,130 @@ def multiply_panel(g: Geometry, types: str, a: Int32, b: Int32, product: cute.Te
 
 
 @cute.jit
-def multiply_as_typed(g: Constexpr, args: Any, a: Int32, b: Int32) -> cute.Tensor:
+def multiply_as_typed(g: Constexpr, types: Any, a: Int32, b: Int32) -> cute.Tensor:
+    """`types` is a place in `FP8_PAIRS`. With a constant, there is no branch."""
     product = cute.make_rmem_tensor(g.b.rows // 2, Float32)
-    if args.types == 0:
+    if types == 0:
         multiply_panel(g, FP8_PAIRS[0], a, b, product)
-    elif args.types == 1:
+    elif types == 1:
         multiply_panel(g, FP8_PAIRS[1], a, b, product)
     else:
         multiply_panel(g, FP8_PAIRS[2], a, b, product)
     return product
 
 
-def load_scale(address: Int32, wanted: Any) -> Float32:
-    """Or 1."""
-    (value,) = ptx.load("ld.shared.f32", address, Float32, when=wanted)
-    return Float32(cutlass.select_(wanted, value, Float32(1)))
+def load_scale(address: Int32) -> Float32:
+    return ptx.load("ld.shared.f32", address, Float32)[0]
 
 
-def row_scales(g: Geometry, stage: Int32, panel: int, top: Int32, wanted: Any) -> list[Float32]:
+def row_scales(g: Geometry, stage: Int32, panel: int, top: Int32) -> list[Float32]:
     """Of this thread's two rows, in its warpgroup's 64 from `top`."""
     row = top + 16 * (ptx.warp_index() & 3) + (cute.arch.lane_idx() >> 2)
-    return [load_scale(scales.start(g, stage, panel, "a") + 4 * (row + x), wanted) for x in (0, 8)]
+    return [load_scale(scales.start(g, stage, panel, "a") + 4 * (row + x)) for x in (0, 8)]
 
 
-def factors(g: Geometry, stage: Int32, panel: int, rows: list[Float32]) -> Any:
-    """Each accumulator's scale, where each column has its own."""
+# Each way to scale gives a factor for each accumulator of a band. What it loads at once is loaded
+# while the WGMMAs run; what its generator loads comes after them.
+
+
+def unscaled(g: Geometry, stage: Int32, panel: int, top: Int32) -> Iterable[Any]:
+    return [1.0] * (g.b.rows // 2)
+
+
+def by_run(g: Geometry, stage: Int32, panel: int, top: Int32) -> Iterable[Any]:
+    rows, first = row_scales(g, stage, panel, top), scales.start(g, stage, panel, "b")
+    runs = [load_scale(first + 4 * col) for col in range(0, g.b.rows, g.scale_run)]
+    fours = ([row * run for row in rows for _ in range(2)] for run in runs)
+    return (x for four in fours for x in four * (g.scale_run // 8))
+
+
+def by_column(g: Geometry, stage: Int32, panel: int, top: Int32) -> Iterable[Any]:
+    rows = row_scales(g, stage, panel, top)
     first = scales.start(g, stage, panel, "b") + 8 * (cute.arch.lane_idx() & 3)
-    for col in range(0, g.b.rows, 8):
-        pair = ptx.load("ld.shared.f32", first + 4 * col, Float32, 2)
-        yield from (row * x for row in rows for x in pair)
-
-
-def run_scales(g: Geometry, stage: Int32, panel: int, wanted: Any) -> list[Float32]:
-    """One for each run of columns that lies within a block wherever the tile is."""
-    first, run = scales.start(g, stage, panel, "b"), math.gcd(g.b.rows, SCALE_BLOCK)
-    return [load_scale(first + 4 * col, wanted) for col in range(0, g.b.rows, run)]
-
-
-def add_scaled(total: cute.Tensor, band: int, product: cute.Tensor, each: Any) -> None:
-    for i, factor in enumerate(each):
-        total[band * cute.size(product) + i] += factor * product[i]
-
-
-def spread(g: Geometry, rows: list[Float32], runs: list[Float32]) -> list[Float32]:
-    """As `factors`, from the scales of runs."""
-    repeats = g.b.rows // 8 // len(runs)
-    return [x for run in runs for x in [row * run for row in rows for _ in range(2)] * repeats]
+    pairs = (ptx.load("ld.shared.f32", first + 4 * x, Float32, 2) for x in range(0, g.b.rows, 8))
+    return (row * x for pair in pairs for row in rows for x in pair)
 
 
 @cute.jit
-def add_panel(
-    g: Constexpr,
-    args: Any,
-    total: cute.Tensor,
-    stage: Int32,
-    panel: Constexpr,
-    band: Constexpr,
-    member: Int32,
+def release(g: Constexpr, stage: Int32, wanted: Any) -> None:
+    cute.arch.sync_warp()
+    if wanted:
+        ring.release(g, stage)
+
+
+def add_step(
+    g: Geometry, way: Callable, types: Any, total: Any, at: Stage, member: Int32, frees: Any
 ) -> None:
-    top, (a, b) = 64 * (band * g.team + member), ring.starts(g, stage)
-    rows = row_scales(g, stage, panel, top, args.by_blocks != 0)
-    runs = run_scales(g, stage, panel, args.by_blocks != 0)
-    a, b = a + LINE_BYTES * (panel * g.a.rows + top), b + LINE_BYTES * panel * g.b.rows
-    product = multiply_as_typed(g, args, a, b)
-    if (args.by_blocks != 0) & (args.b_scale_shift == 0):
-        add_scaled(total, band, product, factors(g, stage, panel, rows))
+    """With `frees`, the stage is released as soon as it has been read."""
+    every = list(itertools.product(range(g.a.panels), enumerate(tops(g, member))))
+    for turn, (panel, (band, top)) in enumerate(every, 1):
+        factors = way(g, at.number, panel, top)
+        a, b = at.a + LINE_BYTES * (panel * g.a.rows + top), at.b + LINE_BYTES * panel * g.b.rows
+        product = multiply_as_typed(g, types, a, b)
+        if turn == len(every) and way is not by_column:
+            release(g, at.number, frees)
+        for i, factor in enumerate(factors):
+            total[band * g.b.rows // 2 + i] += factor * product[i]
+    if way is by_column:
+        release(g, at.number, frees)
+
+
+@cute.jit
+def add_steps(
+    g: Constexpr, way: Constexpr, types: Any, total: cute.Tensor, member: Int32, slab: Slab
+) -> None:
+    """An `unscaled` loop keeps its last stage, which has the scales."""
+    stage, lap = ring.stage_and_lap(g, slab.position)
+    at = locate(g, stage)
+    for step in cutlass.range(slab.steps, unroll=1):
+        cute.arch.mbarrier_wait(ptx.shared(at.full), lap)
+        frees = step < slab.steps - 1 if cutlass.const_expr(way is unscaled) else True
+        add_step(g, way, types, total, at, member, frees)
+        stage, lap = ring.advance(g, at.number, lap)
+        at = locate(g, stage)
+
+
+@cute.jit
+def add_all(
+    g: Constexpr, way: Constexpr, args: Any, total: cute.Tensor, member: Int32, slab: Slab
+) -> None:
+    """The usual types have a loop with no branch, but for a step of several wide products.
+
+    There the branch keeps ptxas from starting one before the last is added up, which would spill.
+    """
+    is_crowded = g.b.rows > NARROW and g.a.panels * len(tops(g, member)) > 1
+    if cutlass.const_expr(is_crowded or way is by_column):  # noqa: SIM114
+        add_steps(g, way, args.types, total, member, slab)
+    elif args.types != 0:
+        add_steps(g, way, args.types, total, member, slab)
     else:
-        add_scaled(total, band, product, spread(g, rows, runs))
+        add_steps(g, way, 0, total, member, slab)
 
 
-def scale_total(g: Geometry, total: cute.Tensor, stage: Int32, member: Int32) -> None:
-    for band in range(g.a.rows // (64 * g.team)):
-        rows = row_scales(g, stage, 0, 64 * (band * g.team + member), cutlass.Boolean(True))
-        for i, factor in enumerate(factors(g, stage, 0, rows)):
-            total[band * g.b.rows // 2 + i] *= factor
+def scale_total(total: cute.Tensor, factors: Iterable[Any]) -> None:
+    for i, factor in enumerate(factors):
+        total[i] *= factor
+
+
+def scale_at_last(g: Geometry, total: cute.Tensor, member: Int32, slab: Slab) -> None:
+    last = ptx.divide(slab.position + slab.steps - 1, Int32(g.stages))[1]
+    scale_total(total, (x for top in tops(g, member) for x in by_column(g, last, 0, top)))
+    release(g, last, True)
 
 
 @cute.jit
 def multiply(g: Constexpr, args: Any, member: Int32, slab: Slab) -> cute.Tensor:
     total = cute.make_rmem_tensor(g.accumulators, Float32)
     total.fill(0.0)
-    stage, lap = ring.stage_and_lap(g, slab.position)
-    last = stage
-    for step in cutlass.range(slab.steps, unroll=1):
-        cute.arch.mbarrier_wait(ring.full(g, stage), lap)
-        for panel in cutlass.range_constexpr(g.a.panels):
-            for band in cutlass.range_constexpr(g.a.rows // (64 * g.team)):
-                add_panel(g, args, total, stage, panel, band, member)
-        cute.arch.sync_warp()
-        if step < slab.steps - 1:
-            ring.release(g, stage)
-        last = stage
-        stage, lap = ring.advance(g, stage, lap)
     if args.by_blocks == 0:
-        scale_total(g, total, last, member)
-    cute.arch.sync_warp()
-    ring.release(g, last)
+        add_all(g, unscaled, args, total, member, slab)
+        scale_at_last(g, total, member, slab)
+    else:
+        if scales.in_runs(args):
+            add_all(g, by_run, args, total, member, slab)
+        else:
+            add_all(g, by_column, args, total, member, slab)
+        # Times one. It frees the totals from the registers that the epilogue's vectors need,
+        # where each would share a bank with its product.
+        scale_total(total, [Float32(args.by_blocks)] * g.accumulators)
     return total

@@ -103,6 +103,12 @@ def load(g: Constexpr, operands: Any, args: Any) -> None:
     ring.drain(g, slab.position)
 
 
+def has_rows(g: Geometry, args: Any, slab: ring.Slab, in_team: Int32) -> Any:
+    """A warpgroup whose rows lie past its group's end saves the power of multiplying them."""
+    shares_wgmma = g.team > 1 and g.config.family == "persistent"
+    return slab.a_row + 64 * (in_team // 4) < args.m if g.cut == "m" and shares_wgmma else True
+
+
 @cute.jit
 def consume(
     g: Constexpr, targets: Any, args: Any, engine: Constexpr, epilogue: Constexpr, warp: Int32
@@ -120,14 +126,16 @@ def consume(
         batch = slab.batch + job.part * args.part_batches
         at = first_place(batch, slab.a_row + 16 * in_team, slab.b_row)
         prefetch_c(g, view, scales.beta, at)
-        acc = multiply(g, args, team, in_team, slab, count)
-
-        finished = Boolean(True)
-        if cutlass.const_expr(g.cut is None):  # noqa: SIM102
-            if (job.slot != scheduler.WHOLE) & (args.counters != 0):
-                finished = sum_parts(g, args, arrive, job, acc, in_team)
-        if finished:
-            store(g, targets, view, scales, acc, bias, at)
+        if has_rows(g, view, slab, in_team):
+            acc = multiply(g, args, team, in_team, slab, count)
+            finished = Boolean(True)
+            if cutlass.const_expr(g.cut is None):  # noqa: SIM102
+                if (job.slot != scheduler.WHOLE) & (args.counters != 0):
+                    finished = sum_parts(g, args, arrive, job, acc, in_team)
+            if finished:
+                store(g, targets, view, scales, acc, bias, at)
+        else:
+            ring.pass_over(g, slab)
         count += scheduler.teams(g)
         job = scheduler.receive(g, count)
     cute.arch.cp_async_bulk_wait_group(0, read=True)

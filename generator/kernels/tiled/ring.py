@@ -207,6 +207,7 @@ def load(g: Constexpr, operands: Any, args: Any, slab: Slab, signal_step: Int32)
     """Fill the ring with a slab's tiles. At `signal_step`, let the next kernel start."""
     maps = pointers(operands)
     stage, lap = stage_and_lap(g, slab.position)
+    sources = scales.locate(g, args, slab) if cutlass.const_expr(g.scaled) else None
     for step in cutlass.range(slab.steps, unroll=1):
         cute.arch.mbarrier_wait(empty(g, stage), lap ^ 1)
         with cute.arch.elect_one():
@@ -220,7 +221,7 @@ def load(g: Constexpr, operands: Any, args: Any, slab: Slab, signal_step: Int32)
                 issue_loads(g, a_boxes, full(g, stage))
             issue_loads(g, b_boxes, full(g, stage))
         if cutlass.const_expr(g.scaled):
-            scales.load(g, args, slab, stage, step, full(g, stage))
+            scales.load(g, args, sources, slab, stage, step, full(g, stage))
         if step == signal_step:
             cute.arch.griddepcontrol_launch_dependents()
         stage, lap = advance(g, stage, lap)
@@ -236,6 +237,16 @@ def release(g: Constexpr, stage: Int32) -> None:
         else:
             first = cute.arch.block_idx_in_cluster() & -g.multicast
             cute.arch.mbarrier_arrive(empty(g, stage), first + lane)
+
+
+@cute.jit
+def pass_over(g: Constexpr, slab: Slab) -> None:
+    """Release a slab's stages unread. Without the wait, a warp could signal twice in one phase."""
+    stage, lap = stage_and_lap(g, slab.position)
+    for _ in cutlass.range(slab.steps, unroll=1):
+        cute.arch.mbarrier_wait(full(g, stage), lap)
+        release(g, stage)
+        stage, lap = advance(g, stage, lap)
 
 
 @cute.jit

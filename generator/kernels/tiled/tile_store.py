@@ -1,8 +1,9 @@
 """The persistent kernel's epilogue. Each warp stores its own rows, so it needs no barrier.
 
 A warp holds bands of 16 rows (see `sm90.wgmma.multiply`). An aligned 16-bit result goes through
-`stmatrix` and TMA. Anything else is transposed through shared memory in fp32, so that a warp
-reads C and writes the output 32 neighbouring columns at a time, under a predicate.
+`stmatrix` and TMA, or at a group's end, vectors. Anything else is transposed through shared memory
+in fp32, so that a warp reads C and writes the output 32 neighbouring columns at a time, under a
+predicate.
 """
 
 import functools
@@ -208,10 +209,14 @@ def store(
     if (args.bias != 0) | (scales.alpha != 1.0):
         scale(g, args, acc, scales.alpha, bias)
     if output.is_plain(args, scales):
-        if cutlass.const_expr(g.cut == "m"):
-            store_by_vector(g, args, acc, at)
-        else:
+        if cutlass.const_expr(g.cut != "m"):
             by_tma(g, *targets, acc, at)
+        elif at.row + 64 * g.team * (bands(g) - 1) + 16 <= args.m:
+            by_tma(g, *targets, acc, at._replace(batch=Int32(0)))
+        elif at.row < args.m:
+            cute.arch.cp_async_bulk_wait_group(0, read=True)
+            cute.arch.sync_warp()
+            store_by_vector(g, args, acc, at)
     else:
         by_lane(g, args, scales.beta, acc, at)
 

@@ -113,9 +113,9 @@ def tiled_launch(
         return Launch(kernel.name, work * cluster, cluster, values)
 
     d = edge = UNUSED_MAP
-    if output["out_wide"] and not (output["out_fp32"] or call.fused or cuts_m):
-        out, pitch = call.out, call.out.row or 2 * call.n
-        target = out.address, (call.n, call.m, call.batch), (pitch, out.batch or pitch)
+    if output["out_wide"] and not (output["out_fp32"] or call.fused):
+        out, pitch, entries = call.out, call.out.row or 2 * call.n, 1 if cuts_m else call.batch
+        target = out.address, (call.n, call.m, entries), (pitch, out.batch or pitch)
         d = tensor_map(*target, kernel.facts["d_box"], 128)
         if all(box := kernel.facts["d_edge_box"]):
             edge = tensor_map(*target, box, kernel.facts["d_edge_swizzle"])

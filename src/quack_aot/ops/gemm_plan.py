@@ -171,7 +171,7 @@ def plan_split(
     tiles = count_tiles(config, call)
     drifts = not request.config and tiles * multicast >= DRIFT_WAVES * dispatcher.gpu.sms
     asked = request.dynamic_scheduler or config.is_dynamic_persistent
-    uneven = call.cut == "k" and not request.config and tiles * multicast > dispatcher.gpu.sms
+    uneven = call.groups is not None and tiles * multicast > dispatcher.gpu.sms
     dynamic = persistent and (asked or uneven or (drifts and call.k >= DRIFT_DEPTH))
     if config.split_k == 1 and not dynamic:
         return Split(tiles, 0, 1, 1, 0, False, scratch.size_bytes)

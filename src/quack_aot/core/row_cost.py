@@ -23,6 +23,7 @@ from numpy.typing import NDArray
 from .archs import RESERVED_SMEM_BYTES
 from .cost import MAX_CORRECTION, NETWORK_WIDTH, Array
 from .gpu import MAX_BLOCKS_PER_SM, Gpu
+from .rounding import ceil_div
 from .rows import EXCHANGE_BYTES, KINDS, LOOSE_LANES, UNIT, RowConfig, RowProblem
 
 COEFFICIENTS = (
@@ -101,10 +102,6 @@ class Shape(NamedTuple):
     clusters: Any
     fits: Any
     """Whether a kernel that is compiled for rows that fit can run it."""
-
-
-def ceil_div(x: Any, y: Any) -> Any:
-    return -(-x // y)
 
 
 def shape_of(work: Work, x: Option) -> Shape:

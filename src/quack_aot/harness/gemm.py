@@ -10,10 +10,10 @@ from torch import Tensor
 
 from ..core.config import parse_config
 from ..core.problem import GemmProblem
+from ..core.rounding import ceil_div
 from ..ops.gemm import gemm
 from ..ops.gemm_call import DTYPE_NAMES
 from ..ops.side import Side, pieces
-from ..runtime.plan import ceil_div
 from .routing import Routing
 from .timer import BENCHMARK, Call, Effort
 

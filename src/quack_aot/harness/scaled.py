@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..core.problem import SCALE_BLOCK, GemmProblem
+from ..core.rounding import ceil_div
 from ..ops.scaled import gemm_scaled
-from ..runtime.plan import ceil_div
 from .gemm import GemmTrial
 from .timer import BENCHMARK, Effort
 

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ..core.config import GemmConfig, SplitKMode
 from ..core.problem import SCALE_BLOCK, Group, parse_kernel_name
+from ..core.rounding import ceil_div
 from ..ops.scaled import gemm_scaled
 from ..ops.side import Side, pieces
-from ..runtime.plan import ceil_div
 from . import edges
 from .edges import Case, Guarded, integers, operand
 from .gemm import TORCH_DTYPES

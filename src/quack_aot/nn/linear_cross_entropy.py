@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.rounding import ceil_div
 from ..core.rows import UNIT
 from ..ops.gemm import gemm, gemm_add, gemm_add_inplace
 from ..ops.gemm_call import DTYPE_NAMES, check_tensor_types
@@ -17,7 +18,6 @@ from ..ops.library import primitive
 from ..ops.routing import autocast_dtype, cast, direct, needs_gradient, no_autocast
 from ..ops.rows import cross_entropy as loss_op
 from ..ops.rows.run import run
-from ..runtime.plan import ceil_div
 from .checks import check_input, check_weights
 from .launch import rows_of
 

@@ -4,8 +4,8 @@ import torch
 
 from ..core.config import GemmConfig, SplitKMode
 from ..core.problem import EPILOGUES, LAYOUTS, SCALE_BLOCK, GemmProblem
+from ..core.rounding import ceil_div
 from ..core.rows import KINDS
-from ..runtime.plan import ceil_div
 from ..runtime.tensors import Layout, dense_strides
 from . import fused_call
 from .explain_rows import explain_rows

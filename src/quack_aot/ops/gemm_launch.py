@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from ..core.config import GemmConfig
 from ..core.dispatch import Choice
 from ..core.gpu import Gpu
-from ..runtime.plan import UNUSED_MAP, Launch, ceil_div, inverse, tensor_map
+from ..core.rounding import ceil_div
+from ..runtime.plan import UNUSED_MAP, Launch, inverse, tensor_map
 from .gemm_call import Call
 from .gemm_operands import Operand
 from .side_launch import group_values, scale_values

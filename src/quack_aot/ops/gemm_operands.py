@@ -3,7 +3,8 @@
 from typing import Any, NamedTuple
 
 from ..core.pack import Kernel
-from ..runtime.plan import Launch, ceil_div
+from ..core.rounding import ceil_div
+from ..runtime.plan import Launch
 from .gemm_call import SCRATCH, Matrix
 
 MAX_TMA_STRIDE = 2**40

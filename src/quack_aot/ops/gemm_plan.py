@@ -15,7 +15,8 @@ from ..core.config import SplitKMode
 from ..core.cost import cluster_parts
 from ..core.dispatch import Choice, Dispatcher
 from ..core.problem import EPILOGUES, GemmProblem, Group
-from ..runtime.plan import Launch, ceil_div, inverse
+from ..core.rounding import ceil_div
+from ..runtime.plan import Launch, inverse
 from .gemm_call import SCRATCH, Call, Matrix, Request
 from .gemm_launch import Split, count_tiles, gemv_launch, tiled_launch
 from .gemm_operands import MAX_BLOCKS, Operand, Scratch, layout_of, orient, readings, repack

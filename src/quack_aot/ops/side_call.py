@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 
 from ..core.problem import FP8_PAIRS, SCALE_BLOCK
-from ..runtime.plan import ceil_div, slot
+from ..core.rounding import ceil_div
+from ..runtime.plan import slot
 from ..runtime.tensors import Layout
 from .side import Side
 

@@ -4,7 +4,8 @@ from typing import Any
 
 from ..core.dispatch import Choice
 from ..core.problem import FP8_PAIRS, SCALE_BLOCK
-from ..runtime.plan import ceil_div, tensor_map
+from ..core.rounding import ceil_div
+from ..runtime.plan import tensor_map
 from .gemm_call import Call
 from .gemm_operands import Operand
 

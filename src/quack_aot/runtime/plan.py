@@ -25,10 +25,6 @@ _SWIZZLE = {0: 0, 32: 1, 64: 2, 128: 3}
 _PROMOTE_128_BYTES = 2
 
 
-def ceil_div(x: int, y: int) -> int:
-    return -(-x // y)
-
-
 @functools.lru_cache(maxsize=4096)
 def inverse(divisor: int) -> int:
     """A shift, above a 32-bit factor: `x * factor >> shift` is `x // divisor` for x below 2^31."""

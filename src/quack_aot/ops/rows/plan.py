@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...core.rounding import ceil_div
 from ...core.row_cost import SUM_BYTES, Option, Work, shape_of
 from ...core.row_dispatch import RowDispatcher
 from ...core.rows import (
@@ -19,7 +20,7 @@ from ...core.rows import (
     RowProblem,
     assumptions,
 )
-from ...runtime.plan import Launch, ceil_div, float_bits
+from ...runtime.plan import Launch, float_bits
 from ...runtime.tensors import Layout
 from ..gemm_call import DTYPE_NAMES
 from .layout import place_rows

@@ -245,6 +245,7 @@ def pass_over(g: Constexpr, slab: Slab) -> None:
     stage, lap = stage_and_lap(g, slab.position)
     for _ in cutlass.range(slab.steps, unroll=1):
         cute.arch.mbarrier_wait(full(g, stage), lap)
+        cute.arch.sync_warp()
         release(g, stage)
         stage, lap = advance(g, stage, lap)
 

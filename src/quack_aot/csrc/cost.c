@@ -8,6 +8,12 @@
 #include <math.h>
 #include <string.h>
 
+/* Before 3.13 only this name of the stable ABI takes `y#`, and newer headers no longer pick it. */
+#ifndef PyArg_ParseTuple
+PyAPI_FUNC(int) _PyArg_ParseTuple_SizeT(PyObject *, const char *, ...);
+#define PyArg_ParseTuple _PyArg_ParseTuple_SizeT
+#endif
+
 enum { TRAITS = 18, FEATURES = 37 + TRAITS, WIDTH = 64, MAX_SHORTLIST = 64 };
 _Static_assert(FEATURES <= WIDTH, "`layer` lists up to WIDTH inputs");
 static const float MAX_CORRECTION = 0.5f;

@@ -164,7 +164,7 @@ static PyObject *observe(PyObject *module, PyObject *function) {
   PyObject *previous = observer;
   observer = function == Py_None ? NULL : Py_NewRef(function);
   Py_XDECREF(previous);
-  Py_RETURN_NONE;
+  return Py_NewRef(Py_None); /* from 3.12 Py_RETURN_NONE adds no reference, which 3.10 needs */
 }
 
 static PyObject *launch(PyObject *module, PyObject *const *args, Py_ssize_t count) {

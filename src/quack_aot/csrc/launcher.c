@@ -7,6 +7,7 @@
  * zero unless the kernel may start before the previous one ends.
  *
  * The driver's entry points come in the plan, so this file links to neither libcuda nor libtorch.
+ * NOTICE has NVIDIA's disclaimer and U.S. Government End Users notice for cuda.h.
  */
 #include <Python.h>
 #include <cuda.h>

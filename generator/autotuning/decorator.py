@@ -124,7 +124,7 @@ def traced(space: Space, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Gemm
     sizes, rest = key_of(space.key, arguments)
     for line in winners_of(ordinal, space.name, " ".join(sizes), rest).splitlines():
         numbers = [int(x) for x in line.split()]
-        if all(x == y for x, y in zip(sizes.values(), numbers, strict=False)):
+        if all(x == y for x, y in zip(sizes.values(), numbers[: len(sizes)], strict=True)):
             return decode_winner(*numbers[len(sizes) :])[0]
     say_once(space.name, "a traced call's key")
     return None

@@ -32,7 +32,8 @@ class Space(NamedTuple):
 
     def named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """A call's arguments by name, in the function's order, however they were passed."""
-        given = {**dict(zip(self.positions, args, strict=False)), **kwargs}
+        count = min(len(self.positions), len(args))  # torch 2.6 traces strict=False as strict
+        given = {**{self.positions[i]: args[i] for i in range(count)}, **kwargs}
         named = {name: given.get(name, x) for name, x in self.defaults.items()}
         named.update({f"*{i}": x for i, x in enumerate(args[len(self.positions) :])})
         return {**named, **{name: kwargs[name] for name in sorted(kwargs) if name not in named}}

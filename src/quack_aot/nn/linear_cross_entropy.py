@@ -43,7 +43,7 @@ def chunked_linear_cross_entropy(
     """
     check_tensor_types({"x": x, "weight": weight, "target": target})
     loss_op.check_options(ignore_index, reduction, REDUCTIONS)
-    if not isinstance(chunk_size, int | torch.SymInt) or chunk_size < 1:
+    if not isinstance(chunk_size, (int, torch.SymInt)) or chunk_size < 1:
         raise ValueError(f"chunk_size must be a positive int, got {chunk_size!r}")
     options = chunk_size, ignore_index, reduction == "mean", autocast_dtype(x)
     wanted = needs_gradient(x), needs_gradient(weight)

@@ -15,7 +15,7 @@ from .gemm import refuse
 from .gemm_call import check_types
 from .gemm_run import Scale
 from .routing import autocasting, direct
-from .side import Side, side_of
+from .side import Side, grouping_of, side_of
 
 
 def gemm_act(
@@ -128,7 +128,7 @@ def route(
         check_fusion(fusion)
     inputs = (A, B, C) if backward else (A, B, B_up, C, bias, alpha_tensor, alpha, bool(store))
     rest = activation, limit, ",".join(concat), out_dtype, post_dtype, encode_request(request)
-    ops, grouping = (library.DENSE, ()) if side is None else (library.GROUPED, side[:3])
+    ops, grouping = (library.DENSE, ()) if side is None else (library.GROUPED, grouping_of(side))
     if out is None and post is None:
         first, second = (ops.gemm_dact if backward else ops.gemm_act)(*grouping, *inputs, *rest)
     else:

@@ -14,7 +14,7 @@ from .gemm_call import check_types
 from .gemm_run import Scale, run
 from .halves import run_concatenated
 from .routing import autocasting, direct
-from .side import Side, side_of
+from .side import Side, grouping_of, side_of
 
 
 def gemm(
@@ -150,7 +150,7 @@ def route(
     alpha_tensor, alpha = encode_scale("alpha", alpha)
     beta_tensor, beta = encode_scale("beta", beta)
     terms = bias, alpha_tensor, beta_tensor, alpha, beta, out_dtype, encode_request(request)
-    ops, first = (library.DENSE, ()) if side is None else (library.GROUPED, side[:3])
+    ops, first = (library.DENSE, ()) if side is None else (library.GROUPED, grouping_of(side))
     if out is None:
         return ops.gemm(*first, A, B, C, *terms)
     if C is out:

@@ -33,6 +33,11 @@ def side_of(*grouping: Tensor | None) -> Side | None:
     return None if grouping[0] is grouping[1] is grouping[2] is None else Side(*grouping)
 
 
+def grouping_of(side: Side) -> tuple[Tensor | None, ...]:
+    """The inverse of `side_of`. torch 2.6 cannot trace a slice of a NamedTuple, or a property."""
+    return side.cu_seqlens_m, side.cu_seqlens_k, side.A_idx
+
+
 def gathered(x: Tensor, index: Tensor | None) -> Tensor:
     """x[index], with zeros for an index that is out of range."""
     if index is None:

@@ -43,6 +43,6 @@ def check_dtype(name: str, x: Any, dtype: torch.dtype) -> None:
 
 
 def as_float(name: str, value: Any) -> float:
-    if not isinstance(value, Real | torch.SymFloat):
+    if not isinstance(value, (Real, torch.SymFloat)):  # torch 2.6 cannot trace a union
         raise TypeError(f"{name} must be a float, got {type(value).__name__}")
     return float(value)

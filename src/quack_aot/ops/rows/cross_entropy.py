@@ -50,7 +50,7 @@ def widened(target: Tensor) -> Tensor:
 
 
 def check_options(ignore_index: Any, reduction: Any, reductions: tuple[str, ...]) -> None:
-    if not isinstance(ignore_index, int | torch.SymInt) or not -(2**63) <= ignore_index < 2**63:
+    if not isinstance(ignore_index, (int, torch.SymInt)) or not -(2**63) <= ignore_index < 2**63:
         raise ValueError(f"ignore_index must be a 64-bit int, got {ignore_index!r}")
     if reduction not in reductions:
         raise ValueError(f"reduction must be one of {reductions}, got {reduction!r}")

@@ -64,7 +64,8 @@ def read_record(path: Path | str, lines: list[str]) -> Iterator[Problem]:
 
 
 def read_csv(path: Path | str, lines: list[str]) -> Iterator[Problem]:
-    for row in read_sheet(path, lines):
+    # UTF-16 is full of NULs, which Python 3.10's csv refuses before a header can be looked for.
+    for row in read_sheet(path, [x.replace("\0", "\ufffd") for x in lines]):
         with at_line(path, row.line):
             yield check_problem(problem_of(row))
 

@@ -65,6 +65,7 @@ SIDES = [
 
 
 @packs.on_hopper
+@pytest.mark.skipif(not hasattr(torch, "_grouped_mm"), reason="this torch has no groups to race")
 @pytest.mark.parametrize("where", ["pretended", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_bench_runs_groups_and_fp8(command, request, monkeypatch, where):
     if where == "pretended":

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support.patching import DEVICES, count_calls
+from support.patching import DEVICES, count_calls, traces_transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from quack_aot.nn import patch_layers
@@ -39,6 +39,7 @@ def test_a_wrong_layer_is_noticed(step, monkeypatch):
     assert not STEPS[step](bench.llama(TINY, "cpu"))["patched"].right
 
 
+@traces_transformers
 @pytest.mark.parametrize("step", STEPS)
 def test_the_compiled_side_is_traced_once(step, monkeypatch):
     graphs, real = [], torch.compile

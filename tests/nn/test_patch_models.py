@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.patching import DEVICES, assert_as_accurate, count_calls
+from support.patching import DEVICES, assert_as_accurate, count_calls, traces_transformers
 
 from quack_aot import patch
 
@@ -148,6 +148,7 @@ def test_a_patched_model_is_saved_and_pickled(family, tmp_path, monkeypatch):
     assert twin.lm_head.weight is twin.get_input_embeddings().weight
 
 
+@traces_transformers
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("family", ["gemma2", "gpt2"])
 def test_a_patched_model_compiles_whole(family, device):

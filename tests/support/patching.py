@@ -10,6 +10,9 @@ from torch import nn
 from quack_aot.nn import patch_layers
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+traces_transformers = pytest.mark.skipif(
+    torch.__version__ < "2.7", reason="this torch cannot compile transformers 5, even unpatched"
+)
 
 
 class Gated(nn.Module):

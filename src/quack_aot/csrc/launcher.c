@@ -7,6 +7,7 @@
  * zero unless the kernel may start before the previous one ends.
  *
  * The driver's entry points come in the plan, so this file links to neither libcuda nor libtorch.
+ * NOTICE has NVIDIA's disclaimer and U.S. Government End Users notice for cuda.h.
  */
 #include <Python.h>
 #include <cuda.h>
@@ -164,7 +165,7 @@ static PyObject *observe(PyObject *module, PyObject *function) {
   PyObject *previous = observer;
   observer = function == Py_None ? NULL : Py_NewRef(function);
   Py_XDECREF(previous);
-  Py_RETURN_NONE;
+  return Py_NewRef(Py_None); /* from 3.12 Py_RETURN_NONE adds no reference, which 3.10 needs */
 }
 
 static PyObject *launch(PyObject *module, PyObject *const *args, Py_ssize_t count) {

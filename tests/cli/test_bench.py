@@ -7,9 +7,12 @@ import pytest
 import torch
 from support import fake_cublaslt, packs
 
+from quack_aot.core.errors import QuackError
+from quack_aot.core.problem import GemmProblem
 from quack_aot.core.shapes import read_shapes
 from quack_aot.harness import bench, plots
 from quack_aot.harness.gemm import GemmTrial
+from quack_aot.harness.trials import trial_of
 
 GEMMS = [
     "gemm_bf16_nt_16x64x128",
@@ -36,6 +39,10 @@ def texts(path):
     return {x.text for x in ElementTree.parse(path).findall(".//{*}text")}
 
 
+has_rivals = pytest.mark.skipif(torch.__version__ < "2.8", reason="it has no such GEMMs to race")
+
+
+@has_rivals
 @pytest.mark.parametrize("where", ["pretended", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_bench_runs_every_kind_of_recorded_problem(command, request, monkeypatch, where):
     if where == "pretended":
@@ -65,7 +72,7 @@ SIDES = [
 
 
 @packs.on_hopper
-@pytest.mark.skipif(not hasattr(torch, "_grouped_mm"), reason="this torch has no groups to race")
+@has_rivals
 @pytest.mark.parametrize("where", ["pretended", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_bench_runs_groups_and_fp8(command, request, monkeypatch, where):
     if where == "pretended":
@@ -214,3 +221,19 @@ def test_a_mistake_is_found_before_the_gpu_and_spoils_no_file(command, no_gpu, l
 def test_a_plot_without_matplotlib_names_the_extra(command, no_gpu, monkeypatch):
     monkeypatch.setattr(plots, "can_plot", lambda: False)
     assert "pip install 'quack-aot[plot]'" in command("bench --plot x.svg")
+
+
+@pytest.mark.parametrize(
+    ("name", "lack"),
+    [
+        ("grouped_bf16_nt_64x64x64_l2", "groups"),
+        ("gemm_bf16_nt_64x64x64_general", "an fp32 result"),
+    ],
+)
+def test_an_old_torch_is_named_as_the_cause(monkeypatch, name, lack):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.7.1"))
+    monkeypatch.setattr("quack_aot.harness.routing.on_gpu", torch.tensor)
+    trial = trial_of(GemmProblem.parse(name))
+    trial.sets = []
+    with pytest.raises(QuackError, match=rf"torch 2\.7\.1 has no GEMM with {lack}.*2\.8"):
+        trial.baseline()

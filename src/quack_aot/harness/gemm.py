@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..core.config import parse_config
+from ..core.errors import QuackError
 from ..core.problem import GemmProblem
 from ..core.rounding import ceil_div
 from ..ops.gemm import gemm
@@ -23,6 +24,12 @@ SET_ALIGNMENT = 256
 MEMORY_SHARE = 1 / 8
 TORCH_BYTES = 16
 """PyTorch's grouped and FP8 GEMMs take only rows that are multiples of this."""
+
+
+def check_torch(what: str) -> None:
+    if torch.__version__ < "2.8":
+        lack = f"torch {torch.__version__} has no GEMM with {what} to race ours against"
+        raise QuackError(f"{lack}: use torch 2.8 or later")
 
 
 def small_integers(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -116,6 +123,8 @@ class GemmTrial:
     def defined(self) -> Call:
         """`definition` on the sets; or on the next larger sizes that PyTorch takes."""
         problem = padded = self.problem
+        if self.routing.cut:
+            check_torch("groups")
         if problem.form != "gemm":
             unit = TORCH_BYTES // (2 - problem.group.is_scaled)
             m, n, k = (ceil_div(x, unit) * unit for x in problem[:3])
@@ -129,7 +138,8 @@ class GemmTrial:
         if self.problem.form != "gemm":
             return self.defined()
         sets, product = self.sets, torch.mm if self.problem.batch == 1 else torch.bmm
-        wider = {} if self.out_dtype == self.dtype else {"out_dtype": self.out_dtype}
+        if wider := {} if self.out_dtype == self.dtype else {"out_dtype": self.out_dtype}:
+            check_torch("an fp32 result")
 
         def call(i: int) -> None:
             a, b, out = sets[i % len(sets)]

@@ -18,6 +18,8 @@ SQUARE = "persistent_128x128x64_c1x2_s6_pingpong"
 SAMPLE = {
     f"grouped_bf16_nt_{SQUARE}": [AROUND, GATHERED + ODD],
     f"grouped_fp16_tn_{SQUARE}": [AROUND, GATHERED + ODD],
+    "grouped_bf16_nt_persistent_128x256x64_c1x1_s4": [AROUND, LAPS],
+    "scaled_bf16_nt_persistent_128x192x64_c2x1_s5": [0, 1, 2, 3, 4],
     "scaled_grouped_bf16_nt_persistent_64x128x64_c1x1_s8": [AROUND, ODD],
     "scaled_bf16_nt_split_64x16x128_c1x1_s5_swap": [0, 1, 2, 3, 4],
 }

@@ -134,6 +134,10 @@ def cut_along_m(launch, p, dtype, group):
         if start < end:
             own = launch.params | {"m": end - start, "bias": p.bias + i * p.bias_batch}
             own |= {x: own[x] + start * own[f"{x}_row"] for x in ("out", "c", "post") if own.get(x)}
+            if d := own.get("d"):
+                assert d.sizes == (p.n, p.total, 1)
+                first = d.address + start * d.strides_bytes[0]
+                own["d"] = d._replace(address=first, sizes=(p.n, end - start, 1))
             total = sized(a, p.m, k)[None, start:end] @ sized(b[i % len(b)], k, p.n)
             finish(
                 launch._replace(params=own), SimpleNamespace(**own), total, dtype, group.epilogue

@@ -60,7 +60,8 @@ def listed(code):
 
 @pytest.mark.parametrize("name", SIGNATURES)
 def test_a_signature_is_the_functions(name):
-    assert (found := list(listed(SIGNATURES[name])))
+    found = list(listed(SIGNATURES[name]))
+    assert found
     for function, shown in found:
         real = inspect.signature(getattr(quack_aot, function)).parameters
         assert [x.arg for x in shown.args] == list(real)[: len(shown.args)]
@@ -90,7 +91,8 @@ def test_what_the_page_on_quack_calls_refused_is():
     inputs = {"cross_entropy": (x, target), "chunked_linear_cross_entropy": (x, x, target)}
     inputs |= {"gemm": (x, x), "gemm_dact": (x, x, x)}
     section = (ROOT / "docs/quack.md").read_text().partition("What is refused")[2]
-    assert (rows := re.findall(r"^\| (`.*`) \| (?:`(\w+)`)?", section, re.M))
+    rows = re.findall(r"^\| (`.*`) \| (?:`(\w+)`)?", section, re.M)
+    assert rows
     for names, function in ((x, y or "gemm") for x, y in rows):
         for name in re.findall(r"\w+", names):
             with pytest.raises(TypeError, match=name):

@@ -140,10 +140,11 @@ class Option(NamedTuple):
 def pack_problem(problem: tuple[Any, ...]) -> bytes:
     """From the fields of a `GemmProblem`.
 
-    FP8 is priced as 16-bit operands of half the K. The groups' sizes are known only on the device,
-    so they are priced as a batch of the mean group, of those that random routing would fill.
+    FP8 is priced as 16-bit operands of half the K. Their pitches are equal, so B's place tells the
+    network of scales by blocks. The groups' sizes are known only on the device, so they are priced
+    as a batch of the mean group, of those that random routing would fill.
     """
-    m, n, k, batch, dtype, layout, plain_store, epilogue, form, _ = problem
+    m, n, k, batch, dtype, layout, plain_store, epilogue, form, variant = problem
     uneven = False
     if form != "gemm":
         group = Group(dtype, layout, epilogue, form)
@@ -154,6 +155,8 @@ def pack_problem(problem: tuple[Any, ...]) -> bytes:
             batch = max(1, batch * -math.expm1(-m / batch))
             m = m / batch
     pitches = k if layout[0] == "n" else m, k if layout[1] == "t" else n
+    if form.startswith("scaled"):
+        pitches = k, variant == "blocks"
     return _PROBLEM.pack(m, n, k, batch, plain_store, *pitches, uneven)
 
 

@@ -22,6 +22,9 @@ MAX_PREFETCH_STEPS = 16
 LEAD_BYTES = 7 * 2**20
 """The next kernel starts when this much is left to load. Sooner, its prefetch would compete. Later,
 its blocks would be placed as the first of these leave, and so unevenly, launch after launch."""
+UNEVEN = 4
+"""A group may have so many times the mean's rows. If that makes a second tile, both read its
+weights, and evicting those first costs up to a fifth of the speed."""
 
 
 class Split(NamedTuple):
@@ -83,7 +86,7 @@ def tiled_launch(
     if call.scales:
         loads |= scale_values(call, config.swap_ab)
     loaded_rows = config.tile_m * ("gather_box" in kernel.facts) if loads.get("index") else a_rows
-    b_readers = ceil_div(rows, call.batch or 1) if cuts_m else rows
+    b_readers = ceil_div(UNEVEN * m, config.span[0] * (call.batch or 1)) if cuts_m else rows
     values: dict[str, Any] = {
         **output,
         **loads,

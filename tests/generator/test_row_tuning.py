@@ -46,15 +46,13 @@ def test_timings_choose_the_kernels_and_leave_the_gemms_alone(folders, select):
     table = select("rows")
     check_coverage(table)
     assert sum(name.endswith(FAVOURITE) for name in table.kernels) > len(rows.GROUPS) * 3 / 4
-    assert table.estimated == ["grouped", "scaled"] and gemm_part(table) == gemm_part(
-        packs.h100_table()
-    )
+    assert table.estimated == [] and gemm_part(table) == gemm_part(packs.h100_table())
 
 
 def test_an_op_with_no_timings_gets_its_required_kernels_and_is_marked(folders, select):
     append_race(folders.timings(GPU), Race("gemm_bf16_nt_8x8x8", 1.0, {f"{packs.PINGPONG}@a": 1}))
     table = select("rows")
-    assert table.estimated == ["grouped", "scaled", "rows"]
+    assert table.estimated == ["rows"]
     required = {name for group in rows.GROUPS for name in rows.required(group)}
     assert {name for name in table.kernels if name.startswith("rows")} == required
     with pytest.raises(ValueError, match="there is no op 'softmax'; there are gemm, rows"):

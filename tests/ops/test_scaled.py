@@ -6,7 +6,7 @@ from support import packs
 from support.groups import looped, offsets_of
 from support.operands import UNTOUCHED, Operands, View, assert_exact, exact
 
-from quack_aot import SplitKMode, gemm, gemm_scaled
+from quack_aot import SplitKMode, explain, gemm, gemm_scaled
 
 pytestmark = packs.on_hopper
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -153,3 +153,8 @@ def test_a_long_k_is_as_accurate_as_torch(shape, positive):
     errors = [float((x - expected).norm() / expected.norm()) for x in (ours, theirs)]
     print(shape, positive, errors)
     assert errors[0] <= 1.01 * errors[1]  # the two differ in the order of their fp32 sums
+
+
+def test_the_cost_model_prices_scales_by_blocks_apart():
+    rows, blocks = (explain(8192, 8192, 8192, fp8=x, gpu="h100") for x in ("rows", "blocks"))
+    assert blocks.predicted_us > rows.predicted_us

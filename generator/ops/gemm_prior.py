@@ -66,6 +66,8 @@ def prior(recipe: Recipe, gpu: Gpu) -> tuple[list[float], list[float]]:
         "separate": 1.5,
         "separate_dram": 0.3,
     }
+    shifts_rows = persistent and not (config.swap_ab or group.cut)
+    estimate["ragged_tile"] = estimate["general_tile"] * (0.3 if shifts_rows else 1)
     if config.family in ("warp", "warpcp"):  # a lone block's warps also wait for each other
         least_us = (depth / 16 * SLICE_CYCLES + BARRIER_CYCLES) / CYCLES_PER_US
         estimate["chain"] = max(1.15 * estimate["chain"], least_us)
@@ -73,7 +75,7 @@ def prior(recipe: Recipe, gpu: Gpu) -> tuple[list[float], list[float]]:
         estimate.update({x: estimate[x] + NO_OVERLAP_US for x in ("launch", "scratch", "separate")})
     if epilogue:  # it has one path, which ping-pong hides
         estimate["tile"] *= 2 * FUSED_WORK[epilogue]
-        estimate["general_tile"] = estimate["tile"] / 2
+        estimate["general_tile"] = estimate["ragged_tile"] = estimate["tile"] / 2
     sizes = rows / 128, cols / 64, depth / 64, stages / 4, recipe.blocks_per_sm, mma_us / step_us
     traits = [
         1.0,

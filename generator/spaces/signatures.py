@@ -36,6 +36,10 @@ LOADS = params(
     i32="a_batched b_batched a_readers b_readers stage_bytes prefetch_steps lead_steps",
 )
 
+# With a `skew_pitch`, A's rows are so many elements apart, and `skew_k` long. Entry i of the batch
+# then has the rows i, i + batch, ...
+SKEW = params(i32="skew_pitch skew_k")
+
 # For `cp.async`: each operand has `_rows` of `k`, and `up` is the up weight, where the weight
 # itself is the gate's. `_row` leads from one contiguous line to the next.
 COPIES = params(

@@ -7,9 +7,10 @@ from quack_aot.core.problem import Group
 
 from . import tiled
 from .recipe import Pruned, Recipe
-from .tiled import Geometry
+from .tiled import STORE_COLUMNS, Geometry
 
 SPARE_REGISTERS = 32  # what a consumer thread needs beside its accumulators
+LATE_SPARE_REGISTERS = 48  # the same, if it stores in its main loop
 WGMMA_SPARE_REGISTERS = 26  # what ptxas demands beside one instruction's
 
 # (consumer, producer) registers a thread after `setmaxnreg`, by the number of consumers.
@@ -24,6 +25,8 @@ def derive(group: Group, config: GemmConfig) -> Geometry:
     team = 1 if config.pingpong else {64: 1, 192: 3}.get(config.tile_m, 2)
     consumers = 2 if config.pingpong else team
     kind = {"epilogue": group.epilogue, "cut": group.cut, "scaled": group.is_scaled}
+    is_plain = group.form == "gemm" and not group.epilogue
+    kind["skews"] = is_plain and group.layout == "nn"
     geometry = Geometry(group.dtype, config, a, b, config.stages or 0, consumers, team, **kind)  # type: ignore[arg-type]
     check_tile(geometry)
 
@@ -41,6 +44,10 @@ def derive(group: Group, config: GemmConfig) -> Geometry:
             f"registers: a thread needs {held_sums(geometry)} accumulators and "
             f"{SPARE_REGISTERS} more, and can have {available}"
         )
+    room = available - geometry.accumulators - LATE_SPARE_REGISTERS
+    stores_by_warp = persistent and is_plain and not config.swap_ab
+    if stores_by_warp and not config.pingpong and room >= STORE_COLUMNS // 4:
+        return replace(geometry, late_words=min(room, geometry.accumulators // 2))
     return geometry
 
 

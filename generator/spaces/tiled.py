@@ -9,7 +9,7 @@ from quack_aot.core.config import GemmConfig
 from quack_aot.core.problem import SCALE_BLOCK
 
 from .recipe import Pruned, Recipe, params
-from .signatures import COPIES, FUSED, GROUPS, LOADS, OUTPUT, RASTER, SCALES, SPLIT
+from .signatures import COPIES, FUSED, GROUPS, LOADS, OUTPUT, RASTER, SCALES, SKEW, SPLIT
 
 BARRIER_BYTES = 512  # two barriers a stage, and the scheduler's mailboxes
 MAX_STAGES = 16
@@ -83,6 +83,10 @@ class Geometry:
     """With groups, the dimension that they cut: `m` or `k`."""
     scaled: bool = False
     """The operands are FP8. The tiles count pairs of them along K, and `dtype` is the output's."""
+    skews: bool = False
+    """It can read an A whose rows are not aligned."""
+    late_words: int = 0
+    """Registers in which a thread keeps results while it multiplies the next tile."""
 
     @property
     def accumulators(self) -> int:
@@ -229,8 +233,9 @@ def recipe(
     signature += (LOADS if by_tma else COPIES) + RASTER + SPLIT
     if config.is_persistent:
         # The first `whole_tiles` are not split. `work` counts those and the parts of the rest.
-        # `ticket` is the dynamic scheduler's counter.
-        signature += params(ptr="ticket", i32="steps whole_tiles work")
+        # `ticket` is the dynamic scheduler's counter. The `longer_parts` have `extra_steps` more.
+        # The last part is short if there are `helpers`: clusters that take several of those.
+        signature += params(ptr="ticket", i32="steps whole_tiles work extra_steps helpers")
     else:
         # `groups` clusters of `cluster_k` parts each cover K.
         signature += params(i32="cluster_k groups")
@@ -241,7 +246,7 @@ def recipe(
             facts[box] = (64, share) if config.swap_ab else (share, 16)
         facts["d_edge_swizzle"] = 128 if config.swap_ab else 0
     signature += params(i32="up_batched" * (fused and by_tma))
-    signature += GROUPS * bool(geometry.cut) + SCALES * geometry.scaled
+    signature += GROUPS * bool(geometry.cut) + SCALES * geometry.scaled + SKEW * geometry.skews
     if geometry.cut and geometry.gathers_by_tma:
         facts["gather_box"] = geometry.a.width, 1
     module, shape = f"{folder}.{'fused' if fused else 'plain'}", (geometry.smem_bytes, blocks)

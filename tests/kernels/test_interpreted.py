@@ -10,12 +10,17 @@ from support.gemm_cases import (
     ADDED,
     ADDED_FP32,
     ALIGNED,
+    EIGHT_CLASSES,
     ONE_ROW,
     PAIRS,
     PARALLEL,
     RAGGED,
     SEPARATE,
     SERIAL,
+    SHORT_CLASSES,
+    SKEWED,
+    SKEWED_EDGE,
+    TWO_CLASSES,
     fault_in,
     laps,
     smallest,
@@ -43,12 +48,15 @@ SPLIT = smallest(r"gemm_bf16_nt_split_.*_c1x1_s\d+_swap")
 MULTICAST = smallest(r"gemm_bf16_nn_split_.*_c(1x2|2x1)_.*")
 PERSISTENT = smallest(r"gemm_bf16_tn_persistent_.*_c1x1_s\d+")
 PINGPONG = smallest(r"gemm_fp16_nt_persistent_.*_c(1x2|2x1)_s\d+_pingpong")
+LATE = "gemm_bf16_nn_persistent_128x256x64_c2x1_s4"
 SAMPLE = {
+    LATE: [TWO_CLASSES, SKEWED_EDGE],
+    smallest(r"gemm_bf16_nn_split_.*_swap"): [EIGHT_CLASSES, SHORT_CLASSES],
     smallest(r"gemm_fp16_nt_gemv_.*"): [RAGGED, ADDED],
     SPLIT: [RAGGED, ONE_ROW, SERIAL, PARALLEL, PAIRS],
     MULTICAST: [RAGGED, ALIGNED, ONE_ROW],
     smallest(r"gemm_gated_bf16_nt_split_.*"): [RAGGED, ALIGNED, SEPARATE],
-    PERSISTENT: [RAGGED, ALIGNED, ADDED_FP32],
+    PERSISTENT: [RAGGED, ALIGNED, ADDED_FP32, SKEWED],
     PINGPONG: [ALIGNED, ADDED_FP32],
     smallest(r"gemm_bf16_nt_persistent_.*_c1x1_.*_swap"): [RAGGED, ALIGNED],
     smallest(r"gemm_dact_bf16_nn_persistent_.*"): [ALIGNED],
@@ -64,6 +72,21 @@ def test_the_dynamic_scheduler_with_a_split_tail():
     config = parse_kernel_name(PERSISTENT)[1]
     config = replace(config, split_k=2, split_tail=True, is_dynamic_persistent=True)
     assert fault_in(PERSISTENT, [edges.Case(9, 16, 2 * config.tile_k, config, batch=19)]) is None
+
+
+@pytest.mark.parametrize("steps", [1, 8])
+def test_a_tile_is_stored_during_the_next(steps):
+    config = parse_kernel_name(LATE)[1]
+    assert fault_in(LATE, [edges.Case(40, 256, 64 * steps, config, batch=5, bias=True)]) is None
+
+
+@pytest.mark.parametrize(("parts", "tiles"), [(2, 13), (3, 3)])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_tail_whose_last_part_is_short(driver, parts, tiles, dynamic):
+    config = parse_kernel_name(PERSISTENT)[1]
+    config = replace(config, split_k=parts, split_tail=True, is_dynamic_persistent=dynamic)
+    assert fault_in(PERSISTENT, [edges.Case(9, 16, 36 * config.tile_k, config, tiles)]) is None
+    assert driver.launches[-1].params["helpers"] == 8 - (parts - 1) * (tiles % 8)
 
 
 def test_operands_that_are_repacked(driver):
@@ -125,6 +148,16 @@ def test_a_broken_kernel_faults(monkeypatch, breakage):
     break_kernel(monkeypatch, name, pattern, replacement)
     with pytest.raises(Fault, match=problem):
         fault_in(name, [laps(name)])
+
+
+@pytest.mark.parametrize(
+    ("pattern", "problem"),
+    [(r"bar\.sync\s+%r\d+, 256;", "race"), (r"fence\.proxy\S+;", "no fence.proxy")],
+)
+def test_the_ends_of_skewed_rows_are_cleared_before_the_multiply(monkeypatch, pattern, problem):
+    break_kernel(monkeypatch, LATE, pattern, "")
+    with pytest.raises(Fault, match=problem):
+        fault_in(LATE, [TWO_CLASSES])
 
 
 def test_a_kernel_may_not_write_an_operand(monkeypatch):

@@ -171,6 +171,16 @@ def operand(launch, name, order, dtype, batch):
     return memory(p[name], (batch if strides[0] else 1, *shape), strides, dtype).float()
 
 
+def skewed(p, a, b, classes):
+    """Each class of A's rows, and B, as early in K as the kernel reads them."""
+    assert len(b) == p.skew_k and (classes - 1) * p.skew_pitch + p.skew_k == a.shape[1]
+    assert classes * p.skew_pitch % 8 == 0
+    pad, starts = torch.nn.functional.pad, [i * p.skew_pitch for i in range(classes)]
+    pads = [(x % 8, max(y % 8 for y in starts) - x % 8) for x in starts]
+    rows = [pad(a[:, x : x + p.skew_k], y) for x, y in zip(starts, pads, strict=True)]
+    return torch.stack(rows), torch.stack([pad(b, (0, 0, *y)) for y in pads])
+
+
 def tiled(launch, p, dtype, layout, config):
     batch, names = p.tiles // (p.grouped * p.swept), "ba" if config.swap_ab else "ab"
     orders = list(zip(names, (layout[0] == "n", layout[1] == "t"), strict=True))
@@ -179,8 +189,11 @@ def tiled(launch, p, dtype, layout, config):
         up = operand(launch, "up", orders[1], dtype, batch)
         b = torch.stack(torch.broadcast_tensors(b, up), 2).flatten(1, 2)
     a, b = (a if layout[0] == "n" else a.mT), (b if layout[1] == "n" else b.mT)
+    if vars(p).get("skew_pitch"):
+        a, b = skewed(p, a[0], b[0], batch)
     depth = config.tile_k * (1 + ("types" in launch.params))
-    depths = [depth * (p.part_steps + (i < p.longer_parts)) for i in range(p.parts)]
+    extra = vars(p).get("extra_steps", 1)
+    depths = [depth * (p.part_steps + extra * (i < p.longer_parts)) for i in range(p.parts)]
     overhang = sum(depths) - a.shape[2]
     assert min(depths) > 0 and 0 <= overhang < depth
     for counter in (p.counters, vars(p).get("ticket"), p.atomic and p.partials):

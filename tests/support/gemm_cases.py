@@ -12,6 +12,7 @@ from . import interpreted, packs
 
 RAGGED, ALIGNED, ONE_ROW, ADDED, ADDED_FP32, MANY = 0, 28, 29, 30, 31, 32
 SERIAL, PARALLEL, SEPARATE, SPLIT_ADDED, PAIRS, TAIL, DYNAMIC = range(33, 40)
+TWO_CLASSES, EIGHT_CLASSES, SHORT_CLASSES, SKEWED, SKEWED_EDGE = range(-5, 0)
 """Places in `edges.cases`."""
 
 

@@ -9,12 +9,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32, Int64
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64
 
 from . import ptx
 from .raster import choose
 
 READ = "ld.global.cg.f32"
+COUNT_IN = "atom.acq_rel.gpu.global.add.s32 $0, [$1], 1;"
+ASK = "ld.acquire.gpu.global.s32 $0, [$1];"
 
 
 def copies(args: Any, parts: Int32) -> Int32:
@@ -41,12 +43,15 @@ def read(address: Int64) -> list[Float32]:
 
 
 @cute.jit
-def arrive(args: Any, counter: Int32, parts: Int32) -> Boolean:
-    """Count this warp in. True if it is the last, and may now read all the parts."""
+def arrive(args: Any, counter: Int32, parts: Int32, count: Constexpr = 1) -> Boolean:
+    """Count this warp in. True if it is the last, and may now read all the parts.
+
+    With a `count` of 0 it only asks.
+    """
     cute.arch.sync_warp()
     before = Int32(0)
     if cute.arch.lane_idx() == 0:
         address = args.counters + 4 * Int64(counter)
-        before = ptx.asm("atom.acq_rel.gpu.global.add.s32 $0, [$1], 1;", address, out=[Int32])[0]
+        before = ptx.asm(COUNT_IN if count else ASK, address, out=[Int32])[0]
     cute.arch.sync_warp()
     return cute.arch.shuffle_sync(before, 0) == parts - 1

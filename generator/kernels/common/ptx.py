@@ -80,10 +80,10 @@ def arrive_after_copies(barrier: cute.Pointer) -> None:
     asm("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", Int32(barrier.toint()))
 
 
-def pack(dtype: str, low: Float32, high: Float32) -> Int32:
-    """Two floats rounded to `dtype`, in one register."""
+def pack(dtype: str, low: Float32, high: Float32, movable: bool = True) -> Int32:
+    """Two floats rounded to `dtype`, in one register. If `movable`, it may leave its loop."""
     kind = {"bf16": "bf16x2", "fp16": "f16x2"}[dtype]
-    return asm(f"cvt.rn.{kind}.f32 $0, $1, $2;", high, low, out=[Int32], pure=True)[0]
+    return asm(f"cvt.rn.{kind}.f32 $0, $1, $2;", high, low, out=[Int32], pure=movable)[0]
 
 
 def widen(dtype: str, bits: Int32) -> Float32:

@@ -38,7 +38,7 @@ def first_rows(config: GemmConfig, row: Int32, col: Int32, rank: Int32) -> tuple
     return row * config.tile_m, col * config.tile_n
 
 
-def k_range(args: Any, part: Int32) -> tuple[Int32, Int32]:
+def k_range(args: Any, part: Int32, extra: Any = 1) -> tuple[Int32, Int32]:
     """A part's first K tile and their number, which the planner keeps above zero."""
-    first = part * args.part_steps + cutlass.min(part, args.longer_parts)
-    return first, args.part_steps + Int32(part < args.longer_parts)
+    first = part * args.part_steps + cutlass.min(part, args.longer_parts) * extra
+    return first, args.part_steps + Int32(part < args.longer_parts) * extra

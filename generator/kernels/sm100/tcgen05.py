@@ -177,7 +177,9 @@ def load_band(g: Geometry, address: Int32, acc: cute.Tensor) -> None:
 
 
 @cute.jit
-def fetch(g: Constexpr, args: Any, team: Int32, in_team: Int32, slab: Slab, count: Int32) -> Any:
+def fetch(
+    g: Constexpr, args: Any, team: Int32, in_team: Int32, slab: Slab, count: Int32, _: Constexpr
+) -> Any:
     turn, acc = count & 1, cute.make_rmem_tensor(g.accumulators, Float32)
     cute.arch.mbarrier_wait(summed(g, turn), count >> 1 & 1)
     cute.arch.sync_warp()

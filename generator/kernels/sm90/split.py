@@ -33,7 +33,9 @@ def run(g: Constexpr, operands: Any, args: Any, consume: Constexpr) -> None:
 
     if warp == loader:
         ring.load(g, operands, args, slab, cutlass.max(slab.steps - 1 - args.lead_steps, 0))
-        split.publish(args)
+        cute.arch.sync_warp()
+        if args.cluster_k > 1:
+            split.meet_cluster()
         split.finish_reading(args)
         ring.drain(g, slab.steps % (2 * g.stages))
     else:
@@ -46,7 +48,7 @@ def run(g: Constexpr, operands: Any, args: Any, consume: Constexpr) -> None:
 def multiply(g: Geometry, operands: Any, args: Any, slab: ring.Slab, warp: Int32) -> None:
     acc = wgmma.multiply_together(g, args, warp // 4, slab)
     # The sum takes the ring's place, so every warp must have finished with that.
-    cute.arch.barrier(barrier_id=1, number_of_threads=128 * g.consumers)
+    split.meet_consumers(g)
     lane = cute.arch.lane_idx()
     row, col = 16 * warp + lane // 4, 2 * (lane % 4)
     corners = [(0, right) for right in range(0, g.b.rows, 8)]

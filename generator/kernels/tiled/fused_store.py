@@ -16,7 +16,8 @@ from ...spaces.tiled import Geometry
 from ..common import fused, packed, partials, ptx
 from ..common.output import Place, Scales
 from .ring import Slab
-from .tile_store import Epilogue, bands, buffer
+from .staging import bands, buffer
+from .tile_store import Epilogue
 
 EARLY_STEPS = 32
 """In ping-pong, a longer job would lose its prefetched C from the L2 before it needs it."""

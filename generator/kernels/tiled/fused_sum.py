@@ -25,7 +25,7 @@ def consume(g: Constexpr, operands: Any, args: Any, work: Any, multiply: Constex
         for down in cutlass.range(0, share.rows, spacing, unroll=1):
             fused.prefetch_c(g.epilogue, args, rows_after(share, down).first, g.out_tile[1])
     multiply(g, operands, args, slab, warp)
-    split.publish(args)
+    split.publish(g, args)
 
     slot, finished = tile * g.multicast + rank % g.multicast, Boolean(True)
     if args.counters != 0:

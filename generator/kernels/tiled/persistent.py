@@ -14,6 +14,7 @@ cut along K; `partials` sums those. Every role that touches global memory first 
 previous kernel (PDL).
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -35,7 +36,8 @@ class Engine(NamedTuple):
     """What depends on the tensor cores. Each function takes the geometry first."""
 
     multiply: Callable
-    """From (args, team, place in it, slab, the job's number): a consumer warp's 16-row bands."""
+    """From (args, team, place in it, slab, the job's number, what it may call between steps): a
+    consumer warp's 16-row bands."""
     initialise: Callable = nothing
     """Run by one warp, before the barrier that starts the block."""
     issue: Callable = nothing
@@ -113,8 +115,8 @@ def has_rows(g: Geometry, args: Any, slab: ring.Slab, in_team: Int32) -> Any:
 def consume(
     g: Constexpr, targets: Any, args: Any, engine: Constexpr, epilogue: Constexpr, warp: Int32
 ) -> None:
-    first_place, load_bias, prefetch_c, arrive, store = epilogue
-    multiply = engine.multiply
+    first_place, load_bias, prefetch_c, arrive, store, between_steps, catch_up = epilogue
+    multiply, meanwhile = engine.multiply, functools.partial(between_steps, g, targets)
     team, in_team = warp // (4 * g.team), engine.join(g, warp)
     count = team
     job = scheduler.receive(g, count)
@@ -127,7 +129,8 @@ def consume(
         at = first_place(batch, slab.a_row + 16 * in_team, slab.b_row)
         prefetch_c(g, view, scales.beta, at)
         if has_rows(g, view, slab, in_team):
-            acc = multiply(g, args, team, in_team, slab, count)
+            acc = multiply(g, args, team, in_team, slab, count, meanwhile)
+            catch_up(g, targets)
             finished = Boolean(True)
             if cutlass.const_expr(g.cut is None):  # noqa: SIM102
                 if (job.slot != scheduler.WHOLE) & (args.counters != 0):
@@ -138,6 +141,7 @@ def consume(
             ring.pass_over(g, slab)
         count += scheduler.teams(g)
         job = scheduler.receive(g, count)
+    catch_up(g, targets)
     cute.arch.cp_async_bulk_wait_group(0, read=True)
 
 
@@ -145,20 +149,28 @@ def consume(
 def sum_parts(
     g: Constexpr, args: Any, arrive: Constexpr, job: Job, acc: cute.Tensor, in_team: Int32
 ) -> Boolean:
-    """Deposit this warp's part of a split tile. If it was the last, `acc` becomes the sum."""
-    tile_bytes = 4 * g.a.rows * g.b.rows
+    """Deposit this warp's part of a split tile. If it was the last, `acc` becomes the sum.
+
+    Part 0 starts the sum, so it stays in its registers; and if the others are in, only there.
+    """
+    tile_bytes, counter = 4 * g.a.rows * g.b.rows, job.slot * 4 * g.team + in_team
     offset = Int64(128 * g.accumulators * in_team + 16 * cute.arch.lane_idx())
     mine = partials.copy_address(args, job.slot, job.part, args.parts, tile_bytes) + offset
-    if args.atomic != 0:
-        for i in cutlass.range_constexpr(0, g.accumulators, 4):
-            partials.add(mine + 128 * i, [acc[i + j] for j in range(4)])
-    else:
-        for i in cutlass.range_constexpr(0, g.accumulators, 4):
-            partials.write(mine + 128 * i, [acc[i + j] for j in range(4)])
-    last = arrive(args, job.slot * 4 * g.team + in_team, args.parts)
+    leads, last = (job.part == 0) & (args.atomic == 0), Boolean(False)
+    if leads & (args.extra_steps > 1):
+        last = arrive(args, counter, args.parts, 0)
+    if not last:
+        if args.atomic != 0:
+            for i in cutlass.range_constexpr(0, g.accumulators, 4):
+                partials.add(mine + 128 * i, [acc[i + j] for j in range(4)])
+        else:
+            for i in cutlass.range_constexpr(0, g.accumulators, 4):
+                partials.write(mine + 128 * i, [acc[i + j] for j in range(4)])
+        last = arrive(args, counter, args.parts, 1)
     if last:
-        acc.fill(0.0)
-        for part in cutlass.range(partials.copies(args, args.parts), unroll=1):
+        if not leads:
+            acc.fill(-0.0)  # which, unlike 0.0, changes nothing that it is added to
+        for part in cutlass.range(Int32(leads), partials.copies(args, args.parts), unroll=1):
             start = partials.copy_address(args, job.slot, part, args.parts, tile_bytes) + offset
             for i in cutlass.range_constexpr(0, g.accumulators, 4):
                 four = partials.read(start + 128 * i)

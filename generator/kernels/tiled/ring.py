@@ -25,7 +25,7 @@ from cutlass.experimental.cuda import TensorMap
 from ...spaces.tiled import MAX_STAGES, Geometry, OperandTile
 from ..common import ptx
 from ..common.raster import choose
-from . import scales
+from . import scales, skew
 
 Map: TypeAlias = GridConstant[TensorMap]
 ELEMENT = {"bf16": BFloat16, "fp16": Float16}
@@ -125,12 +125,12 @@ def copies(g: Geometry, maps: tuple, args: Any, slab: Slab, stage: Any, step: In
     same_row = sum(1 << (rows * i) for i in range(cols)) << (rank - rows * col)
     same_col = (2**rows - 1) << (rank - row)
     k = slab.first_step + step * g.a.depth if g.cut == "k" else (slab.first_step + step) * g.a.depth
-    a_start, b_start = starts(g, stage)
+    (a_start, b_start), (a_k, b_k) = starts(g, stage), skew.coordinates(g, args, slab.batch, k)
     up = [(x, slab.batch * args.up_batched) for x in maps[2:]]
     a_copies = [
         (x, a_start + offset, at, same_row if cols > 1 else None, args.a_hint)
         for x, offset, at in boxes(
-            g.a, [(maps[0], slab.batch * args.a_batched), *up], slab.a_row, k, col
+            g.a, [(maps[0], slab.batch * args.a_batched), *up], slab.a_row, a_k, col
         )
     ]
     sources, b_row, share = [(maps[1], slab.batch * args.b_batched), *up], slab.b_row, row
@@ -140,7 +140,7 @@ def copies(g: Geometry, maps: tuple, args: Any, slab: Slab, stage: Any, step: In
         b_row, share = b_row + row * g.held.rows, 0
     return a_copies, [
         (x, b_start + offset, at, same_col if g.held.sharers > 1 else None, args.b_hint)
-        for x, offset, at in boxes(g.held, sources, b_row, k, share)
+        for x, offset, at in boxes(g.held, sources, b_row, b_k, share)
     ]
 
 

@@ -77,9 +77,19 @@ def describe(g: Constexpr, args: Any, index: Int32, rank: Int32, position: Int32
     elif index >= args.whole_tiles:
         part, split = ptx.divide(index - args.whole_tiles, args.tiles - args.whole_tiles)
         tile, slot = args.whole_tiles + split, split * g.multicast + rank
-        first, steps = k_range(args, part)
+        first, steps = k_range(args, part, args.extra_steps)
     batch, a_row, b_row = locate(g.config, args, tile, rank)
     return Job(Slab(batch, a_row, b_row, first, steps, position), part, slot)
+
+
+def follower(g: Geometry, args: Any, index: Int32) -> Int32:
+    """The static schedule's next job. With a short last part, the `helpers` take all of those."""
+    index_is_short = index >= args.work - (args.tiles - args.whole_tiles)
+    in_tail = choose(index_is_short, index + args.helpers, args.work)
+    usual = index + cute.arch.grid_dim()[0] // g.multicast
+    return (
+        usual if g.cut else choose((args.helpers > 0) & (index >= args.whole_tiles), in_tail, usual)
+    )
 
 
 def post(g: Geometry, team: Int32, job: Job, rank: Int32) -> None:
@@ -133,7 +143,7 @@ def run(g: Constexpr, args: Any, job: Job, steal: Constexpr) -> None:
         if lane < g.multicast:
             post(g, team, job, lane)
         cute.arch.sync_warp()
-        index += cute.arch.grid_dim()[0] // g.multicast
+        index = follower(g, args, index)
         position = (position + job.slab.steps) % (2 * g.stages)
         stopped += choose(job.slab.steps == 0, 1, 0)
         count += 1
@@ -143,8 +153,9 @@ def peek(g: Geometry, count: Int32) -> Job:
     """Wait for this block's job number `count`. The whole warp calls this."""
     team = count % teams(g)
     cute.arch.mbarrier_wait(ptx.shared(posted(g, team)), count // teams(g) & 1)
-    words = ptx.load("ld.shared.b32", mailbox(g, team), Int32, 4)
-    words += ptx.load("ld.shared.b32", mailbox(g, team) + 16, Int32, 4)
+    first = cute.arch.lane_idx() == 0
+    words = ptx.load("ld.shared.b32", mailbox(g, team), Int32, 4, first)
+    words += ptx.load("ld.shared.b32", mailbox(g, team) + 16, Int32, 4, first)
     words = [cute.arch.make_warp_uniform(word) for word in words]
     return Job(Slab(*words[:6]), *words[6:])
 

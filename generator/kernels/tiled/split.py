@@ -44,7 +44,7 @@ def consume(g: Constexpr, operands: Any, args: Any, work: Work, multiply: Conste
     finish = cluster_sum.load_finish(g, args, share.first)
     plain = ptx.pin(Int32(is_plain(args, finish.scales) & (args.counters == 0)))
     multiply(g, operands, args, slab, warp)
-    publish(args)
+    publish(g, args)
 
     if plain != 0:
         cluster_sum.store_plain(g, args, finish, share)
@@ -75,18 +75,29 @@ def meet_in_scratch(
 
 
 @cute.jit
-def publish(args: Any) -> None:
-    """Wait until every block's sum is in its shared memory, and visible."""
+def publish(g: Constexpr, args: Any) -> None:
+    """The consumers wait until every block's sum is in its shared memory, and visible."""
     cute.arch.sync_warp()
     if cutlass.const_expr(not target.has_clusters()):
-        cute.arch.sync_threads()
+        meet_consumers(g)
     elif args.cluster_k > 1:
-        # A plain releasing arrival would also wait for global memory, which nobody here needs.
-        ptx.asm("fence.release.sync_restrict::shared::cta.cluster;")
-        cute.arch.cluster_arrive_relaxed()
-        cute.arch.cluster_wait()
+        meet_cluster()
+    else:
+        meet_consumers(g)
+
+
+def meet_consumers(g: Geometry) -> None:
+    if g.config.family == "split":  # its loader stays out
+        cute.arch.barrier(barrier_id=1, number_of_threads=128 * g.consumers)
     else:
         cute.arch.sync_threads()
+
+
+def meet_cluster() -> None:
+    # A plain releasing arrival would also wait for global memory, which nobody here needs.
+    ptx.asm("fence.release.sync_restrict::shared::cta.cluster;")
+    cute.arch.cluster_arrive_relaxed()
+    cute.arch.cluster_wait()
 
 
 @cute.jit

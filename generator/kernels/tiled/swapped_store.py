@@ -17,7 +17,8 @@ from ...spaces.tiled import STORE_BUFFER_BYTES, STORE_COLUMNS, Geometry
 from ..common import output, partials, ptx
 from ..common.output import Place
 from .ring import Slab
-from .tile_store import Epilogue, bands, buffer, store
+from .staging import bands, buffer
+from .tile_store import Epilogue, Ways, store
 
 
 def first_place(batch: Int32, a_row: Int32, b_row: Int32) -> Place:
@@ -49,12 +50,12 @@ def meet() -> None:
 
 
 @cute.jit
-def arrive(args: Any, counter: Int32, parts: Int32) -> Boolean:
+def arrive(args: Any, counter: Int32, parts: Int32, count: Constexpr) -> Boolean:
     """As `partials.arrive`, but for the warpgroup: its warps must store a split tile together."""
     warp, last = ptx.warp_index(), Boolean(False)
     meet()
     if warp % 4 == 0:
-        last = partials.arrive(args, counter, parts)
+        last = partials.arrive(args, counter, parts, count)
     share = (
         "{ .reg .pred p; setp.ne.s32 p, $2, 0;"
         " bar.red.or.pred p, $1, 128, p; selp.s32 $0, 1, 0, p; }"
@@ -130,5 +131,5 @@ def store_by_lane(g: Constexpr, args: Any, beta: Float32, acc: cute.Tensor, at: 
             output.store_rows(g.dtype, args, beta, values, Place(at.batch, row, col), 8, rows)
 
 
-WAYS = scale_and_shift, store_by_tma, store_by_lane
+WAYS = Ways(scale_and_shift, store_by_tma, store_by_lane)
 EPILOGUE = Epilogue(first_place, load_bias, prefetch_c, arrive, functools.partial(store, WAYS))

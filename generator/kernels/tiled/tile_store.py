@@ -1,26 +1,25 @@
 """The persistent kernel's epilogue. Each warp stores its own rows, so it needs no barrier.
 
-A warp holds bands of 16 rows (see `sm90.wgmma.multiply`). An aligned 16-bit result goes through
-`stmatrix` and TMA, or at a group's end, vectors. Anything else is transposed through shared memory
-in fp32, so that a warp reads C and writes the output 32 neighbouring columns at a time, under a
-predicate.
+An aligned 16-bit result goes through `stmatrix` and TMA, or at a group's end, vectors; an unaligned
+one through `ragged_store`. Anything else is transposed through shared memory in fp32, so that a
+warp reads C and writes the output 32 neighbouring columns at a time, under a predicate.
 """
 
 import functools
-import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32
-from cutlass.experimental import primitives as prims
 
-from ...spaces.tiled import STORE_BUFFER_BYTES, STORE_COLUMNS, Geometry
+from ...spaces.tiled import STORE_COLUMNS, Geometry
 from ..common import output, partials, ptx
 from ..common.output import Place, Scales
 from ..common.raster import choose
+from . import ragged_store, staging
 from .ring import Slab
+from .staging import bands, buffer
 
 
 class Epilogue(NamedTuple):
@@ -33,15 +32,17 @@ class Epilogue(NamedTuple):
     arrive: Callable
     """Only for a split tile; see `partials.arrive`."""
     store: Callable
+    between_steps: Callable = lambda g, targets, step: None
+    catch_up: Callable = lambda g, targets: None
+    """For what `store` put off: during the next multiply; and after it, or at the end."""
 
 
-def bands(g: Geometry) -> int:
-    return g.a.rows // (64 * g.team)
+class Ways(NamedTuple):
+    """What `store` calls."""
 
-
-def buffer(g: Geometry, index: int) -> Int32:
-    slot = ptx.warp_index() * g.store_buffers + index % g.store_buffers
-    return ptx.shared_base() + g.ring_bytes + slot * STORE_BUFFER_BYTES
+    scale: Callable
+    by_tma: Callable
+    otherwise: Callable
 
 
 @cute.jit
@@ -68,39 +69,9 @@ def scale_and_shift(g: Geometry, args: Any, acc: cute.Tensor, alpha: Float32, bi
                     acc[i] = alpha * acc[i] + shift
 
 
-def stage_packed(g: Geometry, acc: cute.Tensor, first: int, width: int, start: Int32) -> None:
-    """Round 16 x `width` values into a buffer: swizzled if 64 wide, else plain rows."""
-    lane = cute.arch.lane_idx()
-    row, right = lane % 16, lane // 16
-    for block in range(width // 16):
-        unit = 2 * block + right
-        if width == STORE_COLUMNS:
-            unit ^= row % 8
-        i = first + 8 * block
-        words = [ptx.pack(g.dtype, acc[i + j], acc[i + j + 1]) for j in (0, 2, 4, 6)]
-        address = start + 2 * width * row + 16 * unit
-        prims.stmatrix(ptx.shared(address).llvm_ptr, words, prims.MMALayout.ROW)
-
-
-@cute.jit
-def store_by_tma(g: Constexpr, d: Any, d_edge: Any, acc: cute.Tensor, at: Place) -> None:
-    per_band = -(-g.b.rows // STORE_COLUMNS)
-    for chunk in cutlass.range_constexpr(bands(g) * per_band):
-        band, col = chunk // per_band, chunk % per_band * STORE_COLUMNS
-        width = min(STORE_COLUMNS, g.b.rows - col)
-        if cutlass.const_expr(chunk == 0 or chunk >= g.store_buffers):
-            pending = 0 if cutlass.const_expr(chunk == 0) else g.store_buffers - 1
-            cute.arch.cp_async_bulk_wait_group(pending, read=True)
-            cute.arch.sync_warp()
-        stage_packed(g, acc, (band * g.b.rows + col) // 2, width, buffer(g, chunk))
-        cute.arch.fence_proxy("async.shared", space="cta")
-        cute.arch.sync_warp()
-        target = (d if cutlass.const_expr(width == STORE_COLUMNS) else d_edge).get_ptr()
-        source = ptx.shared(buffer(g, chunk)).llvm_ptr
-        with cute.arch.elect_one():
-            corner = [at.col + col, at.row + 64 * g.team * band, at.batch]
-            prims.cp_async_bulk_tensor_global_shared_cta(target, source, corner)
-            cute.arch.cp_async_bulk_commit_group()
+def store_by_tma(g: Geometry, d: Any, d_edge: Any, acc: cute.Tensor, at: Place) -> None:
+    for chunk in staging.chunks(g):
+        staging.send(g, d, d_edge, chunk, staging.rounded(g, acc, chunk.words), at)
 
 
 def store_by_vector(g: Geometry, args: Any, acc: cute.Tensor, at: Place) -> None:
@@ -108,9 +79,8 @@ def store_by_vector(g: Geometry, args: Any, acc: cute.Tensor, at: Place) -> None
     row, unit = cute.arch.lane_idx() >> 3, cute.arch.lane_idx() & 7
     at = Place(at.batch, at.row + row, at.col + 8 * unit)
     first = output.address_of(args.out, args.out_batch, args.out_row, 2, at)
-    for band, col in itertools.product(range(bands(g)), range(0, g.b.rows, STORE_COLUMNS)):
-        width, top = min(STORE_COLUMNS, g.b.rows - col), 64 * g.team * band
-        stage_packed(g, acc, (band * g.b.rows + col) // 2, width, buffer(g, 0))
+    for _, top, col, width, pairs in staging.chunks(g):
+        staging.stage(staging.rounded(g, acc, pairs), buffer(g, 0), width)
         cute.arch.sync_warp()
         pieces = []
         for down in range(0, 16, 4):
@@ -152,6 +122,16 @@ def store_by_lane(g: Constexpr, args: Any, beta: Float32, acc: cute.Tensor, at: 
         else:
             store_columns(g, args, beta, corner, end)
         cute.arch.sync_warp()
+
+
+@cute.jit
+def store_otherwise(g: Constexpr, args: Any, beta: Float32, acc: cute.Tensor, at: Place) -> None:
+    if cutlass.const_expr(g.cut is not None):
+        store_by_lane(g, args, beta, acc, at)
+    elif ragged_store.applies(args, beta):
+        ragged_store.store(g, args, acc, at)
+    else:
+        store_by_lane(g, args, beta, acc, at)
 
 
 @cute.jit
@@ -205,7 +185,7 @@ def store(
     at: Place,
 ) -> None:
     """Finish and store a warp's share of a tile, which starts at `at`."""
-    scale, by_tma, by_lane = ways
+    scale, by_tma, otherwise = ways
     if (args.bias != 0) | (scales.alpha != 1.0):
         scale(g, args, acc, scales.alpha, bias)
     if output.is_plain(args, scales):
@@ -218,8 +198,8 @@ def store(
             cute.arch.sync_warp()
             store_by_vector(g, args, acc, at)
     else:
-        by_lane(g, args, scales.beta, acc, at)
+        otherwise(g, args, scales.beta, acc, at)
 
 
-WAYS = scale_and_shift, store_by_tma, store_by_lane
+WAYS = Ways(scale_and_shift, store_by_tma, store_otherwise)
 EPILOGUE = Epilogue(Place, load_bias, prefetch_c, partials.arrive, functools.partial(store, WAYS))

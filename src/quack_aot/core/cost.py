@@ -26,12 +26,14 @@ from numpy.typing import NDArray
 from .config import MAX_CLUSTER_BLOCKS, GemmConfig
 from .gpu import Gpu
 from .problem import Group
+from .rounding import ceil_div
+from .skew import row_classes
 
 Array = NDArray[np.float64]
 
 BOUNDS = ("chain", "crowd", "total", "dram")
 SUMMING = ("cluster", "cluster_part", "scratch", "scratch_part", "separate", "separate_dram")
-COEFFICIENTS = (*BOUNDS, "tile", "general_tile", "launch", *SUMMING)
+COEFFICIENTS = (*BOUNDS, "tile", "general_tile", "ragged_tile", "launch", *SUMMING)
 
 NETWORK_WIDTH = 64
 MAX_CORRECTION = 0.5
@@ -46,10 +48,12 @@ SEPARATE_GROUPS = {2: (2, 3, 4, 5, 6, 8, 11, 16, 32), 4: (2, 3, 5, 7, 10, 15)}
 SCRATCH_SPLITS = (2, 3, 4, 6, 8, 12, 16, 32, 64)
 """Where there are no clusters."""
 
+DEPOSIT_STEPS = 7
+"""Putting a part of a tile in scratch takes about as long as so many steps of K."""
 HALF_STEP = 32
 """Of K: what rounding a group up to whole steps adds, on average."""
 
-_PROBLEM = struct.Struct("8d")
+_PROBLEM = struct.Struct("9d")
 
 
 def cluster_parts(config: GemmConfig, parts: int) -> int:
@@ -61,6 +65,17 @@ def cluster_parts(config: GemmConfig, parts: int) -> int:
     while parts % limit:
         limit -= 1
     return limit
+
+
+def long_part(steps: int, parts: int, tiles: int, lanes: int) -> int:
+    """The steps of each part but the last, if only that one overflows a wave of `lanes`; else 0.
+
+    The last part is then short, and the lanes that the others leave take several of it each.
+    """
+    if not (parts - 1) * tiles < lanes < parts * tiles:
+        return 0
+    turns = ceil_div(tiles, lanes - (parts - 1) * tiles)
+    return ceil_div(turns * (steps + DEPOSIT_STEPS), turns * (parts - 1) + 1)
 
 
 def splits(config: GemmConfig) -> Iterator[GemmConfig]:
@@ -154,10 +169,13 @@ def pack_problem(problem: tuple[Any, ...]) -> bytes:
         elif uneven := group.cut == "m" and batch > 1:
             batch = max(1, batch * -math.expm1(-m / batch))
             m = m / batch
-    pitches = k if layout[0] == "n" else m, k if layout[1] == "t" else n
+    pitches, b_entries = (k if layout[0] == "n" else m, k if layout[1] == "t" else n), batch
+    if (layout, batch, epilogue, form) == ("nn", 1, None, "gemm"):
+        batch = row_classes(m, k)
+        m //= batch
     if form.startswith("scaled"):
         pitches = k, variant == "blocks"
-    return _PROBLEM.pack(m, n, k, batch, plain_store, *pitches, uneven)
+    return _PROBLEM.pack(m, n, k, batch, plain_store, *pitches, uneven, b_entries)
 
 
 def pack_network(rows: Sequence[Sequence[float]]) -> bytes:

@@ -17,6 +17,7 @@ PyAPI_FUNC(int) _PyArg_ParseTuple_SizeT(PyObject *, const char *, ...);
 enum { TRAITS = 18, FEATURES = 37 + TRAITS, WIDTH = 64, MAX_SHORTLIST = 64 };
 _Static_assert(FEATURES <= WIDTH, "`layer` lists up to WIDTH inputs");
 static const float MAX_CORRECTION = 0.5f;
+static const double DEPOSIT_STEPS = 7;
 
 /* Wider vectors change no result: each sum has a lane of its own, and nothing is fused. */
 #ifdef __x86_64__
@@ -28,6 +29,7 @@ static const float MAX_CORRECTION = 0.5f;
 typedef struct {
   double m, n, k, batch, plain_store, a_pitch, b_pitch;
   double uneven; /* `m` is the mean over the batch, so its last tile is half full on average */
+  double b_entries; /* 1 if the batch shares B */
 } Problem;
 
 typedef struct {
@@ -39,7 +41,7 @@ typedef struct {
 } Option;
 
 typedef struct {
-  double chain, crowd, total, dram, tile, general_tile, launch;
+  double chain, crowd, total, dram, tile, general_tile, ragged_tile, launch;
   double cluster, cluster_part, scratch, scratch_part, separate, separate_dram;
 } Coefficients;
 
@@ -54,23 +56,32 @@ typedef struct {
 
 static double fourth(double x) { return x * x * x * x; }
 
+static int divides(long long unit, double size) { return (long long)size % unit == 0; }
+
 static inline Estimate estimate(const Problem *p, const Option *o, const Coefficients *c) {
   Estimate e = {.rows = ceil(p->m / o->span_m), .cols = ceil(p->n / o->span_n)};
   if (p->uneven) e.rows = fmax(1, p->m / o->span_m + 0.5);
   double tiles = e.rows * e.cols * p->batch, steps = ceil(p->k / o->tile_k);
   double whole_waves = o->tail ? ceil((tiles + 1) / o->lanes) - 1 : 0, whole_steps = whole_waves * steps;
   e.part_steps = ceil(steps / o->parts);
-  e.clusters = (tiles - whole_waves * o->lanes) * o->groups;
+  double cut = tiles - whole_waves * o->lanes, helpers = o->lanes - (o->groups - 1) * cut;
+  e.clusters = cut * o->groups;
+  if (o->tail && 0 < helpers && helpers < cut) { /* see `long_part` */
+    double turns = ceil(cut / helpers), longer = o->groups - 1;
+    e.part_steps = ceil(fmin(turns * (steps + DEPOSIT_STEPS) / (turns * longer + 1), steps / longer));
+    e.clusters = o->lanes;
+  }
   double waves = ceil(e.clusters / o->lanes), together = o->parts / o->groups;
 
   e.chain = c->chain * (whole_steps + waves * e.part_steps);
   e.crowd = c->crowd * (whole_steps + ceil(e.clusters / o->lone) * e.part_steps);
   e.total = c->total * tiles * steps * o->sm_share / together;
-  e.dram = c->dram * 2e-6 * p->batch * (p->k * (p->m + p->n) + p->m * p->n);
+  e.dram = c->dram * 2e-6 * (p->batch * p->m * (p->k + p->n) + p->b_entries * p->k * p->n);
   e.us = sqrt(sqrt(fourth(e.chain) + fourth(e.crowd) + fourth(e.total) + fourth(e.dram)));
 
+  double otherwise = o->separate || divides(8, p->n) ? c->general_tile : c->ragged_tile;
   int plain = p->plain_store && !o->separate;
-  e.us += c->launch + (whole_waves + waves) * (c->tile + (plain ? 0 : c->general_tile));
+  e.us += c->launch + (whole_waves + waves) * (c->tile + (plain ? 0 : otherwise));
   if (together > 1) e.us += waves * (c->cluster + c->cluster_part * (together - 1));
   if (o->separate) {
     e.us += c->separate + c->separate_dram * 4e-6 * p->batch * p->m * p->n * o->groups;
@@ -85,8 +96,6 @@ static double least(double x, double y) { return x < y ? x : y; }
 
 /* Capped where the tuner's problems end, so that the network never extrapolates. */
 static float capped_log(double x, double cap) { return logf((float)least(x, cap)); }
-
-static int divides(long long unit, double size) { return (long long)size % unit == 0; }
 
 static void describe(const Problem *p, const Option *o, const Estimate *e, float *features) {
   double clusters = e->clusters > 0 ? e->clusters : o->lanes;

@@ -34,6 +34,10 @@ class Case(NamedTuple):
     """Add C, and let the output be fp32 unless C is."""
     c_fp32: bool = False
     mode: SplitKMode = SplitKMode.SERIAL
+    skew: int = 0
+    """Each row of the output starts so many elements further past a multiple of 16 bytes."""
+    a_skew: int = 0
+    """The same for A."""
 
 
 def cases(config: GemmConfig, unit: int) -> Iterator[Case]:
@@ -49,8 +53,18 @@ def cases(config: GemmConfig, unit: int) -> Iterator[Case]:
     yield Case(m, n, k, config, batch=2, bias=True, add=True)
     yield Case(m + 1, n, depth, config, add=True, c_fp32=True)
     yield Case(m, n, 3 * depth, config, batch=48, bias=True)
-    if config.family == "gemv":
-        return
+    if config.family != "gemv":
+        yield from split_cases(config, m, n, k, unit)
+    if config.family in ("persistent", "split"):  # these can read A in classes of 128 rows
+        yield Case(256, cols, 2 * depth - 4, config, a_skew=4)
+        yield Case(1024, n, k + 3, replace(config, split_k=2), bias=True, add=True, a_skew=3)
+        yield Case(512, 8 * unit, 5, config, a_skew=2)
+    yield Case(m, n - 3 * unit, depth, config, batch=3, bias=True, skew=1)
+    yield Case(rows + 9, cols + 2 * unit, depth, config, skew=3)
+
+
+def split_cases(config: GemmConfig, m: int, n: int, k: int, unit: int) -> Iterator[Case]:
+    (rows, cols), depth = config.span, config.tile_k or 1
     for mode, parts in zip(SplitKMode, (16, 11, 3), strict=True):
         yield Case(m, n, 17 * depth, replace(config, split_k=parts), bias=True, mode=mode)
     yield Case(m, n - unit, k, replace(config, split_k=4), add=True)
@@ -61,12 +75,18 @@ def cases(config: GemmConfig, unit: int) -> Iterator[Case]:
         tail = replace(config, split_k=3, split_tail=True)
         yield Case(m, n, 4 * depth, tail, batch=16)
         yield Case(m, n, 4 * depth, replace(tail, is_dynamic_persistent=True), batch=48)
+        for batch, parts in ((80, 2), (56, 3)):  # on about 132 SMs, the last part is short
+            batch //= config.cluster_m * config.cluster_n
+            yield Case(rows, cols, 24 * depth, replace(tail, split_k=parts), batch=batch)
 
 
-def operand(batch: int, rows: int, cols: int, order: str, dtype: torch.dtype) -> Tensor:
-    """A view that TMA can address at any size. What lies beside it is NaN."""
+def operand(
+    batch: int, rows: int, cols: int, order: str, dtype: torch.dtype, skew: int = 0
+) -> Tensor:
+    """With no `skew`, a view that TMA can address at any size. What lies beside it is NaN."""
     outer, inner = (rows, cols) if order == "n" else (cols, rows)
-    padded = torch.full((batch, outer, inner // 8 * 8 + 8), math.nan, dtype=dtype, device=DEVICE)
+    pitch = inner // 8 * 8 + 8 + skew
+    padded = torch.full((batch, outer, pitch), math.nan, dtype=dtype, device=DEVICE)
     view = padded[..., :inner].random_(-2, 3)
     return view if order == "n" else view.mT
 
@@ -74,9 +94,9 @@ def operand(batch: int, rows: int, cols: int, order: str, dtype: torch.dtype) ->
 class Guarded:
     """An output of NaN inside a larger buffer."""
 
-    def __init__(self, shape: Sequence[int], dtype: torch.dtype) -> None:
+    def __init__(self, shape: Sequence[int], dtype: torch.dtype, skew: int = 0) -> None:
         *batch, m, n = shape
-        outer = *batch, m + 2, n // 8 * 8 + 3 * GUARD
+        outer = *batch, m + 2, n // 8 * 8 + 3 * GUARD + skew
         self.buffer = torch.full(outer, UNTOUCHED, dtype=dtype, device=DEVICE)
         self.out = self.buffer[..., 1 : m + 1, GUARD : GUARD + n].fill_(math.nan)
 
@@ -149,7 +169,7 @@ def is_right(
     out_dtype = torch.float32 if case.add and not case.c_fp32 else a.dtype
     if epilogue is None:
         value, terms = with_extras(case, grad, a.dtype, 2.0, -3.0)
-        result = Guarded(value.shape, out_dtype)
+        result = Guarded(value.shape, out_dtype, case.skew)
         gemm_add(a, b, out=result.out, beta=-3.0, **terms, **side)
         return result.holds(value)
 
@@ -165,7 +185,7 @@ def is_right(
         pre, extras = with_extras(case, grad, a.dtype, 0.125, 1.0)
     halves = count == 2 and turn % 2 == 0
     expected = fused_results(pre, activation, limit, grad if backward else None, halves)
-    first, second = (Guarded(x.value.shape, out_dtype) for x in expected)
+    first, second = (Guarded(x.value.shape, out_dtype, case.skew) for x in expected)
     extras.update(activation=activation, limit=limit, postact_out=second.out, **side)
     if backward:
         extras["concat_layout"] = ("out",) if halves else None
@@ -183,7 +203,10 @@ def first_fault(kernel: str) -> str | None:
     dtype = TORCH_DTYPES[name]
     for turn, case in enumerate(cases(config, 2 if epilogue == "gated" else 1)):
         m, n, k, _, batch = case[:5]
-        a, b = operand(batch, m, k, layout[0], dtype), operand(batch, k, n, layout[1], dtype)
+        a, b = (
+            operand(batch, m, k, layout[0], dtype, case.a_skew),
+            operand(batch, k, n, layout[1], dtype),
+        )
         if not is_right(case, a, b, a.double() @ b.double(), epilogue, turn, {}):
             return f"wrong on {batch} of {m} x {n} x {k}, as {case.config} (case {turn})"
     return None

@@ -43,6 +43,8 @@ class Split(NamedTuple):
     counters: int = 0
     atomic: bool = False
     part_batches: int = 0
+    long_steps: int = 0
+    """If the last part of K is short, the steps of each of the others."""
 
     @property
     def parts(self) -> int:
@@ -113,6 +115,7 @@ def tiled_launch(
         "part_batches": split.part_batches,
         **streaming(config, b_readers, cols, min(work, resident) * cluster, a_rows, b_rows),
     }
+    values["skew_pitch"], values["skew_k"] = operands[0].skew
     if not config.is_persistent:
         return Launch(kernel.name, work * cluster, cluster, values)
 
@@ -125,7 +128,13 @@ def tiled_launch(
             edge = tensor_map(*target, box, kernel.facts["d_edge_swizzle"])
     whole = split.tiles - split.cut_tiles
     values.update(d=d, d_edge=edge, whole_tiles=whole, work=work)
-    values.update(ticket=split.ticket, steals=split.steals)
+    values.update(ticket=split.ticket, steals=split.steals, extra_steps=1, helpers=0)
+    if split.long_steps:
+        short = steps - (parts - 1) * split.long_steps
+        values.update(
+            part_steps=short, longer_parts=parts - 1, extra_steps=split.long_steps - short
+        )
+        values["helpers"] = resident - (parts - 1) * split.cut_tiles
     clusters = work if split.steals else min(work, resident)
     return Launch(kernel.name, clusters * cluster, cluster, values)
 

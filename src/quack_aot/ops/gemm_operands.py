@@ -25,6 +25,8 @@ class Operand(NamedTuple):
     addressable: bool
     """By TMA."""
     element_bytes: int = 2
+    skew: tuple[int, int] = (0, 0)
+    """The parameters of a kernel that reads it in classes of rows; see `gemm_skew`."""
 
     def in_pairs(self) -> "Operand":
         """An addressable FP8 operand, as the kernels load it."""

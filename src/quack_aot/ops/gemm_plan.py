@@ -1,7 +1,7 @@
 """Planning a GEMM: choose its kernel, and list the launches around it.
 
     clear    zero the counters, if a split or the dynamic scheduler has any
-    repack   copy operands that are not aligned, or that a fused kernel wants in another layout
+    repack   copy operands that are not aligned (but see `gemm_skew`), or are in another layout
     gemm     see `gemm_launch`
     reduce   sum the parts of a SEPARATE split; alone, it is the GEMM of K = 0
 
@@ -12,7 +12,7 @@ import itertools
 from typing import Any, NamedTuple
 
 from ..core.config import SplitKMode
-from ..core.cost import cluster_parts
+from ..core.cost import cluster_parts, long_part
 from ..core.dispatch import Choice, Dispatcher
 from ..core.problem import EPILOGUES, GemmProblem, Group
 from ..core.rounding import ceil_div
@@ -21,6 +21,7 @@ from .gemm_call import SCRATCH, Call, Matrix, Request
 from .gemm_launch import Split, count_tiles, gemv_launch, tiled_launch
 from .gemm_operands import MAX_BLOCKS, Operand, Scratch, layout_of, orient, readings, repack
 from .gemm_outputs import has_plain_store, output_values, raw_values, with_activation
+from .gemm_skew import count_classes, in_classes
 from .side_call import Scale
 
 MAX_SPLIT_SCRATCH_BYTES = 256 * 2**20
@@ -47,6 +48,8 @@ def plan_gemm(
     if call.fused and call.cut == "k":
         return plan_fused_after(dispatcher, call, request)
     operands, output = orient_all(dispatcher, call, request), output_values(call)
+    if (classes := count_classes(dispatcher.gpu.arch, call, request, *operands[:2])) > 1:
+        operands[1] = orient(call.b, n, k, False)
     problem = problem_of(call, operands, output)
     if not (m and n and (batch or call.cut == "m")):
         return GemmPlan(problem, None, [])
@@ -63,6 +66,9 @@ def plan_gemm(
     if request.invariant and not choice.config.sums_in_order:
         raise ValueError(f"config {choice.config} splits K, which batch_invariant() forbids")
     gpu, launches, start = dispatcher.gpu, [], scratch.size_bytes
+    if classes > 1 and "skew_pitch:" in choice.kernel.params:
+        call, operands[0] = in_classes(call, operands[0], classes)
+        m, output = call.m, output_values(call)
     if call.groups:
         call, operands = without_empties(call, operands, scratch)
     if call.scales:
@@ -89,7 +95,7 @@ def plan_gemm(
         output = with_activation(output, call, choice.kernel)
         launches.append(tiled_launch(gpu, choice, call, operands, output, split))
     if max(split.tiles * split.parts, *[x.blocks for x in launches]) > MAX_BLOCKS:
-        raise ValueError(f"{batch} GEMMs of {m} x {n} x {k} need over {MAX_BLOCKS} blocks")
+        raise ValueError(f"{batch} GEMMs of {problem.m} x {n} x {k} need over {MAX_BLOCKS} blocks")
     return GemmPlan(problem, choice, launches, scratch.size_bytes, split.parts)
 
 
@@ -172,26 +178,30 @@ def plan_split(
     tiles = count_tiles(config, call)
     drifts = not request.config and tiles * multicast >= DRIFT_WAVES * dispatcher.gpu.sms
     asked = request.dynamic_scheduler or config.is_dynamic_persistent
-    uneven = call.groups is not None and tiles * multicast > dispatcher.gpu.sms
-    dynamic = persistent and (asked or uneven or (drifts and call.k >= DRIFT_DEPTH))
+    varied = call.groups is not None and tiles * multicast > dispatcher.gpu.sms
+    dynamic = persistent and (asked or varied or (drifts and call.k >= DRIFT_DEPTH))
     if config.split_k == 1 and not dynamic:
         return Split(tiles, 0, 1, 1, 0, False, scratch.size_bytes)
     separate = config.separate_sum or mode == SplitKMode.SEPARATE
     atomic = not separate and mode == SplitKMode.PARALLEL
-    cut = tiles
-    if persistent and config.split_tail and not separate:
-        cut %= dispatcher.gpu.resident(1, multicast)
+    has_tail = persistent and config.split_tail and not separate
+    lanes, steps = dispatcher.gpu.resident(1, multicast), ceil_div(call.k, config.tile_k or 1)
+    cut = tiles % lanes if has_tail else tiles
 
     copy_bytes = 4 * cut * multicast * config.tile_m * config.tile_n
     if separate:
         copy_bytes = call.batch * call.m * part_pitch_bytes(call.n)
-    parts = min(config.split_k, ceil_div(call.k, config.tile_k or 1)) if cut else 1
+    parts = min(config.split_k, steps) if cut else 1
     cluster_k = 1 if mode == SplitKMode.SEPARATE else cluster_parts(config, parts)
     groups = parts // cluster_k
     warps = cut * multicast * cluster_k * choice.kernel.facts.get("consumer_warps", 0)
     room_bytes = MAX_SPLIT_SCRATCH_BYTES - (0 if separate else 4 * warps)
     if groups > 1 and copy_bytes * (1 if atomic else groups) > room_bytes:
         groups = max(1, room_bytes // copy_bytes)
+    uneven = has_tail and "helpers:" in choice.kernel.params
+    long_steps = long_part(steps, groups, cut, lanes) if uneven else 0
+    if long_steps * (groups - 1) >= steps:  # nothing is left for the short part
+        groups, long_steps = groups - 1, 0
 
     steals = dynamic and config.family == "tmem" and not call.groups  # they need jobs in order
     ticket = scratch.take(4) if dynamic and not steals else 0
@@ -202,7 +212,7 @@ def plan_split(
     partials = scratch.take(copy_bytes * (1 if atomic else groups))
     cleared_bytes = scratch.size_bytes if atomic else cleared_bytes
     summing = partials, counters, atomic, call.batch if separate else 0
-    return Split(tiles, cut, cluster_k, groups, ticket, steals, cleared_bytes, *summing)
+    return Split(tiles, cut, cluster_k, groups, ticket, steals, cleared_bytes, *summing, long_steps)
 
 
 def part_pitch_bytes(n: int) -> int:

@@ -41,18 +41,24 @@ def crash(exit_code: int | None) -> str:
 
 
 def run_tasks(
-    work: Work, tasks: list[Any], workers: int, limit_s: float, until: float = math.inf
+    work: Work,
+    tasks: list[Any],
+    workers: int,
+    limit_s: float,
+    until: float = math.inf,
+    slow_start: bool = False,
 ) -> Iterator[tuple[Any, Any]]:
     """Yield (task, result or Failure) as tasks end. The caller may add to `tasks` meanwhile.
 
-    What has not ended by the monotonic time `until` is given up.
+    What has not ended by the monotonic time `until` is given up. With `slow_start`, a task has
+    `START_LIMIT_S` for what it does before its first report.
     """
     busy: list[Worker] = []
     idle: list[Worker] = []
     try:
         while (tasks or busy) and time.monotonic() < until:
             while tasks and len(busy) < workers:
-                busy.append(idle.pop() if idle else Worker(work, limit_s))
+                busy.append(idle.pop() if idle else Worker(work, limit_s, slow_start))
                 busy[-1].give(tasks.pop(0))
             soonest = min(until, *(x.deadline for x in busy))
             wait([x.pipe for x in busy], soonest - time.monotonic())
@@ -74,12 +80,12 @@ def run_tasks(
 class Worker:
     """Steps are noted in shared memory, so a parent that is busy never holds its worker up."""
 
-    def __init__(self, work: Work, limit_s: float) -> None:
+    def __init__(self, work: Work, limit_s: float, slow_start: bool = False) -> None:
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
         self.limit_s = limit_s
         self._since, self._step = context.RawValue("d"), context.RawArray("c", STEP_BYTES)
-        arguments = work, theirs, self._since, self._step
+        arguments = work, theirs, self._since, self._step, slow_start
         self.process = context.Process(target=serve, args=arguments, daemon=True)
         # It inherits the mask, so it never sees a Ctrl-C: the parent ends its workers.
         resource_tracker.ensure_running()  # which would undo the mask
@@ -91,9 +97,13 @@ class Worker:
         theirs.close()
 
     @property
-    def deadline(self) -> float:
+    def allowed_s(self) -> float:
         """Imports do not count against a task."""
-        return self._since.value + (self.limit_s if self._started else START_LIMIT_S)
+        return self.limit_s if self._started else START_LIMIT_S
+
+    @property
+    def deadline(self) -> float:
+        return self._since.value + self.allowed_s
 
     def give(self, task: Any) -> None:
         self.task, self._started = task, False
@@ -114,7 +124,7 @@ class Worker:
         if (now := time.monotonic()) > self.deadline + LATE_S:
             self._since.value = now
         elif now > self.deadline:
-            return True, self._failure(f"hung for {self.limit_s:g} s")
+            return True, self._failure(f"hung for {self.allowed_s:g} s")
         return False, None
 
     def _failure(self, reason: str) -> Failure:
@@ -126,15 +136,19 @@ class Worker:
         self.pipe.close()
 
 
-def serve(work: Work, pipe: Connection, since: Any, last_step: Any) -> None:
+def serve(work: Work, pipe: Connection, since: Any, last_step: Any, slow_start: bool) -> None:
     def report(step: Any) -> None:
+        nonlocal started
         since.value, last_step.raw = time.monotonic(), pickle.dumps(step)
+        if not started:
+            started = True
+            pipe.send(("started", None))
 
     try:
         while True:
-            task = pipe.recv()
-            report(None)
-            pipe.send(("started", None))
+            task, started = pipe.recv(), False
+            if not slow_start:
+                report(None)
             try:
                 message = "result", work(task, report)
             except Exception as error:

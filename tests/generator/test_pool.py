@@ -1,5 +1,6 @@
 from types import SimpleNamespace
 
+import pytest
 from support import workers
 
 from quack_aot.generator.pool import Failure, Worker, run_tasks
@@ -16,6 +17,12 @@ def test_a_task_that_hangs_crashes_or_raises_costs_only_itself():
         "crash": Failure("crashed with exit code -6", "before crash"),
         "raise": Failure("RuntimeError: it went wrong", "before raise"),
     }
+
+
+@pytest.mark.parametrize(("slow_start", "step"), [(False, None), (True, "begun")])
+def test_a_slow_start_is_a_hang_unless_it_is_allowed(slow_start, step):
+    results = run_tasks(workers.hang_after_a_slow_start, [2], 1, 0.5, slow_start=slow_start)
+    assert dict(results) == {2: Failure("hung for 0.5 s", step)}
 
 
 def test_a_suspension_is_no_hang(monkeypatch):

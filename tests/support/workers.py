@@ -58,3 +58,9 @@ def fake_check(task, report):
     fault = dict(word.split("=") for word in os.environ["FAULTS"].split()).get(task[1])
     misbehave(fault)
     return fault
+
+
+def hang_after_a_slow_start(seconds, report):
+    time.sleep(seconds)
+    report("begun")
+    time.sleep(3600)

@@ -4,11 +4,12 @@ import contextlib
 import ctypes
 import functools
 import mmap
+import os
 import re
 
 import pytest
 import torch
-from support import cards, soaking
+from support import cards, packs, soaking
 from support.emulator import emulate
 
 from quack_aot.cli import soak, stages
@@ -25,6 +26,7 @@ SMALL = {"largest": 24, "round_calls": 50}
 def cpu_as_cuda(driver, monkeypatch):
     soaking.pretend_cuda(monkeypatch)
     monkeypatch.setattr(stages, "whole_turn", contextlib.nullcontext)
+    monkeypatch.setenv(soak.LOADING, "")
 
 
 @pytest.fixture
@@ -143,7 +145,9 @@ def test_plans_that_are_bounded_are_no_leak_and_others_are(soaked, monkeypatch):
     assert "a leak in Python's objects" in soaked("--calls 1500", reading_calls=300)[0]
 
 
-@pytest.mark.parametrize("gauge", list(memory.GAUGES)[1:])
+@pytest.mark.parametrize(
+    "gauge", ["resident memory", "tensors on the GPU", "all of the GPU's memory"]
+)
 def test_a_leak_is_named(soaked, monkeypatch, gauge):
     kept, make = [], run.Call.make
 
@@ -157,6 +161,69 @@ def test_a_leak_is_named(soaked, monkeypatch, gauge):
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2**40 - 2**20 * len(kept), 2**40))
     monkeypatch.setattr(run.Call, "make", leak)
     assert f"a leak in {gauge}" in soaked("--calls 100", round_calls=20, reading_calls=20)[0]
+
+
+def columns(printed):
+    """The table of readings, by its titles."""
+    titles, *rows = re.findall(r"^ *(?:calls +objects.*|[\d, ]+)$", printed, re.MULTILINE)
+    values = ([int(x.replace(",", "")) for x in row.split()] for row in rows)
+    return dict(zip(titles.split(), map(list, zip(*values, strict=True)), strict=True))
+
+
+def test_the_readings_show_when_memory_grew_and_where(soaked, driver, monkeypatch):
+    gpu, make = {"tensors": 0, "spare": 0, "driver": 0}, run.Call.make
+
+    def grow(call):
+        make(call)
+        if part := {25: "tensors", 45: "spare", 65: "driver"}.get(call.number):
+            gpu[part] += call.number * 2**30
+        driver.stack_bytes += 16 * (call.number == 65)
+
+    monkeypatch.setattr(run.Call, "make", grow)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda: gpu["tensors"])
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: gpu["tensors"] + gpu["spare"])
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2**40 - sum(gpu.values()), 2**40))
+    found = columns(soaked("--calls 80", round_calls=20, reading_calls=20)[0])
+    assert {x: [y // 2**30 for y in found[x]] for x in (*gpu, "GPU")} == {
+        "tensors": [0, 25, 25, 25],
+        "spare": [0, 0, 45, 45],
+        "driver": [0, 0, 0, 65],
+        "GPU": [0, 25, 70, 135],
+    }
+    assert found["calls"] == [20, 40, 60, 80] and found["local"] == [1024] * 3 + [1040]
+    assert all(x < y for x, y in zip(found["files"], found["resident"], strict=True))
+
+
+def test_a_reading_has_every_kernel_and_no_pool_of_past_graphs(soaked, driver, monkeypatch):
+    held, capture = {"live": 0, "dead": 0}, soaking.Track.capture
+
+    def grow(*arguments):
+        held["live"] += 2**30
+        return capture(*arguments)
+
+    def used():
+        assert {x.name for x in driver.loaded} == set(packs.shipped().kernels)
+        return 2**40 - sum(held.values()), 2**40
+
+    monkeypatch.setattr(soaking.Track, "capture", grow)
+    monkeypatch.setattr(
+        soaking.Track, "renew_pool", lambda _: held.update(live=0, dead=sum(held.values()))
+    )
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: held.update(dead=0))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", used)
+    assert columns(soaked("--calls 40", round_calls=20, reading_calls=20)[0])["GPU"] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("calls", "asked", "given"),
+    [(50_000, "", "EAGER"), (49_999, "", "LAZY"), (50_000, "LAZY", "LAZY")],
+)
+def test_a_run_that_judges_memory_loads_all_code_at_its_start(
+    cpu_as_cuda, command, monkeypatch, calls, asked, given
+):
+    monkeypatch.setenv(soak.LOADING, asked)
+    monkeypatch.setattr(soak, "in_a_worker", lambda *_: run.Outcome(os.environ[soak.LOADING], 0))
+    assert command(f"soak --calls {calls}").startswith(f"{given}, seed 0")
 
 
 def test_memory_that_grows_now_and_then_is_no_leak():

@@ -2,11 +2,19 @@ import random
 
 import numpy as np
 import pytest
+import torch
 from support import packs
 
 from quack_aot.core.problem import GemmProblem
 from quack_aot.harness.gemm import GemmTrial
-from quack_aot.harness.timer import BASELINE, l2_bytes, medians, tuning_race, without_drift
+from quack_aot.harness.timer import (
+    BASELINE,
+    l2_bytes,
+    medians,
+    shared_track,
+    tuning_race,
+    without_drift,
+)
 
 
 def test_a_change_of_clock_in_a_crowded_race_is_taken_out():
@@ -40,3 +48,19 @@ def test_a_wrong_option_is_not_timed():
 def test_operand_sets_outgrow_the_l2():
     sets = GemmTrial(GemmProblem.dense(16, 4096, 1024)).sets
     assert sum({x.data_ptr(): x.nbytes for each in sets for x in each}.values()) >= 4 * l2_bytes()
+
+
+@pytest.mark.gpu
+def test_a_renewed_pool_gives_back_what_its_graphs_held():
+    track, size = shared_track(), 2**28
+
+    def reserved():
+        track.renew_pool()
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved()
+
+    before = reserved()
+    with torch.cuda.stream(track.stream):
+        track.capture(lambda _: torch.ones(size, dtype=torch.uint8, device="cuda"), 1)
+    assert torch.cuda.memory_reserved() >= before + size
+    assert reserved() < before + size // 8

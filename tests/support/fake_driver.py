@@ -34,6 +34,7 @@ SIGNATURES = {
     "cuDevicePrimaryCtxRetain": "pi",
     "cuCtxGetCurrent": "p",
     "cuCtxGetDevice": "p",
+    "cuCtxGetLimit": "pi",
     "cuCtxPushCurrent": "p",
     "cuCtxPopCurrent": "p",
     "cuStreamGetCaptureInfo": "pppppp",
@@ -102,6 +103,7 @@ def write(address: int, layout: str, *values: Any) -> None:
 class FakeDriver:
     def __init__(self, kernels: list[Kernel], cards: list[Card]) -> None:
         self.cards, self.version = cards, 12_090
+        self.stack_bytes = 1024
         self.launches: list[Record] = []
         self.loaded: list[Kernel] = []
         self.retained: list[int] = []
@@ -171,6 +173,10 @@ class FakeDriver:
 
     def cuCtxGetDevice(self, result):
         write(result, "i", self._ordinal())
+
+    def cuCtxGetLimit(self, result, limit):
+        self._ordinal()
+        write(result, "N", {0: self.stack_bytes}[limit])
 
     def cuCtxPushCurrent(self, context):
         require(context - PRIMARY in self.retained, "not a retained context", INVALID_CONTEXT)

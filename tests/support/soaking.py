@@ -32,6 +32,9 @@ class Track:
     def capture(self, call, calls):
         return SimpleNamespace(replay=lambda: [call(i) for i in range(calls)])
 
+    def renew_pool(self):
+        pass
+
 
 def run_into(launch, op, inputs, options, config, into):
     """Tell the interpreter that it may write these results."""
@@ -46,7 +49,7 @@ def pretend_cuda(monkeypatch):
         "is_available": True,
         "default_stream": Stream(),
         "stream": contextlib.nullcontext(),
-        "memory_allocated": 0,
+        **dict.fromkeys(("current_device", "memory_allocated", "memory_reserved"), 0),
         "mem_get_info": (0, 0),
     }
     for name, answer in answers.items():

@@ -14,6 +14,8 @@ from . import options, stages
 if TYPE_CHECKING:
     from ..harness.soak.run import Order, Outcome
 
+LOADING = "CUDA_MODULE_LOADING"
+
 
 def soak(
     calls: Annotated[int, typer.Option(min=1, help="How many to make.")] = 100_000,
@@ -27,11 +29,14 @@ def soak(
     """Make random calls of every op on GPU 0, and check their results and the memory."""
     from ..harness.soak.run import Order
 
+    loading = os.environ.get(LOADING)  # PyTorch may set it when it starts CUDA
     options.require_gpu("soak")
     os.environ.pop("QUACK_AOT_RECORD", None)  # these shapes are nobody's workload
     limit = math.inf if seconds is None else seconds
     order = Order(range(first, first + calls), seed, limit, local_ordinal())
     with stages.whole_turn():
+        # For the worker. Lazily, a rare kernel of PyTorch's would take its memory late in the run.
+        os.environ[LOADING] = loading or ("EAGER" if calls >= order.judged_calls else "LAZY")
         outcome = watched(order, hang_seconds)
     print(summary(order, outcome))
     failures = [f"{outcome.faults} calls went wrong"] * bool(outcome.faults)
@@ -46,7 +51,7 @@ def in_a_worker(order: "Order", limit_s: float) -> Any:
     from ..generator.pool import run_tasks
     from ..harness.soak import run
 
-    ((_, result),) = run_tasks(run.soak, [order], 1, limit_s)
+    ((_, result),) = run_tasks(run.soak, [order], 1, limit_s, slow_start=True)
     return result
 
 
@@ -72,17 +77,28 @@ def named(calls: range) -> str:
 
 
 def summary(order: "Order", outcome: "Outcome") -> str:
-    from ..harness.soak.memory import FEWEST, WARM_UP
-
-    total, needed = outcome.calls.total(), (WARM_UP + FEWEST) * order.reading_calls
+    total = outcome.calls.total()
     by_op = ", ".join(f"{op} {count:,}" for op, count in outcome.calls.most_common())
     lines = [
         f"{outcome.gpu}, seed {order.seed}, {outcome.seconds:.1f} s",
+        f"start    {outcome.start_seconds:.1f} s, with {LOADING}={os.environ[LOADING]}",
         f"calls    {total:,} of {len(order.calls):,}: {by_op}",
         f"cases    {outcome.cases:,}, of which at least {outcome.distinct:,} are distinct",
         f"kernels  {len(outcome.kernels):,} of the {outcome.baked:,} baked",
+        *readings_table(outcome),
         *(f"memory   {x}" for x in outcome.growths),
     ]
     if not outcome.growths:
-        lines.append(f"memory   not judged: that takes {needed:,} calls")
+        lines.append(f"memory   not judged: that takes {order.judged_calls:,} calls")
     return "\n".join(lines)
+
+
+def readings_table(outcome: "Outcome") -> list[str]:
+    from ..harness.soak.memory import GAUGES, LEGEND
+
+    if not outcome.readings:
+        return []
+    rows = [["calls", *(x.title for x in GAUGES.values())]]
+    rows += [[f"{x:,}" for x in (calls, *each)] for calls, each in outcome.readings.items()]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["", *("  ".join(map(str.rjust, row, widths)) for row in rows), *LEGEND, ""]

@@ -69,8 +69,12 @@ class Track:
 
     def __init__(self) -> None:
         self.stream = torch.cuda.Stream()
-        self.pool = torch.cuda.graph_pool_handle()
         self.ballast = torch.zeros(2 * l2_bytes() // 4, device="cuda")
+        self.renew_pool()
+
+    def renew_pool(self) -> None:
+        """A pool keeps the most that its graphs ever held. `empty_cache` can free the old one."""
+        self.pool = torch.cuda.graph_pool_handle()
         with torch.cuda.stream(self.stream):
             # A pool lives only as long as one of its graphs.
             self.keeper = self.capture(lambda _: self.ballast[:1].clone(), 1)

@@ -97,6 +97,11 @@ class Driver:
             self._call("cuKernelGetFunction", kernel)
         return int(kernel)
 
+    def stack_bytes(self, context: int) -> int:
+        """The local memory that each thread has. A launch that needs more raises it for good."""
+        with self._inside(context):
+            return int(self._call("cuCtxGetLimit", self.cu.CUlimit.CU_LIMIT_STACK_SIZE))
+
     def resident_clusters(
         self, kernel: int, context: int, threads: int, smem_bytes: int, cluster: int
     ) -> int:

@@ -21,7 +21,7 @@ from ...runtime.inspection import trace_kernel
 from .case import ALLOCATING, CALLS, Case
 from .draws import Draw
 from .lanes import LANES, Job, Lane, Lanes
-from .memory import Growth, Meter
+from .memory import FEWEST, WARM_UP, Growth, Meter
 from .products import draw_product
 from .rows import draw_rows
 
@@ -44,6 +44,11 @@ class Order(NamedTuple):
     largest: int = 2**31
     """A bound on every size."""
 
+    @property
+    def judged_calls(self) -> int:
+        """The fewest in which memory is judged."""
+        return (WARM_UP + FEWEST) * self.reading_calls
+
     def replay(self, calls: range) -> str:
         return f"quack-aot soak --seed {self.seed} --first {calls.start} --calls {len(calls)}"
 
@@ -61,7 +66,11 @@ class Outcome:
     seconds: float = 0.0
     faults: int = 0
     """The calls that were wrong. Each was printed when it was found."""
+    readings: dict[int, list[int]] = field(default_factory=dict)
+    """Of all the gauges, by the calls made so far."""
     growths: list[Growth] = field(default_factory=list)
+    start_seconds: float = 0.0
+    """Before the first call, to start CUDA and load code."""
 
 
 @dataclass
@@ -152,15 +161,18 @@ class Soak:
 
 def soak(order: Order, report: Callable[[range], None] = lambda calls: None) -> Outcome:
     """`report` gets the numbers of each round's calls before they are drawn."""
+    began = time.monotonic()
     torch.cuda.set_device(order.ordinal)
     with ThreadPoolExecutor(sum(x.has_thread for x in LANES)) as threads:
         state, meter, start = Soak(order, threads), Meter(), time.monotonic()
         outcome = state.outcome
+        outcome.start_seconds = start - began
         for i in range(0, len(order.calls), order.round_calls):
             report(numbers := order.calls[i : i + order.round_calls])
             state.round(numbers)
             if (done := i + len(numbers)) // order.reading_calls > len(meter.readings):
-                meter.read()
+                state.lanes.track.renew_pool()
+                outcome.readings[done] = meter.read()
                 console.print(f"{done:,} calls in {time.monotonic() - start:.0f} s")
             outcome.seconds = time.monotonic() - start
             if outcome.seconds >= order.seconds or outcome.faults >= MOST_FAULTS:

@@ -7,8 +7,10 @@ import pytest
 import torch
 from support import fake_cublaslt, packs
 
+from quack_aot.cli.bench import run_shapes
 from quack_aot.core.errors import QuackError
 from quack_aot.core.problem import GemmProblem
+from quack_aot.core.rows import RowProblem
 from quack_aot.core.shapes import read_shapes
 from quack_aot.harness import bench, plots
 from quack_aot.harness.gemm import GemmTrial
@@ -145,6 +147,21 @@ def test_each_rival_has_its_means_over_the_shapes_that_it_ran(command, lt, monke
     ):
         assert lines[lines.index(f"{title}, over ours") + 2 :][:2] == [f"gemm {row}", f"all {row}"]
     assert lines[-1] == "all 3 0 3.000 3.00 3.00"
+
+
+def test_columns_stay_apart_whatever_they_hold(lt, monkeypatch, capsys):
+    label, rows = "a-regime-with-a-long-name", RowProblem.parse(ROWS[0])
+    gemms = [(label, GemmProblem.parse(x)) for x in GEMMS[:2]]
+    monkeypatch.setattr(bench, "race", lambda calls, *_, **__: dict.fromkeys(calls, 1e9))
+    run_shapes([*gemms, (label, rows), ("rows", rows)], bench.Conditions(cublaslt=True))
+    lines = capsys.readouterr().out.splitlines()
+    own = [x for x in lines if x.startswith(label)]
+    assert [x.split()[:2] for x in own] == [
+        [label, x] for x in (*GEMMS[:2], "2", "2", "2", "softmax")
+    ]
+    assert own[0].split()[2:8] == ["exact", *["1000000000.0"] * 2, "1.00", "1000000000.0", "1.00"]
+    (titles,) = (x for x in lines if " problem " in x)
+    assert {x.index("exact") for x in own[:2]} == {titles.index("check")}
 
 
 def test_a_shape_with_no_exact_candidate_has_no_time(command, lt):

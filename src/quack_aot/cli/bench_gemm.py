@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from ..core.problem import GemmProblem
 from .bench_report import Report
+from .options import column_width
 
 if TYPE_CHECKING:
     from ..harness.bench import Conditions, LtResult, Result
@@ -30,22 +31,22 @@ def run_gemms(
         report.run["cublaslt"] = version = library().version
         print(f"Lt is the fastest exact candidate of cuBLASLt {version}; none sums in 16 bits.")
         print("Its pick is its place in the heuristic's order, of how many were offered.\n")
-    width = max(44, *(len(str(x)) + 1 for _, x in shapes))
+    margin, width = column_width(dict(shapes)), column_width(["problem", *(x for _, x in shapes)])
     titles = f"{'check':<6}{'cuBLAS us':>10}{'our us':>10}{'ratio':>7}"
     titles += f"{'Lt us':>10}{'ratio':>7}{'pick':>7}" * conditions.cublaslt
-    print(f"{'':14}{'problem':<{width}}{titles}  config")
+    print(f"{'':{margin}}{'problem':<{width}}{titles}  config")
     results = []
     for regime, problem, x in report.measure(shapes, lambda x: bench(x, conditions)):
         results.append((regime, x))
-        times = f"{x.cublas_us:10.1f}{x.our_us:10.1f}{x.speedup:7.2f}"
+        times = f"{x.cublas_us:10.1f} {x.our_us:9.1f} {x.speedup:6.2f}"
         times += lt_cells(x.lt, x.our_us) * conditions.cublaslt
         check = "exact" if x.right else "WRONG"
-        print(f"{regime:<14}{problem!s:<{width}}{check:<6}{times}  {x.config}", flush=True)
+        print(f"{regime:<{margin}}{problem!s:<{width}}{check:<6}{times}  {x.config}", flush=True)
         if x.lt.offered and x.lt.exact != x.lt.offered:
-            print(f"{'':14}cuBLASLt: only {x.lt.exact} of {x.lt.offered} ran and were exact")
+            print(f"{'':{margin}}cuBLASLt: only {x.lt.exact} of {x.lt.offered} ran and were exact")
         if x.compiled_us:
             first = f"first result in {x.compiled_first_s:.1f} s"
-            print(f"{'':14}torch.compile: {x.compiled_us:.1f} us; {first}")
+            print(f"{'':{margin}}torch.compile: {x.compiled_us:.1f} us; {first}")
         store = "plain" if problem.plain_store else "general"
         cells: Sequence[object] = (
             regime,
@@ -61,27 +62,27 @@ def run_gemms(
         rival = "eager PyTorch" if problem.epilogue or problem.form != "gemm" else "cuBLAS"
         report.add(problem, columns, cells, {rival: x.cublas_us, "cuBLASLt": x.lt.us})
     if len(results) > len(dict(results)):
-        print_summary(results)
-        print_rivals(results)
+        print_summary(results, margin)
+        print_rivals(results, margin)
 
 
 def lt_cells(lt: "LtResult", our_us: float) -> str:
     if lt.us is None:
         return f"{'-':>10}{'-':>7}{'-':>7}"
-    return f"{lt.us:10.1f}{lt.us / our_us:7.2f}{f'{lt.rank}/{lt.offered}':>7}"
+    return f" {lt.us:9.1f} {lt.us / our_us:6.2f} {f'{lt.rank}/{lt.offered}':>6}"
 
 
-def print_summary(results: Sequence[tuple[str, "Result"]]) -> None:
-    print(f"\n{'':14}{'shapes':>7}{'wrong':>7}{'geomean':>9}{'worst':>7}{'best':>7}")
+def print_summary(results: Sequence[tuple[str, "Result"]], margin: int) -> None:
+    print(f"\n{'':{margin}}{'shapes':>7}{'wrong':>7}{'geomean':>9}{'worst':>7}{'best':>7}")
     for regime in (*dict(results), "all"):
         own = [x for name, x in results if regime in (name, "all")]
         ratios, wrong = [x.speedup for x in own], sum(not x.right for x in own)
         regrets = [max(0, x.our_us / x.best_us - 1) for x in own if x.best_us]
         regret = f"  mean regret {statistics.mean(regrets):.1%}" if regrets else ""
-        print(f"{regime:<14}{len(own):7}{wrong:7}{spread(ratios)}{regret}")
+        print(f"{regime:<{margin}}{len(own):7}{wrong:7}{spread(ratios)}{regret}")
 
 
-def print_rivals(results: Sequence[tuple[str, "Result"]]) -> None:
+def print_rivals(results: Sequence[tuple[str, "Result"]], margin: int) -> None:
     """A table for each further rival, over the shapes that it ran."""
     rivals = {
         "cuBLASLt's best candidate": [x.lt.us for _, x in results],
@@ -95,10 +96,12 @@ def print_rivals(results: Sequence[tuple[str, "Result"]]) -> None:
         if not ran:
             continue
         print(f"\n{rival}, over ours")
-        print(f"{'':14}{'shapes':>7}{'losses':>7}{'geomean':>9}{'worst':>7}{'best':>7}")
+        print(f"{'':{margin}}{'shapes':>7}{'losses':>7}{'geomean':>9}{'worst':>7}{'best':>7}")
         for regime in (*dict(ran), "all"):
             ratios = [x for name, x in ran if regime in (name, "all")]
-            print(f"{regime:<14}{len(ratios):7}{sum(x < 1 for x in ratios):7}{spread(ratios)}")
+            print(
+                f"{regime:<{margin}}{len(ratios):7}{sum(x < 1 for x in ratios):7}{spread(ratios)}"
+            )
 
 
 def spread(ratios: Sequence[float]) -> str:

@@ -36,8 +36,9 @@ def demo() -> None:
         run_shapes(DEMO)
         return
     print("PyTorch sees no GPU, so nothing is run or timed. An H100 would get these kernels:\n")
+    margin, width = map(options.column_width, zip(*DEMO, strict=True))
     for regime, problem in DEMO:
-        print(f"{regime:<7}{problem!s:<38}{explain(*problem[:3], gpu='h100').config}")
+        print(f"{regime:<{margin}}{problem!s:<{width}}{explain(*problem[:3], gpu='h100').config}")
 
 
 def info(

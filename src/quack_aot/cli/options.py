@@ -2,6 +2,7 @@
 
 import enum
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
@@ -63,3 +64,8 @@ def require_gpu(what: str) -> None:
 
     if not torch.cuda.is_available():
         raise UnsupportedDeviceError(f"{what} needs a GPU, and PyTorch sees none")
+
+
+def column_width(cells: Iterable[object]) -> int:
+    """Of a column that is aligned to the left, with the gap after it."""
+    return 2 + max((len(str(x)) for x in cells), default=0)

@@ -1,11 +1,12 @@
 import csv
 import json
+import weakref
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 import torch
-from support import fake_cublaslt, packs
+from support import fake_cublaslt, packs, pretend
 
 from quack_aot.cli.bench import run_shapes
 from quack_aot.core.errors import QuackError
@@ -169,6 +170,21 @@ def test_a_shape_with_no_exact_candidate_has_no_time(command, lt):
     printed = command("bench -m 8 -n 16 -k 64 --cublaslt --json x.json")
     assert "only 0 of 1 ran and were exact" in printed
     assert json.loads(Path("x.json").read_text())["rows"][0]["cublaslt_us"] is None
+
+
+def test_the_check_and_past_graphs_give_their_memory_back_before_a_race(pretended, monkeypatch):
+    trial, events = trial_of(GemmProblem.parse(GEMMS[0])), []
+    checked = [weakref.ref(x.untyped_storage()) for x in trial.exact]
+    assert all(x() is not None for x in checked)
+
+    def empty_cache():
+        events.append(f"emptied, with {sum(x() is not None for x in checked)} held")
+
+    monkeypatch.setattr(torch.cuda, "empty_cache", empty_cache)
+    monkeypatch.setattr(pretend.Track, "renew_pool", lambda _: events.append("renewed"))
+    monkeypatch.setattr(pretend.Track, "capture", lambda *_: events.append("captured") or 1.0)
+    bench.run(trial, bench.Conditions())
+    assert events == ["renewed", "emptied, with 0 held", "captured", "captured"]
 
 
 def test_every_takes_each_nth_shape(command, pretended):

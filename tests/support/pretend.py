@@ -21,6 +21,9 @@ class Track:
         self.captured += 1
         return 10.0 * self.captured * calls
 
+    def renew_pool(self):
+        pass
+
     def replay(self, graph):
         return lambda: graph
 

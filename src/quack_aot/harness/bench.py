@@ -16,7 +16,7 @@ from ..ops.gemm import gemm
 from ..ops.invariance import batch_invariant, scopes
 from .gemm import GemmTrial
 from .lt_candidates import lt_candidates
-from .timer import BASELINE, BENCHMARK, SUSTAINED, TUNING, Call, race
+from .timer import BASELINE, BENCHMARK, SUSTAINED, TUNING, Call, race, release_memory
 from .trials import trial_of
 
 COMPILED, CUBLASLT = "compiled", "cublaslt"
@@ -80,6 +80,7 @@ def run(trial: GemmTrial, conditions: Conditions) -> Result:
     is_plain = problem.form == "gemm" and not epilogue
     candidates = lt_candidates(trial) if conditions.cublaslt and is_plain else None
     del trial.exact
+    release_memory()
     # The layout may be read as another, or be repacked.
     kind: Any = {"dtype": trial.dtype, "layout": layout, "epilogue": epilogue}
     seen = explain(m, n, k, batch=batch, **kind, **problem.form_options).problem

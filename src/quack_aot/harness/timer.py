@@ -109,6 +109,12 @@ def shared_track() -> Track:
     return Track()
 
 
+def release_memory() -> None:
+    """What the allocator has cached, and what past graphs held. A capture can free neither."""
+    shared_track().renew_pool()
+    torch.cuda.empty_cache()
+
+
 def race(
     contestants: Mapping[str, Call],
     estimate_us: float,

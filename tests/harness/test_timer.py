@@ -11,6 +11,7 @@ from quack_aot.harness.timer import (
     BASELINE,
     l2_bytes,
     medians,
+    release_memory,
     shared_track,
     tuning_race,
     without_drift,
@@ -55,8 +56,7 @@ def test_a_renewed_pool_gives_back_what_its_graphs_held():
     track, size = shared_track(), 2**28
 
     def reserved():
-        track.renew_pool()
-        torch.cuda.empty_cache()
+        release_memory()
         return torch.cuda.memory_reserved()
 
     before = reserved()

@@ -7,10 +7,10 @@ import typer
 
 from ..core.problem import GemmProblem
 from ..core.rows import RowProblem
-from ..core.shapes import check_problem
+from ..core.shapes import check_problem, is_plain_gemm
 from . import bench_gemm, bench_rows, options
 from .bench_report import Outputs, Report
-from .bench_shapes import Shapes, file_shapes, is_plain_gemm, of_op, suite_shapes
+from .bench_shapes import Shapes, file_shapes, of_op, suite_shapes
 from .bench_steps import run_steps
 
 SUITE_HELP = (

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ..core.problem import GemmProblem
+from ..core.shapes import is_plain_gemm
 from .bench_report import Report
 from .options import column_width
 
@@ -59,7 +60,7 @@ def run_gemms(
         columns, cells = COLUMNS, (*cells, *problem.form_options.values())
         if conditions.cublaslt:
             columns, cells = f"{COLUMNS} {LT_COLUMNS}", (*cells, *x.lt)
-        rival = "eager PyTorch" if problem.epilogue or problem.form != "gemm" else "cuBLAS"
+        rival = "cuBLAS" if is_plain_gemm(problem) else "eager PyTorch"
         report.add(problem, columns, cells, {rival: x.cublas_us, "cuBLASLt": x.lt.us})
     if len(results) > len(dict(results)):
         print_summary(results, margin)

@@ -3,17 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..core.problem import GemmProblem
 from ..core.rows import RowProblem
-from ..core.shapes import Problem, nearest_timed, read_shapes
+from ..core.shapes import Problem, is_plain_gemm, nearest_timed, read_shapes
 from ..core.workloads import benchmark_suite, fused_suite, grouped_suite, row_suite, scaled_suite
 from .bench_steps import SUITES
 
 Shapes = Sequence[tuple[str, Problem]]
-
-
-def is_plain_gemm(problem: Problem) -> bool:
-    return isinstance(problem, GemmProblem) and not problem.epilogue and problem.form == "gemm"
 
 
 def suite_shapes(suites: Sequence[str], dtype: str) -> Shapes:

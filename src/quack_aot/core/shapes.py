@@ -139,6 +139,10 @@ def check_problem(problem: Problem) -> Problem:
     return problem
 
 
+def is_plain_gemm(problem: Problem) -> bool:
+    return isinstance(problem, GemmProblem) and not problem.epilogue and problem.form == "gemm"
+
+
 def nearest_timed(problem: RowProblem) -> RowProblem:
     """The `plain` or `general` problem that is timed in place of a recorded one."""
     kind, dtype, form = problem.group

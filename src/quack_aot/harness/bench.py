@@ -11,6 +11,7 @@ import torch
 from ..core.archs import DEFAULT_ARCH
 from ..core.config import GemmConfig
 from ..core.problem import GemmProblem
+from ..core.shapes import is_plain_gemm
 from ..ops.explain import dispatcher_for, explain
 from ..ops.gemm import gemm
 from ..ops.invariance import batch_invariant, scopes
@@ -77,8 +78,7 @@ def run(trial: GemmTrial, conditions: Conditions) -> Result:
     m, n, k, batch, _, layout, _, epilogue, *_ = problem = trial.problem
     options: Any = {"dynamic_scheduler": conditions.dynamic_scheduler}
     right = trial.is_right(None, **options)
-    is_plain = problem.form == "gemm" and not epilogue
-    candidates = lt_candidates(trial) if conditions.cublaslt and is_plain else None
+    candidates = lt_candidates(trial) if conditions.cublaslt and is_plain_gemm(problem) else None
     del trial.exact
     release_memory()
     # The layout may be read as another, or be repacked.

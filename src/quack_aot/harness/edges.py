@@ -180,10 +180,15 @@ def is_right(
 def first_fault(kernel: str) -> str | None:
     """The first case that a GEMM kernel gets wrong, if any."""
     (name, layout, epilogue, _), config = parse_kernel_name(kernel)
-    dtype = TORCH_DTYPES[name]
     for turn, case in enumerate(cases(config, 2 if epilogue == "gated" else 1)):
-        m, n, k, _, batch = case[:5]
-        a, b = operand(batch, m, k, layout[0], dtype), operand(batch, k, n, layout[1], dtype)
-        if not is_right(case, a, b, a.double() @ b.double(), epilogue, turn, {}):
+        if not case_is_right(case, name, layout, epilogue, turn):
+            m, n, k, _, batch = case[:5]
             return f"wrong on {batch} of {m} x {n} x {k}, as {case.config} (case {turn})"
     return None
+
+
+def case_is_right(case: Case, dtype: str, layout: str, epilogue: str | None, turn: int) -> bool:
+    """On operands of its own."""
+    (m, n, k, _, batch), kind = case[:5], TORCH_DTYPES[dtype]
+    a, b = operand(batch, m, k, layout[0], kind), operand(batch, k, n, layout[1], kind)
+    return is_right(case, a, b, a.double() @ b.double(), epilogue, turn, {})

@@ -1,6 +1,5 @@
 """One row kernel on the edges of its teams, its slots and its grid."""
 
-import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -83,12 +82,19 @@ def case_of(group: RowGroup, edge: Edge, variant: str) -> RowCase:
     return RowCase.make(group.kind, shape, make, residual=group.form == "general")
 
 
+def is_right(group: RowGroup, edge: Edge, variant: str) -> bool | None:
+    """None if the kernel cannot take it."""
+    case = case_of(group, edge, variant)
+    try:
+        return case.is_right(edge.config, case.expected())
+    except UnfitError:
+        return None
+
+
 def first_fault(group: RowGroup, config: RowConfig) -> str | None:
     """The first case that a row kernel gets wrong, if any."""
     unit, variants = UNIT if group.form == "aligned" else 1, itertools.cycle(VARIANTS[group.form])
     for edge, variant in zip(cases(config, unit), variants, strict=False):
-        case = case_of(group, edge, variant)
-        with contextlib.suppress(UnfitError):
-            if not case.is_right(edge.config, case.expected()):
-                return f"wrong on {edge.rows} rows of {edge.n}, {variant}, as {edge.config}"
+        if is_right(group, edge, variant) is False:
+            return f"wrong on {edge.rows} rows of {edge.n}, {variant}, as {edge.config}"
     return None

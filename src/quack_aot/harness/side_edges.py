@@ -38,6 +38,11 @@ class Cut(NamedTuple):
     sizes: tuple[int, ...] = ()
     gathers: bool = False
 
+    def whole(self, group: Group) -> tuple[int, int, int]:
+        """M, N and K, of all the groups together."""
+        (m, n, k), total = self.case[:3], sum(self.sizes)
+        return total if group.cut == "m" else m, n, total if group.cut == "k" else k
+
 
 def grouped_cases(group: Group, config: GemmConfig) -> Iterator[Cut]:
     (rows, cols), depth = config.span, (config.tile_k or 1) * (1 + group.is_scaled)
@@ -130,15 +135,25 @@ def scaled_is_right(case: Case, a: Tensor, b: Tensor, side: dict[str, Any], turn
     return result.holds(value)
 
 
+def cut_is_right(group: Group, cut: Cut, turn: int) -> bool:
+    """On operands of its own."""
+    a, b, side = operands(group, cut, 0 if group.epilogue else MARGIN)
+    if group.is_scaled:
+        return scaled_is_right(cut.case, a, b, side, turn)
+    return edges.is_right(cut.case, a, b, product(a, b, side), group.epilogue, turn, side)
+
+
+def spelt(group: Group, cut: Cut) -> str:
+    """Its sizes."""
+    m, n, k = cut.whole(group)
+    if not group.cut:
+        return f"{cut.case.batch} of {m} x {n} x {k}"
+    return f"{m} x {n} x {k} in {len(cut.sizes)} groups{', gathered' * cut.gathers}"
+
+
 def first_fault(kernel: str) -> str | None:
     group, config = parse_kernel_name(kernel)
     for turn, cut in enumerate(cases(group, config)):
-        case, (a, b, side) = cut.case, operands(group, cut, 0 if group.epilogue else MARGIN)
-        if group.is_scaled:
-            right = scaled_is_right(case, a, b, side, turn)
-        else:
-            right = edges.is_right(case, a, b, product(a, b, side), group.epilogue, turn, side)
-        if not right:
-            sizes = f"{tuple(a.shape)} @ {tuple(b.shape)}"
-            return f"wrong on {sizes}, as {case.config} (case {turn})"
+        if not cut_is_right(group, cut, turn):
+            return f"wrong on {spelt(group, cut)}, as {cut.case.config} (case {turn})"
     return None

@@ -9,10 +9,8 @@ from ...core.config import SplitKMode
 from ...core.pack import Pack
 from ...core.problem import GemmProblem, Group, parse_kernel_name
 from ...core.rows import UNIT, RowConfig, RowGroup
-from ...ops.rows.plan import UnfitError
 from .. import edges, row_edges, side_edges
 from ..edges import Case
-from ..gemm import TORCH_DTYPES
 from ..side_edges import Cut
 from ..trials import trial_of
 from .families import SUPPORT, member
@@ -58,25 +56,14 @@ def gemm_cuts(kernel: str) -> list[Cut]:
 
 
 def gemm_is_right(group: Group, cut: Cut, turn: int) -> bool:
-    m, n, k, _, batch = cut.case[:5]
     if group.form == "gemm":
-        dtype = TORCH_DTYPES[group.dtype]
-        a = edges.operand(batch, m, k, group.layout[0], dtype)
-        b = edges.operand(batch, k, n, group.layout[1], dtype)
-        return edges.is_right(cut.case, a, b, a.double() @ b.double(), group.epilogue, turn, {})
-    a, b, side = side_edges.operands(group, cut, 0 if group.epilogue else side_edges.MARGIN)
-    if group.is_scaled:
-        return side_edges.scaled_is_right(cut.case, a, b, side, turn)
-    exact = side_edges.product(a, b, side)
-    return edges.is_right(cut.case, a, b, exact, group.epilogue, turn, side)
+        return edges.case_is_right(cut.case, group.dtype, group.layout, group.epilogue, turn)
+    return side_edges.cut_is_right(group, cut, turn)
 
 
 def gemm_check(group: Group, cut: Cut, turn: int) -> Check:
-    m, n, k, config, batch = cut.case[:5]
-    (rows, cols), sizes = config.span, f"{batch} of {m} x {n} x {k}"
-    if group.cut:
-        m, k = (sum(cut.sizes), k) if group.cut == "m" else (m, sum(cut.sizes))
-        sizes = f"{m} x {n} x {k} in {len(cut.sizes)} groups{', gathered' * cut.gathers}"
+    (m, n, k), config, batch = cut.whole(group), cut.case.config, cut.case.batch
+    (rows, cols), sizes = config.span, side_edges.spelt(group, cut)
     work = batch * math.ceil(m / rows) * math.ceil(n / cols) * (k * (rows + cols) + rows * cols)
     label = f"{group}_{config}: {sizes}, {cut.case.mode.name}"
     return Check(label, work, functools.partial(gemm_is_right, group, cut, turn))
@@ -99,14 +86,6 @@ def gemm_checks(kernel: str) -> list[Check]:
     return checks
 
 
-def row_is_right(group: RowGroup, edge: row_edges.Edge, variant: str) -> bool | None:
-    case = row_edges.case_of(group, edge, variant)
-    try:
-        return case.is_right(edge.config, case.expected())
-    except UnfitError:
-        return None
-
-
 def row_checks(kernel: str) -> Iterator[Check]:
     """Required: a row that a block shares, and one that two do."""
     group, rest = RowGroup.split(kernel)
@@ -114,7 +93,7 @@ def row_checks(kernel: str) -> Iterator[Check]:
     for i, edge in enumerate(row_edges.cases(config, UNIT if group.form == "aligned" else 1)):
         variant = variants[i % len(variants)]
         label = f"{group}_{edge.config}: {edge.rows} rows of {edge.n}, {variant}"
-        run = functools.partial(row_is_right, group, edge, variant)
+        run = functools.partial(row_edges.is_right, group, edge, variant)
         yield Check(label, edge.rows * edge.n, run, edge.config.lanes // config.threads in (1, 2))
 
 

@@ -3,14 +3,9 @@
 import pytest
 import torch
 from support.forms import each_form
-from support.operands import Operands, slow_copy
+from support.operands import only_on_cuda, slow_copy
 
-pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture
-def make():
-    return Operands("cuda")
+pytestmark = only_on_cuda
 
 
 @each_form

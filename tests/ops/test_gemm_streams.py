@@ -5,17 +5,12 @@ import itertools
 import pytest
 import torch
 from support import packs
-from support.operands import Operands, assert_exact, exact, slow_copy
+from support.operands import assert_exact, exact, only_on_cuda, slow_copy
 from support.packs import each_way
 
 from quack_aot import gemm, gemm_act, gemm_add, gemm_dact
 
-pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture
-def make():
-    return Operands("cuda")
+pytestmark = only_on_cuda
 
 
 @each_way

@@ -3,17 +3,12 @@
 import pytest
 import torch
 from support.layers import leaf, results
-from support.operands import Operands, slow_copy
+from support.operands import only_on_cuda, slow_copy
 from support.row_ops import assert_rounded, each_op, targets
 
 from quack_aot import cross_entropy, layernorm, rmsnorm, softmax
 
-pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture
-def make():
-    return Operands("cuda")
+pytestmark = only_on_cuda
 
 
 @each_op

@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 import torch
 
 from quack_aot import gemm, gemm_add
@@ -11,6 +12,8 @@ from .packs import COOPERATIVE
 
 GUARD = 64
 UNTOUCHED = 77.0
+only_on_cuda = [pytest.mark.gpu, pytest.mark.parametrize("make", ["cuda"], indirect=True)]
+"""The marks of a module whose tests all take `make`, and need real streams."""
 
 
 class Operands:

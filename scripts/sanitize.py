@@ -4,12 +4,16 @@
 
 The warp-MMA families run as stand-ins, if their packs are installed. Each tool must also catch an
 error that is planted for it, the canary, or its silence on the kernels counts for nothing.
+
+racecheck's reports are summed up in races.txt. With cuobjdump and nvdisasm, each access there has
+its instruction, and the nearest barrier or fence on either side of it in the code.
 """
 
 import os
 import shlex
 import shutil
-from collections.abc import Collection, Sequence
+import subprocess
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -17,6 +21,7 @@ import typer
 
 from quack_aot.core.archs import DEFAULT_ARCH, STAND_INS
 from quack_aot.core.pack import Pack, shipped_packs
+from quack_aot.harness.sanitizer import races
 from quack_aot.harness.sanitizer.families import families
 from quack_aot.harness.sanitizer.jobs import CANARY, TOOLS, Job, Runner
 from quack_aot.harness.sanitizer.verdict import Verdict, judge
@@ -67,6 +72,23 @@ def print_table(results: Sequence[tuple[Job, Verdict]]) -> None:
             print(f"    {fault}")
 
 
+def race_lines(job: Job, log: str, folder: Path) -> Iterator[str]:
+    """It also saves each blamed kernel's whole code in the folder."""
+    found, pack = races.races_in(log), Pack(shipped_packs()[job.arch])
+    for kernel in sorted({x.kernel for x in found}):
+        yield f"{kernel}, of {job.family}"
+        code: races.Code = {}
+        try:
+            (cuobjdump,) = find("cuobjdump")
+            code = races.disassemble(cuobjdump, pack.folder / "kernels" / f"{kernel}.fatbin")
+            listing = "".join(f"{races.spelt(code, x)}\n" for x in code)
+            (folder / f"{job.arch}-{kernel}.sass").write_text(listing)
+        except (typer.BadParameter, subprocess.CalledProcessError) as error:
+            yield f"  no instructions: {getattr(error, 'stderr', '').strip() or error}"
+        own = {race: x for race, x in found.items() if race.kernel == kernel}
+        yield from (f"  {x}" for x in races.summary(own, code))
+
+
 def main(
     tool: Annotated[list[str] | None, typer.Option(help="Only this one. Repeatable.")] = None,
     family: Annotated[list[str] | None, typer.Option(help="Only this one. Repeatable.")] = None,
@@ -86,10 +108,16 @@ def main(
     planned, runner = plan(tool, family), Runner(find(sanitizer), logs, budget, timeout)
     logs.mkdir(parents=True, exist_ok=True)
     statuses, results = runner.run(planned, jobs or len(os.sched_getaffinity(0))), []
+    raced: list[str] = []
     for job, status in zip(planned, statuses, strict=True):
         log, output = (x.read_text(errors="replace") for x in runner.logs(job))
         results.append((job, judge(job, log, output, status)))
+        if job.tool == "racecheck" and job.family != CANARY:
+            raced += race_lines(job, f"{log}\n{output}", logs)
     print_table(results)
+    if any(job.tool == "racecheck" for job in planned):
+        (logs / "races.txt").write_text(text := "".join(f"{x}\n" for x in raced))
+        print(f"\n{text}\n" * bool(text), end="")
     failed = sum(not x.passed for _, x in results)
     print(f"{failed} of {len(results)} failed. The logs are in {logs}")
     raise typer.Exit(bool(failed))

@@ -5,6 +5,7 @@ import importlib.metadata
 import importlib.util
 import itertools
 import json
+import os
 import runpy
 import shlex
 import signal
@@ -23,7 +24,7 @@ from quack_aot.core.pack import Pack, shipped_packs
 from quack_aot.core.problem import EPILOGUES, parse_kernel_name
 from quack_aot.core.rows import KINDS, RowGroup
 from quack_aot.harness import edges
-from quack_aot.harness.sanitizer import canary, worker
+from quack_aot.harness.sanitizer import canary, races, worker
 from quack_aot.harness.sanitizer.cases import Check, checks_of
 from quack_aot.harness.sanitizer.families import families
 from quack_aot.harness.sanitizer.jobs import TOOLS, Job, Runner
@@ -83,6 +84,74 @@ def test_reports_are_counted_by_kind(sanitize):
         "Barrier error detected. Invalid arguments",
     ):
         assert f"{2 * count} x {kind}, in {first} and {len(others)} more" in lines
+
+
+SASS = """
+        /*0060*/                   SYNCS.PHASECHK P0, [R3], RZ ;      /* 0x00000a00ff017b82 */
+                                                                      /* 0x000e620000000800 */
+        /*0070*/              @!P0 STS.64 [R3+0x10], R4 ;
+        /*0080*/                   BAR.SYNC 0x0 ;
+        /*0090*/                   LDS R2, [R3+0x10] ;
+"""
+
+
+@pytest.mark.parametrize("works", [True, False])
+def test_each_race_is_printed_and_saved(sanitize, logs, tmp_path, monkeypatch, works):
+    script = f'test -f "$2" && echo "{SASS}"' if works else "echo no nvdisasm >&2; exit 1"
+    (tmp_path / "cuobjdump").write_text(f"#!/bin/sh\n{script}\n")
+    (tmp_path / "cuobjdump").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    status, lines = sanitize("--tool racecheck --family gemv", "errors")
+    told = [
+        "Error: Race reported",
+        "Write +0x70 @!P0 STS.64 [R3+0x10], R4",
+        "after +0x60 SYNCS.PHASECHK P0, [R3], RZ; before +0x80 BAR.SYNC 0x0",
+        "and Read +0x90 LDS R2, [R3+0x10] [512 hazards]",
+        "after +0x80 BAR.SYNC 0x0",
+    ]
+    if not works:
+        told = [
+            "no instructions: no nvdisasm",
+            told[0],
+            "Write +0x70",
+            "and Read +0x90 [512 hazards]",
+        ]
+    kernels = sorted(families(packs.shipped())["gemv"])
+    saved = [x.strip() for x in (logs / "races.txt").read_text().splitlines()]
+    assert saved == [y for x in kernels for y in (f"{x}, of gemv", *told)]
+    assert status == 1 and "\n".join(saved) in "\n".join(lines)
+    assert len(list(logs.glob("*.sass"))) == len(kernels) * works
+
+
+def test_the_summary_of_races_loses_no_access():
+    log = """\
+Warning: Race reported between Read access at {0}+0x10 in a.py:3
+    and Write access at {0}+0x30 in a.py:9 [4 hazards]
+Warning: Race reported between Read access at 0x20 in {0}
+    and Write access at 0x30 in {0} [1 hazard]
+Error: Race reported between Write access at {0}+0x30
+    and Read access at {0}+0x10 [2 hazards]
+    and Read access at {0}+0x50 [8 hazards]
+Potential invalid __shared__ write of size 8 bytes
+    at {0}+0x30
+    by thread (0,0,0) in block (1,0,0)
+    Address 0x1000400 is located in a block that might not have entered yet
+    Device Frame: {0}+0x40
+RACECHECK SUMMARY: 4 hazards displayed (2 errors, 2 warnings)"""
+    log = "".join(f"========= {x}\n" for x in log.format("quack_aot_k_0").splitlines())
+    code = {0x10: "LDS R1", 0x20: "@P0 LDS R2", 0x30: "STS R3", 0x50: "LDS.64 R4"}
+    assert list(races.summary(races.races_in(log), code)) == [
+        "Error: Race reported",
+        "  Write +0x30 STS R3",
+        "  and Read +0x10 LDS R1 [2 hazards]",
+        "  and Read +0x50 LDS.64 R4 [8 hazards]",
+        "Potential invalid __shared__ write of size 8 bytes; "
+        "the address is located in a block that might not have entered yet",
+        "  Access +0x30 STS R3",
+        "Warning: Race reported",
+        "  Read +0x10 LDS R1; also +0x20",
+        "  and Write +0x30 STS R3 [5 hazards]",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -137,6 +137,8 @@ class Worker:
 
 
 def serve(work: Work, pipe: Connection, since: Any, last_step: Any, slow_start: bool) -> None:
+    started = False
+
     def report(step: Any) -> None:
         nonlocal started
         since.value, last_step.raw = time.monotonic(), pickle.dumps(step)

@@ -1,14 +1,17 @@
 import csv
 import json
+import weakref
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 import torch
-from support import fake_cublaslt, packs
+from support import fake_cublaslt, packs, pretend
 
+from quack_aot.cli.bench import run_shapes
 from quack_aot.core.errors import QuackError
 from quack_aot.core.problem import GemmProblem
+from quack_aot.core.rows import RowProblem
 from quack_aot.core.shapes import read_shapes
 from quack_aot.harness import bench, plots
 from quack_aot.harness.gemm import GemmTrial
@@ -147,11 +150,41 @@ def test_each_rival_has_its_means_over_the_shapes_that_it_ran(command, lt, monke
     assert lines[-1] == "all 3 0 3.000 3.00 3.00"
 
 
+def test_columns_stay_apart_whatever_they_hold(lt, monkeypatch, capsys):
+    label, rows = "a-regime-with-a-long-name", RowProblem.parse(ROWS[0])
+    gemms = [(label, GemmProblem.parse(x)) for x in GEMMS[:2]]
+    monkeypatch.setattr(bench, "race", lambda calls, *_, **__: dict.fromkeys(calls, 1e9))
+    run_shapes([*gemms, (label, rows), ("rows", rows)], bench.Conditions(cublaslt=True))
+    lines = capsys.readouterr().out.splitlines()
+    own = [x for x in lines if x.startswith(label)]
+    assert [x.split()[:2] for x in own] == [
+        [label, x] for x in (*GEMMS[:2], "2", "2", "2", "softmax")
+    ]
+    assert own[0].split()[2:8] == ["exact", *["1000000000.0"] * 2, "1.00", "1000000000.0", "1.00"]
+    (titles,) = (x for x in lines if " problem " in x)
+    assert {x.index("exact") for x in own[:2]} == {titles.index("check")}
+
+
 def test_a_shape_with_no_exact_candidate_has_no_time(command, lt):
     lt.offer(fake_cublaslt.WRONG)
     printed = command("bench -m 8 -n 16 -k 64 --cublaslt --json x.json")
     assert "only 0 of 1 ran and were exact" in printed
     assert json.loads(Path("x.json").read_text())["rows"][0]["cublaslt_us"] is None
+
+
+def test_the_check_and_past_graphs_give_their_memory_back_before_a_race(pretended, monkeypatch):
+    trial, events = trial_of(GemmProblem.parse(GEMMS[0])), []
+    checked = [weakref.ref(x.untyped_storage()) for x in trial.exact]
+    assert all(x() is not None for x in checked)
+
+    def empty_cache():
+        events.append(f"emptied, with {sum(x() is not None for x in checked)} held")
+
+    monkeypatch.setattr(torch.cuda, "empty_cache", empty_cache)
+    monkeypatch.setattr(pretend.Track, "renew_pool", lambda _: events.append("renewed"))
+    monkeypatch.setattr(pretend.Track, "capture", lambda *_: events.append("captured") or 1.0)
+    bench.run(trial, bench.Conditions())
+    assert events == ["renewed", "emptied, with 0 held", "captured", "captured"]
 
 
 def test_every_takes_each_nth_shape(command, pretended):

@@ -36,7 +36,7 @@ def autotune(
 ) -> Callable[[Callable[..., R]], Callable[..., R]]:
     """Declare configs for a function that takes `config=`, which `quack-aot tune` then races.
 
-    A call gets its key's winner, or None, which is the table's choice. See docs/own-shapes.md.
+    A call gets its key's winner, or None, which is the table's choice. See docs/tuning.md.
 
     Args:
         configs: Baked or not. The tuner fills in fields that are left open.

@@ -29,7 +29,7 @@ from quack_aot.generator.tuner import stock
 from quack_aot.generator.tuner.budget import Budget
 from quack_aot.generator.tuner.session import Job, Machine
 
-GUIDE = Path(__file__).parents[2] / "docs/own-shapes.md"
+GUIDE = Path(__file__).parents[2] / "docs/tuning.md"
 BIG = "persistent_128x256x64_c2x1_s4"
 NEW = "persistent_128x256x64_c2x1_s3"
 SHAPE, KEY = GemmProblem(16, 64, 128), "M=16 N=64 K=128; a=bf16:n b=bf16:t"

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from quack_aot.core.config import parse_config
 from quack_aot.core.dispatch import Dispatcher, is_heavy
 from quack_aot.core.gpu import Gpu
-from quack_aot.core.problem import EPILOGUES, GemmProblem
+from quack_aot.core.problem import EPILOGUES, GemmProblem, Group
 from quack_aot.core.row_dispatch import RowDispatcher
 from quack_aot.core.rows import UNIT, RowProblem
 from quack_aot.core.shapes import Problem, nearest_timed, operand_bytes
+from quack_aot.core.skew import can_skew, row_classes
 
 from .cards import peak
 
@@ -24,6 +25,13 @@ def dispatched(problem: Problem) -> str:
     if isinstance(problem, GemmProblem) and problem.epilogue:
         problem = problem._replace(layout=EPILOGUES[problem.epilogue])
     return str(problem)
+
+
+def turned(name: str, arch: str) -> str:
+    """Where an odd K lets A be read in place, B is repacked along N."""
+    if isinstance(x := parse(name), RowProblem) or x.group != Group(x.dtype, "nt") or x.batch > 1:
+        return name
+    return str(x._replace(layout="nn")) if can_skew(arch) and row_classes(x.m, x.k) > 1 else name
 
 
 def timed_as(name: str) -> str:

@@ -25,10 +25,12 @@ from .folders import Folders
 from .network import Rows, train
 from .regression import Regression, spread_over
 from .space import runs_on, why_pruned
-from .timings import Race, current, read_races
+from .timings import Race, latest_cubins, read_races
 
 REGRESSION_SHARE = 0.5
 """Of a fit's time, if it is bounded and a network follows."""
+REPLACED_WEIGHT = 0.5
+"""Of a timing whose kernel has since raced as another cubin. Most changes leave its speed alone."""
 
 
 @functools.cache
@@ -99,10 +101,10 @@ def fit_gpu(folders: Folders, op: Op, gpu: Gpu) -> Fitted:
     if teacher.slug != gpu.slug:
         taught = [x for x in kernels if runs_on(op, x, teacher)]
         lesson = fit(
-            op, teacher, taught, current(races[teacher.slug]), with_network=teacher.arch == gpu.arch
+            op, teacher, taught, races[teacher.slug], with_network=teacher.arch == gpu.arch
         )
         start = carry_over(lesson, gpu, kernels)
-    return fit(op, gpu, kernels, current(races[gpu.slug]), start)
+    return fit(op, gpu, kernels, races[gpu.slug], start)
 
 
 def carry_over(lesson: Fitted, gpu: Gpu, kernels: Sequence[str]) -> Fitted:
@@ -200,13 +202,13 @@ class Observation(NamedTuple):
 
 
 def observations(op: Op, kernels: Container[str], races: Sequence[Race]) -> list[Observation]:
-    rows = []
+    rows, latest = [], latest_cubins(races)
     for index, race in enumerate(races):
-        times = race.times()
-        best = min(times.values(), default=0)
-        for option, us in times.items():
-            if (kernel := op.kernel_of(race.problem, option)) in kernels:
+        best = min(race.times().values(), default=0)
+        for option, kernel, cubin, us in race.entries():
+            if kernel in kernels and not isinstance(us, str):
                 weight = max(0.3, (best / us) ** 2)  # errors among the leaders cost most
+                weight *= 1 if cubin == latest[kernel] else REPLACED_WEIGHT
                 rows.append(Observation(index, race.problem, kernel, option, us, weight))
     return rows
 

@@ -57,10 +57,14 @@ def read_races(path: Path) -> list[Race]:
     return races
 
 
+def latest_cubins(races: Iterable[Race]) -> dict[str, str]:
+    return {x.kernel: x.cubin for race in races for x in race.entries()}
+
+
 def current(races: Iterable[Race], cubins: Mapping[str, str] | None = None) -> list[Race]:
     """The races without the results of cubins that were replaced, later or by one of `cubins`."""
     races = list(races)
-    latest = {x.kernel: x.cubin for race in races for x in race.entries()} | dict(cubins or {})
+    latest = latest_cubins(races) | dict(cubins or {})
     kept = [
         {f"{x.option}@{x.cubin}": x.result for x in race.entries() if latest[x.kernel] == x.cubin}
         for race in races

@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ from quack_aot.core.settings import pack_folders
 from quack_aot.core.table import Table
 
 from ..ops import named_ops, op_of
-from ..ops.problems import Chooser
+from ..ops.problems import Chooser, turned
 from ..pool import Work
 from ..stages.folders import Folders
 from ..stages.measure import STEP_LIMIT_S
@@ -35,7 +35,7 @@ from .stock import Stock
 
 @dataclass(frozen=True)
 class Job:
-    """The command's options; docs/tuning.md describes them."""
+    """The command's options; its help describes them."""
 
     folders: Folders
     out: Path | None
@@ -86,7 +86,8 @@ class Session:
     def __init__(
         self, job: Job, machine: Machine, budget: Budget, lanes: Sequence[Lane], scratch: Path
     ) -> None:
-        self.job, self.budget, self.scratch = job, budget, scratch
+        shapes = dict.fromkeys(turned(x, machine.gpu.arch) for x in job.shapes)
+        self.job, self.budget, self.scratch = replace(job, shapes=[*shapes]), budget, scratch
         self.activity, folders, arch = "starting", job.folders, machine.gpu.arch
         self.base = shipped = Pack(shipped_packs()[arch])
         self.ahead = packs_ahead(job.out, arch) if job.out else []

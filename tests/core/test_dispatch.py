@@ -7,6 +7,7 @@ from support import packs
 from support.packs import COOPERATIVE, PINGPONG
 
 from quack_aot.core.config import GemmConfig
+from quack_aot.core.cost import long_part
 from quack_aot.core.dispatch import Dispatcher
 from quack_aot.core.errors import PackError
 from quack_aot.core.problem import DTYPES, EPILOGUES, LAYOUTS, GemmProblem, Group
@@ -119,3 +120,11 @@ def test_a_pack_with_no_table_runs_only_forced_configs(tmp_path):
     assert dispatcher.choose(PROBLEM, PINGPONG).config == PINGPONG
     with pytest.raises(PackError, match="no table for gemm_bf16_nt"):
         dispatcher.choose(PROBLEM)
+
+
+@pytest.mark.parametrize(
+    ("steps", "parts", "tiles", "long"),
+    [(224, 2, 58, 206), (256, 3, 28, 113), (64, 2, 58, 64), (224, 2, 33, 0), (224, 4, 28, 0)],
+)
+def test_the_helpers_end_a_tail_with_the_long_parts(steps, parts, tiles, long):
+    assert long_part(steps, parts, tiles, lanes=66) == long

@@ -8,6 +8,7 @@ from support import packs
 
 import quack_aot
 from quack_aot.core.skew import row_classes
+from quack_aot.generator.ops.problems import turned
 
 pytestmark = packs.on_hopper
 
@@ -44,6 +45,14 @@ def test_a_small_b_is_turned_instead_of_copying_a():
     assert plan.problem.layout == "nn" and plan.scratch_bytes < 2 * 8192 * 2730 // 2
 
 
+@pytest.mark.parametrize("m", [1000, 1024])
+def test_the_tuner_and_a_forced_config_take_the_layout_that_runs(m):
+    plan = quack_aot.explain(m, 512, 77, layout="nt", gpu="h100")
+    forced = quack_aot.explain(m, 512, 77, layout="nt", gpu="h100", config=plan.config)
+    assert forced.problem == plan.problem
+    assert turned(f"gemm_bf16_nt_{m}x512x77", "sm_90a") == str(plan.problem)
+
+
 def test_batch_invariance_keeps_the_order_of_the_sum():
     with quack_aot.batch_invariant():
         assert copies(4096, 768, 50257, layout="nn")
@@ -55,11 +64,11 @@ def integers(make, *shape):
 
 @pytest.mark.parametrize(("m", "k"), [(1024, 1), (1024, 67), (512, 58), (256, 132), (8200, 9)])
 @pytest.mark.parametrize("n", [24, 37])
-@pytest.mark.parametrize("turned", [False, True])
-def test_every_term(make, m, n, k, turned):
+@pytest.mark.parametrize("transposed", [False, True])
+def test_every_term(make, m, n, k, transposed):
     torch.manual_seed(0)
     a, c, bias = integers(make, m, k), integers(make, m, n), integers(make, n)
-    b = integers(make, n, k).T if turned else integers(make, k, n)
+    b = integers(make, n, k).T if transposed else integers(make, k, n)
     wanted = 2 * (a.double() @ b.double()) + bias - c
     found = quack_aot.gemm_add(a, b, c, alpha=2.0, beta=-1.0, bias=bias)
     assert torch.equal(found, wanted.bfloat16())

@@ -47,7 +47,8 @@ class GemmConfig:
     cluster_k: int | None = None
     """How many of the parts share a cluster (`split` and `warp`). It divides `split_k`."""
     split_tail: bool = False
-    """Cut only the tiles of the last, partial wave (`persistent` and `tmem`)."""
+    """Cut only the tiles of the last, partial wave (`persistent` and `tmem`). If the last part
+    alone would overflow that wave, it is made short, or left out."""
     separate_sum: bool = False
     """A second kernel sums what the clusters hold, in order, whatever the `SplitKMode`."""
     is_dynamic_persistent: bool = False

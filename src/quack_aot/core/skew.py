@@ -2,9 +2,15 @@
 
 import math
 
+from .archs import ARCHS
+
 UNIT = 8
 """Elements in 16 bytes."""
 TILE_ROWS, MANY_ROWS = 128, 1024
+
+
+def can_skew(arch: str) -> bool:
+    return "persistent" in ARCHS[arch].families
 
 
 def row_classes(rows: int, pitch: int) -> int:

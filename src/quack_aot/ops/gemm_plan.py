@@ -48,7 +48,7 @@ def plan_gemm(
     if call.fused and call.cut == "k":
         return plan_fused_after(dispatcher, call, request)
     operands, output = orient_all(dispatcher, call, request), output_values(call)
-    if (classes := count_classes(dispatcher.gpu.arch, call, request, *operands[:2])) > 1:
+    if (classes := count_classes(dispatcher, call, request, *operands[:2])) > 1:
         operands[1] = orient(call.b, n, k, False)
     problem = problem_of(call, operands, output)
     if not (m and n and (batch or call.cut == "m")):

@@ -27,12 +27,11 @@ FUSED = OUTPUT + params(
     i32="post_fp32 post_wide c_wide bias_wide activation packed",
 )
 
-# `_hint` is an L2 eviction policy, and `_batched` is 0 for an operand that the batch shares.
+# `_batched` is 0 for an operand that the batch shares.
 # The `_readers` clusters that load the same tiles share the prefetch of the first
 # `prefetch_steps`, before the previous kernel has ended. A block lets the next kernel start when
 # it has `lead_steps` left to load.
 LOADS = params(
-    i64="a_hint b_hint",
     i32="a_batched b_batched a_readers b_readers stage_bytes prefetch_steps lead_steps",
 )
 

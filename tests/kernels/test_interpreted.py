@@ -86,7 +86,7 @@ def test_a_tail_whose_last_part_is_short(driver, parts, tiles, dynamic):
     config = parse_kernel_name(PERSISTENT)[1]
     config = replace(config, split_k=parts, split_tail=True, is_dynamic_persistent=dynamic)
     driver.on_launch = lambda x: (driver.launches.append(x), interpreted.interpret(x))
-    assert fault_in(PERSISTENT, [edges.Case(9, 16, 36 * config.tile_k, config, tiles)]) is None
+    assert fault_in(PERSISTENT, [edges.Case(9, 16, 40 * config.tile_k, config, tiles)]) is None
     assert driver.launches[-1].params["helpers"] == 8 - (parts - 1) * (tiles % 8)
 
 

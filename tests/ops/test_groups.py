@@ -16,7 +16,6 @@ from support.operands import UNTOUCHED, Operands, View, assert_exact, poison_fre
 import quack_aot
 from quack_aot import gemm, gemm_act, gemm_add, gemm_add_inplace, gemm_dact
 from quack_aot.generator.ops import op_of
-from quack_aot.ops.gemm_launch import EVICT_FIRST, EVICT_NORMAL
 
 pytestmark, compiled = packs.on_hopper, layers.compiled
 SIZES = (0, 8, 0, 131, 1, 64, 0)
@@ -283,14 +282,13 @@ def test_one_launch_serves_all_groups_and_k_is_not_split(stand_in, driver):
         gemm(*arguments, split_k=2, **side)
 
 
-@pytest.mark.parametrize(("rows", "hint"), [(32, EVICT_FIRST), (33, EVICT_NORMAL)])
 @pytest.mark.parametrize("groups", [2, 200])
-def test_weights_stay_for_a_second_tile_and_waves_are_dynamic(stand_in, driver, rows, hint, groups):
-    make, config = Operands("cpu"), quack_aot.GemmConfig(tile_m=128, tile_n=256)
+def test_waves_of_groups_are_dynamic(stand_in, driver, groups):
+    make, config, rows = Operands("cpu"), quack_aot.GemmConfig(tile_m=128, tile_n=256), 32
     a, b, offsets = make.ints(groups * rows, 8), make.ints(groups, 8, 8), [rows] * groups
     gemm(a, b, cu_seqlens_m=offsets_of(make, offsets), config=config)
     params = driver.launches[-1].params
-    assert params["b_hint"] == hint and bool(params["ticket"]) == (groups == 200)
+    assert bool(params["ticket"]) == (groups == 200)
 
 
 @pytest.mark.gpu

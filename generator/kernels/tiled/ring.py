@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import BFloat16, Constexpr, Float16, GridConstant, Int32, Int64
+from cutlass import BFloat16, Constexpr, Float16, GridConstant, Int32
 from cutlass.cute.nvgpu import OperandMajorMode
 from cutlass.experimental import primitives as prims
 from cutlass.experimental.cuda import TensorMap
@@ -85,9 +85,9 @@ def synchronise(g: Geometry) -> None:
     cute.arch.sync_warp()
     if g.multicast > 1:
         cute.arch.cluster_arrive_relaxed()
+    cute.arch.sync_threads()
+    if g.multicast > 1:
         cute.arch.cluster_wait()
-    else:
-        cute.arch.sync_threads()
 
 
 def either_source(half: Int32, gate: tuple, up: tuple) -> tuple:
@@ -118,7 +118,7 @@ def boxes(tile: OperandTile, sources: list, row: Int32, k: Int32, share: Any) ->
 
 
 def copies(g: Geometry, maps: tuple, args: Any, slab: Slab, stage: Any, step: Int32) -> tuple:
-    """For each operand: (map, destination, coordinates, multicast mask, L2 hint) of its boxes."""
+    """For each operand: (map, destination, coordinates, multicast mask) of its boxes."""
     rows, cols = g.config.cluster_m, g.config.cluster_n
     rank = cute.arch.block_idx_in_cluster() if g.multicast > 1 else 0
     row, col = rank % rows, rank // rows % cols
@@ -128,7 +128,7 @@ def copies(g: Geometry, maps: tuple, args: Any, slab: Slab, stage: Any, step: In
     (a_start, b_start), (a_k, b_k) = starts(g, stage), skew.coordinates(g, args, slab.batch, k)
     up = [(x, slab.batch * args.up_batched) for x in maps[2:]]
     a_copies = [
-        (x, a_start + offset, at, same_row if cols > 1 else None, args.a_hint)
+        (x, a_start + offset, at, same_row if cols > 1 else None)
         for x, offset, at in boxes(
             g.a, [(maps[0], slab.batch * args.a_batched), *up], slab.a_row, a_k, col
         )
@@ -139,7 +139,7 @@ def copies(g: Geometry, maps: tuple, args: Any, slab: Slab, stage: Any, step: In
     elif g.config.pair:
         b_row, share = b_row + row * g.held.rows, 0
     return a_copies, [
-        (x, b_start + offset, at, same_col if g.held.sharers > 1 else None, args.b_hint)
+        (x, b_start + offset, at, same_col if g.held.sharers > 1 else None)
         for x, offset, at in boxes(g.held, sources, b_row, b_k, share)
     ]
 
@@ -149,34 +149,31 @@ def pointers(maps: tuple) -> tuple:
 
 
 def issue_prefetches(planned: list) -> None:
-    for source, _, at, _, _ in planned:
+    for source, _, at, _ in planned:
         prims.cp_async_bulk_tensor_prefetch(source, at, [])
 
 
 def issue_loads(g: Geometry, planned: list, barrier: cute.Pointer) -> None:
-    for source, start, at, mask, hint in planned:
+    for source, start, at, mask in planned:
         if g.config.pair:
-            load_for_pair(start, source, at, barrier, mask, hint)
+            load_for_pair(start, source, at, barrier, mask)
             continue
         prims.cp_async_bulk_tensor_shared_cluster_global(
-            ptx.shared(start).llvm_ptr, source, at, barrier.llvm_ptr, [],
-            multicast_mask=mask, l2_cache_hint=hint,
-        )  # fmt: skip
+            ptx.shared(start).llvm_ptr, source, at, barrier.llvm_ptr, [], multicast_mask=mask
+        )
 
 
-def load_for_pair(
-    start: Int32, source: Any, at: list, barrier: cute.Pointer, mask: Any, hint: Int64
-) -> None:
+def load_for_pair(start: Int32, source: Any, at: list, barrier: cute.Pointer, mask: Any) -> None:
     """Wherever the box lands, its bytes go to the barrier in the first block of that pair."""
     first = ptx.in_block(Int32(barrier.toint()), cute.arch.block_idx_in_cluster() & -2)
-    multicast, sharers = ("", "") if mask is None else (".multicast::cluster", " mask,")
+    multicast, sharers = ("", "") if mask is None else (".multicast::cluster", ", mask")
     text = (
         "{ .reg .b16 mask; cvt.u16.u32 mask, $6;"
         " cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        f"{multicast}.cta_group::2.L2::cache_hint [$0], [$1, {{$2, $3, $4}}], [$5],{sharers} $7; }}"
+        f"{multicast}.cta_group::2 [$0], [$1, {{$2, $3, $4}}], [$5]{sharers}; }}"
     )
     blocks = Int32(0 if mask is None else mask)
-    ptx.asm(text, start, ptx.address_of(source), *map(Int32, at), first, blocks, hint)
+    ptx.asm(text, start, ptx.address_of(source), *map(Int32, at), first, blocks)
 
 
 @cute.jit

@@ -30,9 +30,9 @@ def issue(g: Geometry, operands: Any, args: Any, slab: Slab, step: Int32, stage:
     """To this block alone: on sm_120, a load that may go to another calls into the driver."""
     a_boxes, b_boxes = ring.copies(g, ring.pointers(operands), args, slab, stage, step)
     barrier = ring.full(g, stage).llvm_ptr
-    for source, start, at, _, hint in a_boxes + b_boxes:
+    for source, start, at, _ in a_boxes + b_boxes:
         to = ptx.shared(start).llvm_ptr
-        prims.cp_async_bulk_tensor_shared_cta_global(to, source, at, barrier, l2_cache_hint=hint)
+        prims.cp_async_bulk_tensor_shared_cta_global(to, source, at, barrier)
 
 
 @cute.jit

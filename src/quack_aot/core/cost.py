@@ -43,7 +43,11 @@ SHORTLIST = 16
 
 TAIL_SPLITS = (2, 3, 4, 6, 8)
 CLUSTER_GROUPS = (2, 4, 8, 16)
-SEPARATE_GROUPS = {2: (2, 3, 4, 5, 6, 8, 11, 16, 32), 4: (2, 3, 5, 7, 10, 15)}
+SEPARATE_GROUPS = {
+    1: (2, 3, 4, 6, 8, 11, 16),
+    2: (2, 3, 4, 5, 6, 8, 11, 16, 32),
+    4: (2, 3, 5, 7, 10, 15),
+}
 """By the blocks in a cluster. Small clusters can fill every SM, and larger ones store less."""
 SCRATCH_SPLITS = (2, 3, 4, 6, 8, 12, 16, 32, 64)
 """Where there are no clusters."""

@@ -1,7 +1,7 @@
 """The one timer. Each contestant is a CUDA graph of calls on different operands.
 
 The L2 is emptied before each replay, and each call has operands of its own if memory allows. A
-few sets would not do: loads marked evict-first let other lines survive a whole rotation. The
+few sets would not do: a contestant's evict-first loads can let other lines survive a rotation. The
 contestants take turns, because a card under its power limit changes its clock.
 """
 

@@ -13,8 +13,7 @@ from .gemm_operands import Operand
 from .side_launch import group_values, scale_values
 
 EVICT_NORMAL = 0x1000_0000_0000_0000
-EVICT_FIRST = 0x12F0_0000_0000_0000
-"""For an operand that is read once."""
+"""The L2 policy, for kernels of older packs. To evict first what is read once costs up to 3%."""
 
 PREFETCH_BYTES = 6 * 2**20
 """What memory delivers between the end of one kernel and the first load of the next."""
@@ -22,9 +21,6 @@ MAX_PREFETCH_STEPS = 16
 LEAD_BYTES = 7 * 2**20
 """The next kernel starts when this much is left to load. Sooner, its prefetch would compete. Later,
 its blocks would be placed as the first of these leave, and so unevenly, launch after launch."""
-UNEVEN = 4
-"""A group may have so many times the mean's rows. If that makes a second tile, both read its
-weights, and evicting those first costs up to a fifth of the speed."""
 
 
 class Split(NamedTuple):
@@ -88,7 +84,6 @@ def tiled_launch(
     if call.scales:
         loads |= scale_values(call, config.swap_ab)
     loaded_rows = config.tile_m * ("gather_box" in kernel.facts) if loads.get("index") else a_rows
-    b_readers = ceil_div(UNEVEN * m, config.span[0] * (call.batch or 1)) if cuts_m else rows
     values: dict[str, Any] = {
         **output,
         **loads,
@@ -113,7 +108,7 @@ def tiled_launch(
         "counters": split.counters,
         "atomic": split.atomic,
         "part_batches": split.part_batches,
-        **streaming(config, b_readers, cols, min(work, resident) * cluster, a_rows, b_rows),
+        **streaming(config, rows, cols, min(work, resident) * cluster, a_rows, b_rows),
     }
     values["skew_pitch"], values["skew_k"] = operands[0].skew
     if not config.is_persistent:
@@ -200,15 +195,15 @@ def raster(
 def streaming(
     config: GemmConfig, rows: int, cols: int, blocks: int, a_rows: int, b_rows: int
 ) -> dict[str, int]:
-    """How to overlap the launch with the kernels before and after, and what the L2 should keep."""
+    """How to overlap the launch with the kernels before and after."""
     step_bytes = 2 * (config.tile_k or 1) * blocks * (a_rows / cols + b_rows / rows)
     return {
         "prefetch_steps": min(round(PREFETCH_BYTES / step_bytes), MAX_PREFETCH_STEPS),
         "lead_steps": round(LEAD_BYTES / step_bytes),
         "a_readers": cols,
         "b_readers": rows,
-        "a_hint": EVICT_FIRST if cols == 1 else EVICT_NORMAL,
-        "b_hint": EVICT_FIRST if rows == 1 else EVICT_NORMAL,
+        "a_hint": EVICT_NORMAL,
+        "b_hint": EVICT_NORMAL,
     }
 
 

@@ -156,7 +156,7 @@ def peek(g: Geometry, count: Int32) -> Job:
     first = cute.arch.lane_idx() == 0
     words = ptx.load("ld.shared.b32", mailbox(g, team), Int32, 4, first)
     words += ptx.load("ld.shared.b32", mailbox(g, team) + 16, Int32, 4, first)
-    words = [cute.arch.make_warp_uniform(word) for word in words]
+    words = [cute.arch.make_warp_uniform(word) for word in words]  # a shuffle from lane 0
     return Job(Slab(*words[:6]), *words[6:])
 
 

@@ -63,8 +63,12 @@ class Chooser:
         )
 
 
+def is_choosy(name: str) -> bool:
+    return not isinstance(x := parse(name), RowProblem) and is_heavy(x)
+
+
 def suitable(name: str) -> Callable[[str], bool]:
     """Which options a short race may choose for a problem; see `is_heavy`."""
-    if isinstance(x := parse(name), RowProblem) or not is_heavy(x):
+    if not is_choosy(name):
         return lambda option: True
     return lambda option: not parse_config(option).forgoes_multicast

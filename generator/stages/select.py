@@ -18,6 +18,7 @@ from quack_aot.core.progress import console, track
 from quack_aot.core.table import Table
 
 from ..ops import Op, named_ops, op_of
+from ..ops.problems import is_choosy, suitable
 from ..spaces import support
 from .fit import Fitted, fit_gpu, races_of
 from .folders import Folders
@@ -30,6 +31,8 @@ UNTIMED_PENALTY = 0.02
 """An option that was not timed on a problem is taken to be this much slower than predicted."""
 UNTIMED_PROBLEMS = 4000
 """Problems that only the model prices, so that the set also covers what lies between races."""
+HANDICAP = 100
+"""On the time of an option that dispatch keeps from a problem while there is any other."""
 PIN_GAIN = 0.04
 
 Menu = list[tuple[str, str]]
@@ -148,10 +151,26 @@ def _options_of(op: Op, kernel: str) -> Menu:
     return [(kernel, option) for option in op.options(kernel)]
 
 
+def handicaps(problems: Sequence[str], options: Menu) -> Array:
+    """Factors on the model's times that put them in dispatch's order, with a row a problem."""
+    factors = np.ones((len(problems), len(options)))
+    for problem, row in zip(problems, factors, strict=True):
+        if is_choosy(problem):
+            suits = suitable(problem)
+            row[[not suits(option) for _, option in options]] = HANDICAP
+    return factors
+
+
+def choices(fitted: Fitted, problems: Sequence[str], options: Menu) -> Menu:
+    """What dispatch would take for each problem, with no pins."""
+    times = fitted.price(problems, options) * handicaps(problems, options)
+    return [options[i] for i in times.argmin(axis=1)]
+
+
 def useful_options(fitted: Fitted, kernels: list[str], problems: list[str]) -> Menu:
     """Each kernel's first option, and any other that the model chooses for some problem."""
     options = options_of(fitted.op, kernels)
-    winners = {options[i] for i in fitted.price(problems, options).argmin(axis=1)}
+    winners = set(choices(fitted, problems, options))
     winners |= {(kernel, fitted.op.options(kernel)[0]) for kernel in kernels}
     return [option for option in options if option in winners]
 
@@ -178,8 +197,10 @@ def choose_set(
     """Greedily, by what dispatch would gain: it takes the option that the model ranks first."""
     kernels = list(dict.fromkeys(required + rivals))
     options = options_of(fitted.op, kernels)
-    predicted = np.log(fitted.price([race.problem for race in races] + untimed, options))
+    problems = [race.problem for race in races] + untimed
+    predicted = np.log(fitted.price(problems, options))
     believed = beliefs(predicted, [option for _, option in options], races)
+    predicted += np.log(handicaps(problems, options))
 
     # Each kernel's option for each problem: its place in the model's order, and its real time.
     owners, every = np.array([kernel for kernel, _ in options]), np.arange(len(predicted))
@@ -211,17 +232,16 @@ def beliefs(predicted: Array, options: list[str], races: list[Race]) -> Array:
 
 def find_pins(fitted: Fitted, options: Menu, races: list[Race]) -> Pins:
     """Where a shipped option beat the model's choice clearly, in every race that had both."""
-    names = [option for _, option in options]
+    names = {option for _, option in options}
     results = defaultdict(list)
     for race in races:
         results[race.problem].append(race.times())
     pins: Pins = defaultdict(list)
-    for problem, row in zip(results, fitted.price(list(results), options), strict=True):
-        choice = names[row.argmin()]
+    for problem, (_, choice) in zip(results, choices(fitted, list(results), options), strict=True):
         heats = [times for times in results[problem] if choice in times]
         ratios = {
             x: max(times[x] / times[choice] for times in heats if x in times)
-            for x in sorted({x for times in heats for x in times} & set(names))
+            for x in filter(suitable(problem), sorted(names & set().union(*heats)))
         }
         if ratios and ratios[best := min(ratios, key=ratios.__getitem__)] < 1 - PIN_GAIN:
             key, low, high = fitted.op.pin(problem)

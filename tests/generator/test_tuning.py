@@ -11,7 +11,7 @@ from quack_aot.generator.ops import gemm
 from quack_aot.generator.stages.bake import check_coverage
 from quack_aot.generator.stages.fit import fit
 from quack_aot.generator.stages.prune import cover, prune
-from quack_aot.generator.stages.select import select
+from quack_aot.generator.stages.select import find_pins, select
 from quack_aot.generator.stages.timings import Race, append_race
 
 GPU = packs.h100()
@@ -120,6 +120,15 @@ def test_a_clear_win_that_the_model_misses_is_pinned(folders, truth):
     pins = select(folders, GPU).pins
     assert pins["gemm_bf16_nt_0x1024x1000"] == pins["gemm_fp16_nt_0x1024x1000"]
     assert pins["gemm_bf16_nt_0x1024x1000"] == [(1, 3, surprise)]
+
+
+@pytest.mark.parametrize(("k", "is_pinned"), [(1024, True), (2048, False)])
+def test_a_heavy_problem_is_never_pinned_to_a_kernel_with_no_multicast(truth, k, is_pinned):
+    problem = f"gemm_bf16_nt_8192x8192x{k}"
+    lone = next(x for x in truth.rows if "gemm_bf16_nt_split" in x and "c1x1" in x)
+    menu = [(x, gemm.options(x)[0]) for x in (gemm.required("gemm_bf16_nt")[0], lone)]
+    race = Race(problem, 1.0, {f"{menu[0][1]}@abc": 200.0, f"{menu[1][1]}@abc": 100.0})
+    assert bool(find_pins(truth, menu, [race])) == is_pinned
 
 
 def test_a_shared_table_adds_no_kernel_to_the_wheel(folders, truth):

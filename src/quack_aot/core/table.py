@@ -71,9 +71,7 @@ class Table:
                 newer = "it is damaged, or from a newer release"
                 raise PackError(f"{path} has the unknown field {unknown[0]!r}: {newer}")
             for costs in (x for x in fields["kernels"].values() if "general_tile" in x):
-                costs.setdefault(
-                    "ragged_tile", costs["general_tile"]
-                )  # a table may price them alike
+                costs.setdefault("ragged_tile", costs["general_tile"])
             return cls(**{**fields, "gpu": Gpu.from_json(fields["gpu"])})
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise PackError(f"{path} is damaged: {error!r}") from error

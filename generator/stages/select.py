@@ -163,8 +163,8 @@ def handicaps(problems: Sequence[str], options: Menu) -> Array:
 
 def choices(fitted: Fitted, problems: Sequence[str], options: Menu) -> Menu:
     """What dispatch would take for each problem, with no pins."""
-    times = fitted.price(problems, options) * handicaps(problems, options)
-    return [options[i] for i in times.argmin(axis=1)]
+    rows = zip(fitted.price(problems, options), handicaps(problems, options), strict=True)
+    return [options[(times * factors).argmin()] for times, factors in rows]
 
 
 def useful_options(fitted: Fitted, kernels: list[str], problems: list[str]) -> Menu:

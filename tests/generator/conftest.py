@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 from support import packs
 
@@ -24,10 +26,10 @@ def folders(tmp_path, space):
 
 
 @pytest.fixture
-def only_gemms(space, monkeypatch):
-    """The stages see no other op."""
-    for name in list(OPS)[1:]:
-        monkeypatch.delitem(OPS, name)
+def only_gemms(space):
+    """The stages see no other op. `monkeypatch.delitem` would put them back in reverse."""
+    with mock.patch.dict(OPS, {"gemm": OPS["gemm"]}, clear=True):
+        yield
 
 
 @pytest.fixture

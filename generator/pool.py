@@ -18,6 +18,7 @@ Work = Callable[[Any, Callable[[Any], None]], Any]
 """`work(task, report)`. Each `report(step)` restarts the clock, and names what is about to run."""
 
 START_LIMIT_S = 300
+"""For what a task does before its first report, such as loading PyTorch and starting CUDA."""
 STEP_BYTES = 4096
 LATE_S = 1
 """A parent that is this late for a deadline may have been suspended, and its workers with it."""
@@ -41,24 +42,19 @@ def crash(exit_code: int | None) -> str:
 
 
 def run_tasks(
-    work: Work,
-    tasks: list[Any],
-    workers: int,
-    limit_s: float,
-    until: float = math.inf,
-    slow_start: bool = False,
+    work: Work, tasks: list[Any], workers: int, limit_s: float, until: float = math.inf
 ) -> Iterator[tuple[Any, Any]]:
     """Yield (task, result or Failure) as tasks end. The caller may add to `tasks` meanwhile.
 
-    What has not ended by the monotonic time `until` is given up. With `slow_start`, a task has
-    `START_LIMIT_S` for what it does before its first report.
+    `limit_s` holds for each step that a task reports. What has not ended by the monotonic time
+    `until` is given up.
     """
     busy: list[Worker] = []
     idle: list[Worker] = []
     try:
         while (tasks or busy) and time.monotonic() < until:
             while tasks and len(busy) < workers:
-                busy.append(idle.pop() if idle else Worker(work, limit_s, slow_start))
+                busy.append(idle.pop() if idle else Worker(work, limit_s))
                 busy[-1].give(tasks.pop(0))
             soonest = min(until, *(x.deadline for x in busy))
             wait([x.pipe for x in busy], soonest - time.monotonic())
@@ -80,12 +76,12 @@ def run_tasks(
 class Worker:
     """Steps are noted in shared memory, so a parent that is busy never holds its worker up."""
 
-    def __init__(self, work: Work, limit_s: float, slow_start: bool = False) -> None:
+    def __init__(self, work: Work, limit_s: float) -> None:
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
         self.limit_s = limit_s
         self._since, self._step = context.RawValue("d"), context.RawArray("c", STEP_BYTES)
-        arguments = work, theirs, self._since, self._step, slow_start
+        arguments = work, theirs, self._since, self._step
         self.process = context.Process(target=serve, args=arguments, daemon=True)
         # It inherits the mask, so it never sees a Ctrl-C: the parent ends its workers.
         resource_tracker.ensure_running()  # which would undo the mask
@@ -98,7 +94,6 @@ class Worker:
 
     @property
     def allowed_s(self) -> float:
-        """Imports do not count against a task."""
         return self.limit_s if self._started else START_LIMIT_S
 
     @property
@@ -136,7 +131,7 @@ class Worker:
         self.pipe.close()
 
 
-def serve(work: Work, pipe: Connection, since: Any, last_step: Any, slow_start: bool) -> None:
+def serve(work: Work, pipe: Connection, since: Any, last_step: Any) -> None:
     started = False
 
     def report(step: Any) -> None:
@@ -149,8 +144,6 @@ def serve(work: Work, pipe: Connection, since: Any, last_step: Any, slow_start: 
     try:
         while True:
             task, started = pipe.recv(), False
-            if not slow_start:
-                report(None)
             try:
                 message = "result", work(task, report)
             except Exception as error:

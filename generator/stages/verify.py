@@ -25,6 +25,7 @@ KERNEL_LIMIT_S = 60
 def check_kernel(task: tuple[Path, str], report: Callable[[Any], None]) -> str | None:
     pack, name = task
     open_device(pack)
+    report(name)
     return op_of(name).first_fault(name)
 
 

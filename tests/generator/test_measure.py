@@ -109,3 +109,11 @@ def test_verify_records_only_the_kernels_that_passed(folders, monkeypatch):
     verify.record(folders, packs.h100(), pack, faults)
     table = folders.table(packs.h100())
     assert {x.name for x in pack.kernels.values() if not table.has_verified(x)} == set(faults)
+
+
+def test_verifys_clock_starts_between_opening_the_gpu_and_running_the_kernel(monkeypatch):
+    events, kernel = [], KERNELS[0]
+    monkeypatch.setattr(verify, "open_device", lambda pack: events.append("opened"))
+    monkeypatch.setattr(gemm, "first_fault", lambda name: events.append("ran"))
+    verify.check_kernel((None, kernel), events.append)
+    assert events == ["opened", kernel, "ran"]

@@ -19,10 +19,13 @@ def test_a_task_that_hangs_crashes_or_raises_costs_only_itself():
     }
 
 
-@pytest.mark.parametrize(("slow_start", "step"), [(False, None), (True, "begun")])
-def test_a_slow_start_is_a_hang_unless_it_is_allowed(slow_start, step):
-    results = run_tasks(workers.hang_after_a_slow_start, [2], 1, 0.5, slow_start=slow_start)
-    assert dict(results) == {2: Failure("hung for 0.5 s", step)}
+@pytest.mark.parametrize(
+    ("start_limit_s", "failure"),
+    [(60, Failure("hung for 0.5 s", "begun")), (1, Failure("hung for 1 s", None))],
+)
+def test_a_slow_start_has_a_limit_of_its_own(start_limit_s, failure, monkeypatch):
+    monkeypatch.setattr("quack_aot.generator.pool.START_LIMIT_S", start_limit_s)
+    assert dict(run_tasks(workers.hang_after_a_slow_start, [2], 1, 0.5)) == {2: failure}
 
 
 def test_a_suspension_is_no_hang(monkeypatch):

@@ -36,6 +36,7 @@ def fake_kernel(recipe):
 
 def fake_compile(recipe, report):
     """The recipe's name says what happens. A name that is a path crashes on its first try."""
+    report(recipe.name)
     misbehave(recipe.name)
     if recipe.name.startswith("/") and not Path(recipe.name).exists():
         Path(recipe.name).touch()

@@ -66,7 +66,7 @@ class Tuner:
 @pytest.fixture
 def tuner(tmp_path, monkeypatch):
     def compile_here(work, recipes, limit_s, until):
-        return [(x, work(x, None)) for x in recipes if until]
+        return [(x, work(x, lambda step: None)) for x in recipes if until]
 
     monkeypatch.delenv("QUACK_AOT_PACKS", raising=False)
     monkeypatch.setattr(regression, "MAX_STEPS", 2)

@@ -51,7 +51,7 @@ def in_a_worker(order: "Order", limit_s: float) -> Any:
     from ..generator.pool import run_tasks
     from ..harness.soak import run
 
-    ((_, result),) = run_tasks(run.soak, [order], 1, limit_s, slow_start=True)
+    ((_, result),) = run_tasks(run.soak, [order], 1, limit_s)
     return result
 
 

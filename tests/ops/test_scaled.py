@@ -1,12 +1,14 @@
 """`gemm_scaled`."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from support import packs
 from support.groups import looped, offsets_of
 from support.operands import UNTOUCHED, Operands, View, assert_exact, exact
 
-from quack_aot import SplitKMode, explain, gemm, gemm_scaled
+from quack_aot import GemmConfig, SplitKMode, explain, gemm, gemm_scaled
 
 pytestmark = packs.on_hopper
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -158,3 +160,16 @@ def test_a_long_k_is_as_accurate_as_torch(shape, positive):
 def test_the_cost_model_prices_scales_by_blocks_apart():
     rows, blocks = (explain(8192, 8192, 8192, fp8=x, gpu="h100") for x in ("rows", "blocks"))
     assert blocks.predicted_us > rows.predicted_us
+
+
+def test_a_tail_keeps_even_parts_and_is_priced_so(stand_in, driver):
+    """96 tiles on 132 SMs: two even parts take two waves, and so gain nothing."""
+    whole = GemmConfig.parse("persistent_128x160x64_c1x1_s5")
+    cut = replace(whole, split_k=2, split_tail=True)
+    make, (m, n, k) = Operands("cpu"), (8 * 128, 12 * 160, 8192)
+    (a, rows, _), (b, cols, _) = operand(make, m, k), operand(make, n, k)
+    gemm_scaled(a, b.T, rows, cols.T, config=cut)
+    params = driver.launches[-1].params
+    assert (params["parts"], params["part_steps"], params["helpers"]) == (2, 32, 0)
+    times = [explain(m, n, k, fp8="rows", config=x, gpu="h100").predicted_us for x in (whole, cut)]
+    assert times[0] < times[1]

@@ -48,7 +48,7 @@ class GemmConfig:
     """How many of the parts share a cluster (`split` and `warp`). It divides `split_k`."""
     split_tail: bool = False
     """Cut only the tiles of the last, partial wave (`persistent` and `tmem`). If the last part
-    alone would overflow that wave, it is made short, or left out."""
+    alone would overflow that wave, it is made short or left out, except in FP8."""
     separate_sum: bool = False
     """A second kernel sums what the clusters hold, in order, whatever the `SplitKMode`."""
     is_dynamic_persistent: bool = False

@@ -57,7 +57,7 @@ DEPOSIT_STEPS = 7
 HALF_STEP = 32
 """Of K: what rounding a group up to whole steps adds, on average."""
 
-_PROBLEM = struct.Struct("9d")
+_PROBLEM = struct.Struct("10d")
 
 
 def cluster_parts(config: GemmConfig, parts: int) -> int:
@@ -74,7 +74,8 @@ def cluster_parts(config: GemmConfig, parts: int) -> int:
 def long_part(steps: int, parts: int, tiles: int, lanes: int) -> int:
     """The steps of each part but the last, if only that one overflows a wave of `lanes`; else 0.
 
-    The last part is then short, and the lanes that the others leave take several of it each.
+    The last part is then short, and the lanes that the others leave take several of it each. FP8
+    neither runs nor prices this: its tables were measured with even parts.
     """
     if not (parts - 1) * tiles < lanes < parts * tiles:
         return 0
@@ -177,9 +178,9 @@ def pack_problem(problem: tuple[Any, ...]) -> bytes:
     if (layout, batch, epilogue, form) == ("nn", 1, None, "gemm"):
         batch = row_classes(m, k)
         m //= batch
-    if form.startswith("scaled"):
+    if is_scaled := form.startswith("scaled"):
         pitches = k, variant == "blocks"
-    return _PROBLEM.pack(m, n, k, batch, plain_store, *pitches, uneven, b_entries)
+    return _PROBLEM.pack(m, n, k, batch, plain_store, *pitches, uneven, b_entries, not is_scaled)
 
 
 def pack_network(rows: Sequence[Sequence[float]]) -> bytes:

@@ -30,6 +30,7 @@ typedef struct {
   double m, n, k, batch, plain_store, a_pitch, b_pitch;
   double uneven; /* `m` is the mean over the batch, so its last tile is half full on average */
   double b_entries; /* 1 if the batch shares B */
+  double short_parts; /* a tail may end with one */
 } Problem;
 
 typedef struct {
@@ -66,7 +67,7 @@ static inline Estimate estimate(const Problem *p, const Option *o, const Coeffic
   e.part_steps = ceil(steps / o->parts);
   double cut = tiles - whole_waves * o->lanes, helpers = o->lanes - (o->groups - 1) * cut;
   e.clusters = cut * o->groups;
-  if (o->tail && 0 < helpers && helpers < cut) { /* see `long_part` */
+  if (o->tail && p->short_parts && 0 < helpers && helpers < cut) { /* see `long_part` */
     double turns = ceil(cut / helpers), longer = o->groups - 1;
     e.part_steps = ceil(fmin(turns * (steps + DEPOSIT_STEPS) / (turns * longer + 1), steps / longer));
     e.clusters = o->lanes;

@@ -198,7 +198,7 @@ def plan_split(
     room_bytes = MAX_SPLIT_SCRATCH_BYTES - (0 if separate else 4 * warps)
     if groups > 1 and copy_bytes * (1 if atomic else groups) > room_bytes:
         groups = max(1, room_bytes // copy_bytes)
-    uneven = has_tail and "helpers:" in choice.kernel.params
+    uneven = has_tail and not call.scales and "helpers:" in choice.kernel.params
     long_steps = long_part(steps, groups, cut, lanes) if uneven else 0
     if long_steps * (groups - 1) >= steps:  # nothing is left for the short part
         groups, long_steps = groups - 1, 0

@@ -209,7 +209,7 @@ def test_a_checkouts_table_gains_only_pins(tuner):
     (size, _, option), *rest = table.pins.pop(key := op_of(DECODE).pin(DECODE)[0])
     assert size == 16 and gemm.kernel_of(DECODE, option) in old.kernels
     assert sorted(rest) == sorted(x for x in old.pins.pop(key, []) if x[:2] != [16, 16])
-    assert replace(table, verified={}) == replace(old, verified={})
+    assert table == old
 
 
 def test_a_card_with_the_same_name_and_other_sms_keeps_out_of_the_timings(tuner):

@@ -1,5 +1,7 @@
 """The GPUs of one tuner. A thread feeds each from one queue, while the main thread plans."""
 
+import contextlib
+import queue
 import shutil
 import sys
 import threading
@@ -72,7 +74,11 @@ class LocalLane:
 
 
 class Crew:
-    """A context manager. What goes wrong in a thread is raised by the next `wait`."""
+    """A context manager. What goes wrong in a thread is raised by the next `wait`.
+
+    The main thread goes on after a Ctrl-C, so it locks and waits only in C. A `Condition` does both
+    in Python, where a Ctrl-C can leave its lock held for good.
+    """
 
     def __init__(self, lanes: Sequence[Lane], ledger: Ledger, scratch: Path) -> None:
         self.ledger, self.lanes, self.scratch = ledger, len(lanes), scratch
@@ -85,7 +91,9 @@ class Crew:
         self._groups: set[str] = set()
         self._packs: list[Path] = []
         self._error: BaseException | None = None
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._wake_lanes = threading.Condition(self._lock)
+        self._wake_main: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._threads = [threading.Thread(target=self._feed, args=(x,), daemon=True) for x in lanes]
 
     def __enter__(self) -> "Crew":
@@ -96,16 +104,16 @@ class Crew:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._changed:
+        with self._lock:
             self._closed = True
-            self._changed.notify_all()
+            self._wake_lanes.notify_all()
         for thread in self._threads:
             thread.join()
         sys.setswitchinterval(self._switch_s)
 
     @property
     def pending(self) -> int:
-        with self._changed:
+        with self._lock:
             return len(self._queue) + len(self._running)
 
     def races_in(self, seconds: float) -> int:
@@ -123,21 +131,21 @@ class Crew:
         self._groups.update(f"{op_of(problem).group(problem)}_" for problem, _ in new)
         pack = self._pack()
         heats = [Heat(pack, x, ledger.sound(x, options), kind) for x, options in new]
-        with self._changed:
+        with self._lock:
             self._queue = deque([*heats, *self._queue] if first else [*self._queue, *heats])
-            self._changed.notify_all()
+            self._wake_lanes.notify_all()
 
     def wait(self, until: float, below: int = 0) -> None:
         """For at most `below` heats to be left, or for a monotonic time."""
-        with self._changed:
-            left_s = until - time.monotonic()
-            self._changed.wait_for(lambda: self._error or self.pending <= below, left_s)
+        while not self._error and self.pending > below and (left_s := until - time.monotonic()) > 0:
+            with contextlib.suppress(queue.Empty):
+                self._wake_main.get(timeout=left_s)
         if self._error:
             raise self._error
 
     def cancel(self) -> None:
         """Those that have not started."""
-        with self._changed:
+        with self._lock:
             self._queue.clear()
 
     def run(self, kind: str, entries: Iterable[Entry], until: float) -> None:
@@ -152,7 +160,7 @@ class Crew:
         names = [x for x in stock.kernels if x.startswith(groups)]
         if (folder := self.scratch / f"candidates-{len(names)}") not in self._packs:
             self._packs.append(stock.write(folder, names))
-            with self._changed:
+            with self._lock:
                 unused = [x for x in self._packs[:-1] if x not in self._running]
             for old in unused:
                 shutil.rmtree(old, ignore_errors=True)
@@ -165,8 +173,8 @@ class Crew:
     def _feed(self, lane: Lane) -> None:
         try:
             while True:
-                with self._changed:
-                    self._changed.wait_for(lambda: self._queue or self._closed)
+                with self._lock:
+                    self._wake_lanes.wait_for(lambda: self._queue or self._closed)
                     self._check()
                     heat = self._queue.popleft()._replace(pack=self._packs[-1])
                     self._running.append(heat.pack)
@@ -174,18 +182,20 @@ class Crew:
                 try:
                     again = self._run(lane, heat)
                 finally:
-                    with self._changed:
+                    with self._lock:
                         self._queue.extendleft([again] if again else [])
                         self._running.remove(heat.pack)
-                        self._changed.notify_all()
+                        self._wake_lanes.notify_all()
+                    self._wake_main.put(None)
         except Gone as reason:
             if reason.args:
                 console.print(f"{reason}; the others take its share")
                 self.lanes -= 1
         except BaseException as error:
-            with self._changed:
+            with self._lock:
                 self._error, self._closed = error, True
-                self._changed.notify_all()
+                self._wake_lanes.notify_all()
+            self._wake_main.put(None)
         finally:
             lane.close()
 

@@ -152,14 +152,13 @@ def test_each_rival_has_its_means_over_the_shapes_that_it_ran(command, lt, monke
 
 def test_columns_stay_apart_whatever_they_hold(lt, monkeypatch, capsys):
     label, rows = "a-regime-with-a-long-name", RowProblem.parse(ROWS[0])
-    gemms = [(label, GemmProblem.parse(x)) for x in GEMMS[:2]]
+    names = GEMMS[0], GEMMS[2]  # every torch has a rival for these
+    gemms = [(label, GemmProblem.parse(x)) for x in names]
     monkeypatch.setattr(bench, "race", lambda calls, *_, **__: dict.fromkeys(calls, 1e9))
     run_shapes([*gemms, (label, rows), ("rows", rows)], bench.Conditions(cublaslt=True))
     lines = capsys.readouterr().out.splitlines()
     own = [x for x in lines if x.startswith(label)]
-    assert [x.split()[:2] for x in own] == [
-        [label, x] for x in (*GEMMS[:2], "2", "2", "2", "softmax")
-    ]
+    assert [x.split()[:2] for x in own] == [[label, x] for x in (*names, "2", "2", "2", "softmax")]
     assert own[0].split()[2:8] == ["exact", *["1000000000.0"] * 2, "1.00", "1000000000.0", "1.00"]
     (titles,) = (x for x in lines if " problem " in x)
     assert {x.index("exact") for x in own[:2]} == {titles.index("check")}

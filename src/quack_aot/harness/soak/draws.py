@@ -20,6 +20,10 @@ PLACES = (*[(1, 0)] * 7, (1, 1), (1, 8), (1, 3), (2, 0), (3, 5))
 class Draw(random.Random):
     """Everything follows from the seed and the case's number, on one model of GPU."""
 
+    def __new__(cls, *_: int) -> "Draw":
+        """Python 3.10's `Random` would refuse a subclass's arguments."""
+        return super().__new__(cls)
+
     def __init__(self, seed: int, number: int, largest: int) -> None:
         """No size exceeds `largest`."""
         super().__init__(f"{seed} {number}")

@@ -19,7 +19,6 @@ from quack_aot.core.table import Table
 
 from ..ops import Op, named_ops, op_of
 from ..ops.problems import is_choosy, suitable
-from ..spaces import support
 from .fit import Fitted, fit_gpu, races_of
 from .folders import Folders
 from .prune import by_group
@@ -76,8 +75,8 @@ def select(
         for problems in track(groups.values(), "select"):
             add_group(table, fitted, timed, problems, rivals, broken, max_kernels)
 
-    hashes, baked = old.verified | passed, {*table.kernels, *support.recipes(gpu.arch)}
-    table.verified.update({x: y for x, y in hashes.items() if x in baked})
+    # The old record stays whole, as it also covers what the wheel ships for other cards.
+    table.verified.update(old.verified | {x: y for x, y in passed.items() if x in table.kernels})
     table.retired.extend(sorted({*old.retired, *old.kernels} - set(table.kernels)))
     folders.save_table(table)
     for name, fault in broken.items():

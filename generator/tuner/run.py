@@ -109,9 +109,8 @@ def write(session: Session, change: Callable[[Table], Table] | None) -> str:
         old = job.folders.table(gpu) or borrowed(session)
         check_coverage(table := stamped(old))
         baked = {*table.kernels, *support.recipes(gpu.arch)}
-        verified = {name: x for name, x in table.verified.items() if name in baked}
         retired = sorted({*old.retired, *old.kernels} - baked)
-        job.folders.save_table(replace(table, verified=verified, retired=retired))
+        job.folders.save_table(replace(table, retired=retired))
     return f"The table is in {job.folders.timings(gpu).parent}. To bake it: pip install ."
 
 

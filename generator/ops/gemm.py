@@ -25,12 +25,12 @@ if TYPE_CHECKING:
 __all__ = ["prior", "problems", "twins"]
 
 COEFFICIENTS: Sequence[str] = cost.COEFFICIENTS
-MAX_KERNELS = 626
+MAX_KERNELS = 918
 WEIGHTS = {
-    "nt": 108,
-    "nn": 57,
-    "tn": 50,
-    "tt": 24,
+    "nt": 156,
+    "nn": 110,
+    "tn": 80,
+    "tt": 39,
     "gated": 30,
     "act": 20,
     "dgated": 13,

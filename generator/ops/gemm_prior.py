@@ -83,6 +83,8 @@ def prior(recipe: Recipe, gpu: Gpu) -> tuple[list[float], list[float]]:
         config.cluster_m > 1,
         config.cluster_n > 1,
         config.cluster_m * config.cluster_n > 2,
+        config.cluster_m > 2,
+        config.cluster_n > 2,
         config.pingpong,
         config.swap_ab,
         rows == 64,

@@ -117,12 +117,16 @@ def expert_problem(rng: random.Random, group: Group) -> GemmProblem:
 def random_problem(rng: random.Random) -> GemmProblem:
     layout = rng.choices(("nt", "nn", "tn", "tt"), (3, 3, 3, 2))[0]
     kind, batch = rng.random(), 1
-    if kind < 0.25:  # deep
+    if kind < 0.18:  # deep
         limits = (8, 1024), (8, 1024), (1024, 131_072)
+    elif kind < 0.25:  # deep, and bound by the tensor cores
+        limits = (192, 1536), (192, 1536), (4096, 131_072)
     elif kind < 0.35:
         limits, batch = ((16, 1024), (32, 1024), (32, 1024)), size_between(rng, 2, 256)
     elif kind < 0.65:
         limits = (128, 8192), (128, 8192), (128, 8192)
+    elif kind < 0.72:
+        limits = (1024, 16_384), (1024, 16_384), (2048, 32_768)
     else:
         limits = (1, 16_384), (8, 16_384), (32, 16_384)
     m, n, k = (size_between(rng, *limit) for limit in limits)

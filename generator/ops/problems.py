@@ -71,4 +71,4 @@ def suitable(name: str) -> Callable[[str], bool]:
     """Which options a short race may choose for a problem; see `is_heavy`."""
     if not is_choosy(name):
         return lambda option: True
-    return lambda option: not parse_config(option).forgoes_multicast
+    return lambda option: (x := parse_config(option)).suits_heavy or x.family in ("warp", "warpcp")

@@ -15,6 +15,8 @@ BLOCK_SMEM_BYTES = SM_SMEM_BYTES - RESERVED_SMEM_BYTES
 WARP_BUDGETS = (32_768, 49_664, 81_920, 101_376, 166_912)
 """Shared memory for three blocks, two and one on a card of 100 KB, and two and one on an A100."""
 CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2))
+WIDE_CLUSTERS = ((4, 1), (1, 4), (4, 2), (2, 4))
+"""They leave a tenth of the SMs idle, but a wave of small tiles would wait for the L2."""
 
 
 def configs_of(arch: str) -> list[GemmConfig]:
@@ -52,13 +54,16 @@ def persistent_configs() -> Iterator[GemmConfig]:
 
 def split_configs() -> Iterator[GemmConfig]:
     narrow = (8, 16, 32, 48, 64)
-    wide = (80, 96, 112, 128, 144, 160, 192, 208, 256)
+    # In a single wave, a block's time follows the rows that it loads, so the tile must fit closely.
+    wide = (*range(72, 209, 8), 224, 256)
     for swap_ab, tile_m, tile_n, tile_k, (cluster_m, cluster_n) in itertools.product(
-        (True, False), (64, 128, 192), narrow + wide, (64, 128, 256), CLUSTERS
+        (True, False), (64, 128, 192), narrow + wide, (64, 128, 256), CLUSTERS + WIDE_CLUSTERS
     ):
         if (tile_k == 256 and tile_n > 16) or (tile_k == 128 and tile_m + tile_n > 192):
             continue
         if cluster_m * cluster_n > 1 and (tile_n < 64 or tile_k > 64):
+            continue
+        if max(cluster_m, cluster_n) > 2 and tile_m + tile_n > 256:
             continue
         config = GemmConfig(
             family="split",
@@ -77,10 +82,10 @@ def split_configs() -> Iterator[GemmConfig]:
 
 
 def fp8_configs() -> list[GemmConfig]:
-    """Hopper's, less the stages whose room the scales take."""
+    """Hopper's, less the stages whose room the scales take, and the finest steps of tile."""
     found = []
     for x in configs_of(DEFAULT_ARCH):
-        if x.family == "gemv" or x.pingpong:
+        if x.family == "gemv" or x.pingpong or (x.tile_n > 8 and x.tile_n % 16):
             continue
         stages, depth, rows = x.stages or 0, x.tile_k or 0, x.tile_m + x.tile_n
         staging = (12 if x.tile_m == 192 else 8) * STORE_BUFFER_BYTES * x.is_persistent

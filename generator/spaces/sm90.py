@@ -28,7 +28,7 @@ def derive(group: Group, config: GemmConfig) -> Geometry:
     is_plain = group.form == "gemm" and not group.epilogue
     kind["skews"] = is_plain and group.layout == "nn"
     geometry = Geometry(group.dtype, config, a, b, config.stages or 0, consumers, team, **kind)  # type: ignore[arg-type]
-    check_tile(geometry)
+    check_tile(geometry, is_plain)
 
     persistent = config.family == "persistent"
     available = tiled.even_registers(4 * geometry.consumers + (4 if persistent else 1))
@@ -56,7 +56,7 @@ def held_sums(geometry: Geometry) -> int:
     return geometry.accumulators + geometry.scaled * geometry.b.rows // 2
 
 
-def check_tile(geometry: Geometry) -> None:
+def check_tile(geometry: Geometry, is_plain: bool) -> None:
     """Prune tiles that WGMMA, TMA or a family's epilogue cannot take."""
     config = geometry.config
     if geometry.epilogue and config.family == "persistent" and config.swap_ab:
@@ -65,11 +65,13 @@ def check_tile(geometry: Geometry) -> None:
         raise Pruned("WGMMA: tile_m is a multiple of 64, and tile_n of 8, up to 256")
     if geometry.a.depth % 64 or config.pair:
         raise Pruned("WGMMA: tile_k is a multiple of 64, and blocks do not pair")
-    tiled.check_boxes(geometry)
+    tiled.check_boxes(geometry, takes_turns=is_plain and config.family == "split")
     if config.family == "persistent" and config.tile_n % 16:
         raise Pruned("store: the persistent epilogue takes 16 columns at a time")
     if config.family == "split" and config.pingpong:
         raise Pruned("ping-pong needs more than one tile a block")
+    if config.family == "split" and config.tile_m > 192:
+        raise Pruned("split: each of at most three warpgroups sums 64 rows")
     if geometry.cut and (config.family != "persistent" or config.swap_ab or config.tile_k != 64):
         raise Pruned("groups: they need a persistent kernel, not swapped, with a tile_k of 64")
     if geometry.scaled and config.pingpong:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from quack_aot.core.archs import ARCHS, RESERVED_SMEM_BYTES, SM_SMEM_BYTES
-from quack_aot.core.config import GemmConfig
+from quack_aot.core.config import MAX_CLUSTER_BLOCKS, GemmConfig
 from quack_aot.core.problem import SCALE_BLOCK
 
 from .recipe import Pruned, Recipe, params
@@ -36,9 +36,14 @@ class OperandTile:
     """The first half of its rows is a gate's weight, and the second is up's."""
 
     @property
+    def in_turns(self) -> bool:
+        """Slices would be thin, or not whole groups of 8 lines. So each step has one loader."""
+        return self.sharers > 2 or self.lines % (8 * self.sharers) != 0
+
+    @property
     def slices(self) -> int:
         """The boxes that fill a panel."""
-        return 2 if self.halves else self.sharers
+        return 2 if self.halves else 1 if self.in_turns else self.sharers
 
     @property
     def width(self) -> int:
@@ -107,9 +112,13 @@ class Geometry:
         return self.b
 
     @property
+    def in_turns(self) -> bool:
+        return self.a.in_turns or self.held.in_turns
+
+    @property
     def releases(self) -> int:
         """The signals that free a stage."""
-        return 4 * self.team * self.multicast
+        return (1 if self.in_turns else 4 * self.team) * self.multicast
 
     @property
     def releases_late(self) -> bool:
@@ -189,12 +198,17 @@ def operand_tiles(
     )
 
 
-def check_boxes(geometry: Geometry) -> None:
+def check_boxes(geometry: Geometry, takes_turns: bool = False) -> None:
+    if geometry.multicast not in (1, 2, 4, MAX_CLUSTER_BLOCKS):
+        raise Pruned(f"multicast: a cluster has 1, 2, 4 or {MAX_CLUSTER_BLOCKS} blocks")
     for operand in (geometry.a, geometry.held):
         if not operand.k_major and operand.rows % 32:
             raise Pruned("swizzle: a tile of an operand that is not K-major is a multiple of 32")
-        if operand.sharers > 2 or operand.lines % (8 * operand.slices):
-            raise Pruned("multicast: at most two blocks share a tile, in slices of 8 rows")
+        if (operand.in_turns and not takes_turns) or operand.lines % (8 * operand.slices):
+            raise Pruned(
+                "multicast: at most two blocks share a tile, in slices of 8 rows, "
+                "except in a plain split kernel"
+            )
 
 
 def check_smem(geometry: Geometry, arch: str) -> None:

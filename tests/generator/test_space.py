@@ -19,6 +19,22 @@ def test_too_many_stages_are_pruned_for_shared_memory():
         gemm.recipe("gemm_bf16_nt_persistent_128x256x64_c2x1_s5", "sm_90a")
 
 
+@pytest.mark.parametrize(
+    ("kernel", "reason"),
+    [
+        ("gemm_bf16_nt_split_256x64x64_c1x1_s4", "split"),
+        ("gemm_bf16_nt_split_64x64x64_c3x1_s4", "multicast"),
+        ("gemm_bf16_nt_split_64x64x64_c4x4_s4", "multicast"),
+        ("gemm_bf16_nt_persistent_128x128x64_c4x1_s4", "multicast"),
+        ("gemm_gated_bf16_nt_split_64x64x64_c4x1_s4", "multicast"),
+        ("scaled_bf16_nt_split_64x72x64_c2x1_s4", "multicast"),
+    ],
+)
+def test_a_config_that_a_kernel_cannot_take_is_pruned(kernel, reason):
+    with pytest.raises(Pruned, match=f"^{reason}: "):
+        gemm.recipe(kernel, "sm_90a")
+
+
 def test_the_space_spans_tiles_clusters_and_schedules(space):
     configs = [parse_kernel_name(name)[1] for name in space if "gemm" in name and not space[name]]
     persistent = [x for x in configs if x.family == "persistent"]

@@ -48,6 +48,8 @@ SPLIT = smallest(r"gemm_bf16_nt_split_.*_c1x1_s\d+_swap")
 MULTICAST = smallest(r"gemm_bf16_nn_split_.*_c(1x2|2x1)_.*")
 PERSISTENT = smallest(r"gemm_bf16_tn_persistent_.*_c1x1_s\d+")
 PINGPONG = smallest(r"gemm_fp16_nt_persistent_.*_c(1x2|2x1)_s\d+_pingpong")
+IN_TURNS = smallest(r"gemm_bf16_n._split_.*_c(4x2|2x4)_.*")
+FOUR_SHARERS = smallest(r"gemm_bf16_.n_split_.*_c(4x1|1x4)_.*")
 LATE = "gemm_bf16_nn_persistent_128x256x64_c2x1_s4"
 SAMPLE = {
     LATE: [TWO_CLASSES, SKEWED_EDGE],
@@ -55,6 +57,8 @@ SAMPLE = {
     smallest(r"gemm_fp16_nt_gemv_.*"): [RAGGED, ADDED],
     SPLIT: [RAGGED, ONE_ROW, SERIAL, PARALLEL, PAIRS],
     MULTICAST: [RAGGED, ALIGNED, ONE_ROW],
+    IN_TURNS: [RAGGED, laps(IN_TURNS)],
+    FOUR_SHARERS: [RAGGED, ONE_ROW],
     smallest(r"gemm_gated_bf16_nt_split_.*"): [RAGGED, ALIGNED, SEPARATE],
     PERSISTENT: [RAGGED, ALIGNED, ADDED_FP32, SKEWED],
     PINGPONG: [ALIGNED, ADDED_FP32],
@@ -129,6 +133,7 @@ BREAKAGES = {
     "an early release": (SPLIT, r"(wgmma\.wait_group\S+\s+)\d", r"\g<1>2", "in flight"),
     "no barrier before the sum": (SPLIT, r"bar\.sync\s+1, \d+;", "", "race: write"),
     "no drain": (MULTICAST, wait_number(1), NO_WAIT, "may yet signal|may have exited"),
+    "one warp speaks for all": (IN_TURNS, r"bar\.sync\s+2, \d+;", "", "race"),
     "no fence before a store": (PERSISTENT, r"fence\.proxy\S+;", "", "no fence.proxy"),
     "no wait for a store": (PERSISTENT, r"cp\.async\.bulk\.wait[^;]+;", "", "in flight"),
     "no barriers in a warp": (PERSISTENT, r"bar\.warp\.sync[^;]+;", "", "race"),

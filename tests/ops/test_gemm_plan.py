@@ -150,6 +150,12 @@ def test_a_huge_gemm_shares_its_loads_and_keeps_its_blocks_together(epilogue):
     assert len(explain(4096, 4096, 4096, epilogue=epilogue, split_k=1, gpu="h100").launches) == 1
 
 
+@pytest.mark.parametrize("layout", ["nt", "nn", "tn", "tt"])
+def test_no_huge_gemm_takes_a_kernel_for_few_tiles(layout):
+    for m, n, k in itertools.product((6144, 20_000, 65_536), (7168, 50_000), (2048, 9216, 65_536)):
+        assert explain(m, n, k, layout=layout, gpu="h100").config.suits_heavy
+
+
 def test_a_grid_that_no_gpu_can_launch_is_refused():
     with pytest.raises(ValueError, match="blocks"):
         explain(2**30, 2**30, 8, gpu="h100")

@@ -8,7 +8,7 @@ from support import packs, workers
 from support.simulated import Simulated
 
 from quack_aot.core.pack import write_pack
-from quack_aot.generator.ops import OPS, gemm, rows
+from quack_aot.generator.ops import OPS, gemm
 from quack_aot.generator.stages.bake import check_coverage
 from quack_aot.generator.stages.fit import extend
 from quack_aot.generator.stages.space import space_of
@@ -103,13 +103,12 @@ def test_a_model_for_energy_saves_energy(tuner):
 @pytest.mark.parametrize("name", OPS)
 def test_a_tables_model_extends_to_kernels_that_it_lacks(name):
     op, gpu = OPS[name], packs.h100()
-    kernels = [x for x, pruned in space_of(op, gpu.arch).items() if not pruned][
-        :: 1 if op is rows else 20
-    ]
+    kernels = [x for x, pruned in space_of(op, gpu.arch).items() if not pruned]
+    kernels = kernels[:: len(kernels) // 300]  # with fewer than it has features, a fit is luck
     truth = extend(op, gpu, kernels, {}, []).coefficients * 1.5
     known = {
         x: dict(zip(op.COEFFICIENTS, y, strict=True))
         for x, y in zip(kernels[::2], truth[::2], strict=True)
     }
     ratios = extend(op, gpu, kernels, known, []).coefficients / truth
-    assert ratios[::2] == pytest.approx(1) and abs(ratios[1::2] - 1).mean() < 0.02
+    assert ratios[::2] == pytest.approx(1) and abs(ratios[1::2] - 1).mean() < 0.01

@@ -4,6 +4,11 @@
     full[s]    its readers    the loader's arrival, and the bytes of stage s from every sharer
     empty[s]   the loader     each reader of that tile, in every block of the multicast
 
+Sharers each load a slice of every tile, or take whole tiles in turn. With turns, clusters can be so
+large that each warp's signals would slow the loads: the warps meet, and send one. It goes to every
+block, sharer or not. So no block signals for a lap until all have read the lap before, and no harm
+is done if that signal overtakes one of theirs.
+
 Lanes that add to a stage by `cp.async` arrive at `full` too; see `scales` and `gather`.
 In a pair, the first block reads both blocks' stages. So all their bytes go to its `full`.
 
@@ -30,6 +35,7 @@ from . import scales, skew
 Map: TypeAlias = GridConstant[TensorMap]
 ELEMENT = {"bf16": BFloat16, "fp16": Float16}
 RING_BARRIER_BYTES = 16 * MAX_STAGES
+RELEASE_BARRIER = 2
 
 
 class Slab(NamedTuple):
@@ -101,7 +107,7 @@ def boxes(tile: OperandTile, sources: list, row: Int32, k: Int32, share: Any) ->
     """
     width, height = tile.box
     inner, outer = (k, row) if tile.k_major else (row, k)
-    slices = [(share, *sources[0])]
+    slices = [(0 if tile.in_turns else share, *sources[0])]
     if tile.halves and tile.sharers == 1:
         slices = [(half, *source) for half, source in enumerate(sources)]
     elif tile.halves:
@@ -144,6 +150,12 @@ def copies(g: Geometry, maps: tuple, args: Any, slab: Slab, stage: Any, step: In
     ]
 
 
+def turns(g: Geometry) -> tuple[Int32, Int32]:
+    """This block's place among the sharers of each operand."""
+    rank = cute.arch.block_idx_in_cluster()
+    return rank // g.b.sharers & g.a.sharers - 1, rank & g.b.sharers - 1
+
+
 def pointers(maps: tuple) -> tuple:
     return tuple(x.get_ptr() for x in maps)
 
@@ -161,6 +173,15 @@ def issue_loads(g: Geometry, planned: list, barrier: cute.Pointer) -> None:
         prims.cp_async_bulk_tensor_shared_cluster_global(
             ptx.shared(start).llvm_ptr, source, at, barrier.llvm_ptr, [], multicast_mask=mask
         )
+
+
+@cute.jit
+def load_share(g: Constexpr, operand: Constexpr, planned: Constexpr, stage: Any, step: Any) -> None:
+    tile = (g.a, g.held)[operand]
+    if cutlass.const_expr(not tile.in_turns):  # noqa: SIM114
+        issue_loads(g, planned, full(g, stage))
+    elif step & tile.sharers - 1 == turns(g)[operand]:
+        issue_loads(g, planned, full(g, stage))
 
 
 def load_for_pair(start: Int32, source: Any, at: list, barrier: cute.Pointer, mask: Any) -> None:
@@ -191,10 +212,15 @@ def prefetch(g: Constexpr, operands: Any, args: Any, slab: Slab) -> None:
     # TMA takes as long over a prefetch as over a load, so the readers of a tile take turns.
     row = slab.a_row // (g.a.rows * g.config.cluster_m)
     col = slab.b_row // (g.b.rows * g.config.cluster_n)
-    for step in cutlass.range(col, end, args.a_readers, unroll=1):
+    a_readers, b_readers = args.a_readers, args.b_readers
+    if cutlass.const_expr(g.a.in_turns):
+        col, a_readers = col * g.a.sharers + turns(g)[0], a_readers * g.a.sharers
+    if cutlass.const_expr(g.b.in_turns):
+        row, b_readers = row * g.b.sharers + turns(g)[1], b_readers * g.b.sharers
+    for step in cutlass.range(col, end, a_readers, unroll=1):
         with cute.arch.elect_one():
             issue_prefetches(copies(g, maps, args, slab, 0, step)[0])
-    for step in cutlass.range(row, end, args.b_readers, unroll=1):
+    for step in cutlass.range(row, end, b_readers, unroll=1):
         with cute.arch.elect_one():
             issue_prefetches(copies(g, maps, args, slab, 0, step)[1])
 
@@ -213,10 +239,10 @@ def load(g: Constexpr, operands: Any, args: Any, slab: Slab, signal_step: Int32)
             if step == 0:  # here, so that all else is ready when the previous kernel ends
                 cute.arch.griddepcontrol_wait()
             if cutlass.const_expr(g.cut is None):  # noqa: SIM114
-                issue_loads(g, a_boxes, full(g, stage))
+                load_share(g, 0, a_boxes, stage, step)
             elif args.index == 0:
-                issue_loads(g, a_boxes, full(g, stage))
-            issue_loads(g, b_boxes, full(g, stage))
+                load_share(g, 0, a_boxes, stage, step)
+            load_share(g, 1, b_boxes, stage, step)
         if cutlass.const_expr(g.scaled):
             scales.load(g, args, sources, slab, stage, step, full(g, stage))
         if step == signal_step:
@@ -226,8 +252,12 @@ def load(g: Constexpr, operands: Any, args: Any, slab: Slab, signal_step: Int32)
 
 @cute.jit
 def release(g: Constexpr, stage: Int32) -> None:
-    """Tell every loader that writes to this block that this warp has finished with `stage`."""
+    """Tell every loader that writes to this block that its reader has finished with `stage`."""
     lane = cute.arch.lane_idx()
+    if cutlass.const_expr(g.in_turns):
+        cute.arch.barrier(barrier_id=RELEASE_BARRIER, number_of_threads=128 * g.team)
+        # A warp's signals leave one by one, and hold up its next MMA. So the warps share them out.
+        lane = 4 * g.team * lane + (cute.arch.thread_idx()[0] >> 5)
     if lane < g.multicast:
         if cutlass.const_expr(g.multicast == 1):
             cute.arch.mbarrier_arrive(empty(g, stage))

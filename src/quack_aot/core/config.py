@@ -89,9 +89,9 @@ class GemmConfig:
         return self.family in ("split", "warp")
 
     @property
-    def forgoes_multicast(self) -> bool:
-        """Whether its blocks share no loads, in a family where they could."""
-        return self.family not in ("warp", "warpcp") and self.cluster_m * self.cluster_n == 1
+    def suits_heavy(self) -> bool:
+        """Whether its blocks are persistent and share their loads; see `dispatch.is_heavy`."""
+        return self.is_persistent and self.cluster_m * self.cluster_n > 1
 
     @property
     def sums_in_order(self) -> bool:

@@ -142,8 +142,8 @@ class Option(NamedTuple):
             *(
                 x.separate_sum,
                 x.split_tail,
-                x.cluster_m > 1,
-                x.cluster_n > 1,
+                math.log2(x.cluster_m),
+                math.log2(x.cluster_n),
                 x.pingpong,
                 x.swap_ab,
             ),

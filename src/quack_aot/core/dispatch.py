@@ -45,10 +45,10 @@ def packed(problem: GemmProblem) -> bytes:
 
 
 def is_heavy(problem: GemmProblem) -> bool:
-    """Many waves of long tiles, which take only kernels that share their loads by multicast.
+    """Many waves of long tiles, which take only persistent kernels with multicast.
 
     The others tie in the tuner's short races. But they draw more power, and where the operands far
-    exceed the L2 they wait for memory.
+    exceed the L2 they wait for memory. Only persistent blocks can be kept together over many waves.
     """
     m, n, k = problem[:3]
     return m * n >= 2**25 and min(m, n) >= 1024 and k >= 2048 and not problem.group.cut
@@ -175,7 +175,7 @@ class Dispatcher:
     def _menu(self, group: Group, split_k: int | None, invariant: bool, heavy: bool) -> Menu:
         for pack, table, _ in self.layers:
             if table and (choices := self._choices(pack.folder, table, group, split_k, invariant)):
-                shared = [x for x in choices if x.config.cluster_m * x.config.cluster_n > 1]
+                shared = [x for x in choices if x.config.suits_heavy]
                 choices = shared if heavy and shared else choices
                 return Menu(choices, self._model(table, choices, group))
         what, card = "FP8" if group.is_scaled else "groups or A_idx", self.gpu

@@ -178,10 +178,11 @@ def raster(
     """Whether bands of tiles run along the MMA's M, and their width in clusters.
 
     A wave reads least when it covers a square. Bands cut the shorter side, evenly; or M, where
-    groups do.
+    groups do. But neighbouring clusters should share the operand that multicast does not, which is
+    worth up to 20% where the L2 sets the pace. So the side that clusters lie along counts more.
     """
     height, width = config.tile_m * config.cluster_m, config.tile_n * config.cluster_n
-    along_m = rows * height <= cols * width
+    along_m = rows * height * config.cluster_m**3 <= cols * width * config.cluster_n**3
     if config.raster_order:
         along_m = (config.raster_order == "m") != config.swap_ab
     along_m |= in_groups

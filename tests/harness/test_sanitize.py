@@ -188,7 +188,8 @@ def test_the_chosen_kernels_have_every_trait():
     parsed = {x: list(map(parse_kernel_name, found[x])) for x in GEMMS}
     for family in GEMMS[:3]:
         assert {x.swap_ab for _, x in parsed[family]} == {False, True}
-        assert {x.forgoes_multicast for _, x in parsed[family]} == {False, True}
+        assert {x.cluster_m * x.cluster_n > 1 for _, x in parsed[family]} == {False, True}
+    assert {x.cluster_m * x.cluster_n for _, x in parsed["split"]} == {1, 2, 4, 8}
     assert {x.epilogue for x, _ in parsed["fused"]} == set(EPILOGUES)
     assert {x.cut for x, _ in parsed["grouped"]} == {"m", "k"}
     rows = found["rows"] + found["rows-backward"]

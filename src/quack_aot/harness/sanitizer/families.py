@@ -37,7 +37,7 @@ def member(kernel: str) -> Member:
         family = "pingpong" if x.pingpong else "cooperative"
     else:
         family = str(x.family)
-    code = x.family, x.pingpong, x.swap_ab, x.cluster_m > 1, x.cluster_n > 1
+    code = x.family, x.pingpong, x.swap_ab, x.cluster_m, x.cluster_n, x.cluster_m * x.cluster_n
     tile, store = (x.tile_m > 64, x.tile_n >= 256), (group.epilogue, x.is_persistent)
     traits = group.form, group.cut, group.dtype, group.layout, store, *tile, *code
     return Member(family, math.prod(x.span), set(enumerate(traits)))

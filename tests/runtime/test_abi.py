@@ -7,7 +7,6 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from elftools.elf.elffile import ELFFile
 
 from quack_aot import _cost, _launcher
 
@@ -17,8 +16,9 @@ RENAMED = {"PyArg_Parse", "PyArg_ParseTuple", "PyArg_ParseTupleAndKeywords", "Py
 
 
 def imports(path: str | Path) -> set[str]:
+    elffile = pytest.importorskip("elftools.elf.elffile", reason="needs the tune extra")
     with open(path, "rb") as file:
-        symbols = ELFFile(file).get_section_by_name(".dynsym").iter_symbols()
+        symbols = elffile.ELFFile(file).get_section_by_name(".dynsym").iter_symbols()
         return {x.name for x in symbols if x["st_shndx"] == "SHN_UNDEF"}
 
 

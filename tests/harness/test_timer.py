@@ -11,11 +11,28 @@ from quack_aot.harness.timer import (
     BASELINE,
     l2_bytes,
     medians,
+    on_one_clock,
     release_memory,
     shared_track,
     tuning_race,
     without_drift,
 )
+
+
+@pytest.mark.parametrize("sides", [2, 3])
+def test_a_change_of_clock_at_any_lap_leaves_the_ratios(sides):
+    true = dict(zip("abc"[:sides], (104, 100, 150), strict=False))
+    order = [name for turn in range(9) for name in list(true)[:: (-1) ** turn]]
+
+    def errors(correct):
+        for change in range(len(order)):
+            laps = [(x, true[x] * (1.1 if i >= change else 1)) for i, x in enumerate(order)]
+            times = medians(correct(laps))
+            assert all(0.999 < times[x] / true[x] < 1.101 for x in true)
+            yield np.ptp([times[x] / true[x] for x in true])
+
+    assert max(errors(list)) == pytest.approx(0.1)
+    assert max(errors(on_one_clock)) < 1e-9
 
 
 def test_a_change_of_clock_in_a_crowded_race_is_taken_out():

@@ -146,7 +146,7 @@ def race(
         for name, wait in queued:
             report(name)
             laps.append((name, wait() / calls))
-    return medians(without_drift(laps) if crowded else laps)
+    return medians(without_drift(laps) if crowded else on_one_clock(laps))
 
 
 def medians(laps: Laps) -> dict[str, float]:
@@ -154,6 +154,20 @@ def medians(laps: Laps) -> dict[str, float]:
     for name, time_us in laps:
         times[name].append(time_us)
     return {name: statistics.median(x) for name, x in times.items()}
+
+
+def on_one_clock(laps: Laps) -> Laps:
+    """Scale each round to the pace of the median one, so that only laps of one round are compared.
+
+    Else, when the clock changes in mid-race, one side's median can fall before that and another's
+    after.
+    """
+    size = len(dict(laps))
+    rounds = [laps[i : i + size] for i in range(0, len(laps), size)]
+    paces = [statistics.geometric_mean(time_us for _, time_us in x) for x in rounds]
+    usual = statistics.median(paces)
+    paced = zip(rounds, paces, strict=True)
+    return [(name, time_us * usual / pace) for x, pace in paced for name, time_us in x]
 
 
 def without_drift(laps: Laps) -> Laps:

@@ -16,6 +16,7 @@ from quack_aot.core.rows import KINDS, RowConfig, RowGroup
 from quack_aot.generator.ops.rows import required
 from quack_aot.generator.spaces.rows import launches
 from quack_aot.harness import edges, row_edges
+from quack_aot.harness.row_case import is_close
 from quack_aot.ops.rows.run import prepare
 from quack_aot.runtime.device import use_pack
 
@@ -54,6 +55,22 @@ def test_on_the_gpu(name):
 )
 def test_interpreted(emulated, on_cpu, name):
     assert first_fault(name) is None
+
+
+def test_a_gradient_that_cancels_is_not_a_fault(on_cpu, monkeypatch):
+    def failures_of_pytorch():
+        torch.manual_seed(0)
+        group, count = RowGroup("layernorm_backward", "bf16", "general"), 0
+        for _ in range(100):
+            case = row_edges.case_of(group, row_edges.Edge(6, 3, None), "wide")
+            leaves = case.leaves()
+            found = case.gradients(case.forward(*leaves), leaves)
+            count += not all(map(is_close, found, case.expected()))
+        return count
+
+    assert failures_of_pytorch() == 0
+    monkeypatch.setattr(row_edges, "is_ill_conditioned", lambda case: False)
+    assert failures_of_pytorch() > 0
 
 
 @pytest.mark.parametrize("kind", KINDS)

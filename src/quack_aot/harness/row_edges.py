@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from ..core.rows import UNIT, RowConfig, RowGroup
 from ..ops.rows.plan import UnfitError
 from . import edges
 from .gemm import TORCH_DTYPES
-from .row_case import RowCase
+from .row_case import RowCase, is_close
 
 VARIANTS = {
     "aligned": ("plain", "wide weights"),
@@ -24,6 +24,8 @@ VARIANTS = {
 
 
 FAR = 3
+NUDGE, NUDGES = 1e-6, 12
+"""Several of fp32's roundings, as a share of a value; and how often to try that."""
 
 
 class Edge(NamedTuple):
@@ -79,7 +81,24 @@ def case_of(group: RowGroup, edge: Edge, variant: str) -> RowCase:
         return operand(shape, name, TORCH_DTYPES[group.dtype], variant)
 
     shape = 2, edge.rows // 2, edge.n
-    return RowCase.make(group.kind, shape, make, residual=group.form == "general")
+    while True:
+        case = RowCase.make(group.kind, shape, make, residual=group.form == "general")
+        if edge.n >= UNIT or not is_ill_conditioned(case):
+            return case
+
+
+def is_ill_conditioned(case: RowCase) -> bool:
+    """Whether nudging the inputs moves the true results past the tolerance.
+
+    In a short row, all of a gradient's terms may cancel. No fp32 code is sure to pass then.
+    """
+
+    def nudged(x: Any) -> Tensor | None:
+        return None if x is None else x * (1 + NUDGE * torch.randn_like(x, dtype=torch.float64))
+
+    expected = case.expected()
+    near = (case._replace(x=nudged(case.x), dy=nudged(case.dy)).expected() for _ in range(NUDGES))
+    return not all(is_close(x, y) for found in near for x, y in zip(found, expected, strict=True))
 
 
 def is_right(group: RowGroup, edge: Edge, variant: str) -> bool | None:

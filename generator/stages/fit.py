@@ -31,6 +31,8 @@ REGRESSION_SHARE = 0.5
 """Of a fit's time, if it is bounded and a network follows."""
 REPLACED_WEIGHT = 0.5
 """Of a timing whose kernel has since raced as another cubin. Most changes leave its speed alone."""
+LONG_WEIGHT = 12
+"""Of a timing from a long race. They are few, and must outweigh short races that disagree."""
 
 
 @functools.cache
@@ -209,6 +211,7 @@ def observations(op: Op, kernels: Container[str], races: Sequence[Race]) -> list
             if kernel in kernels and not isinstance(us, str):
                 weight = max(0.3, (best / us) ** 2)  # errors among the leaders cost most
                 weight *= 1 if cubin == latest[kernel] else REPLACED_WEIGHT
+                weight *= LONG_WEIGHT if race.long else 1
                 rows.append(Observation(index, race.problem, kernel, option, us, weight))
     return rows
 

@@ -37,6 +37,7 @@ class Heat(NamedTuple):
     """Each with the hash of its cubin."""
     kind: str = "time"
     """`tuner.heats` has the others."""
+    long: bool = False
 
 
 @functools.lru_cache(maxsize=1)
@@ -48,17 +49,17 @@ def open_device(pack: Path) -> Device:
 
 
 def run_heat(heat: Heat, report: Callable[[Any], None]) -> Race:
-    from quack_aot.harness.timer import BASELINE, tuning_race  # noqa: PLC0415  (it loads torch)
+    from quack_aot.harness import timer  # noqa: PLC0415  (it loads torch)
 
     open_device(heat.pack)
-    report(BASELINE)  # from here on, a failure is this problem's and not the GPU's
+    report(timer.BASELINE)  # from here on, a failure is this problem's and not the GPU's
     trial = op_of(heat.problem).trial(heat.problem)
-    results = tuning_race(trial, list(heat.options), report)
-    baseline_us = results.pop(BASELINE)
+    effort = timer.LONG if heat.long else timer.TUNING
+    results = timer.tuning_race(trial, list(heat.options), report, effort)
+    baseline_us = results.pop(timer.BASELINE)
     assert isinstance(baseline_us, float)
-    return Race(
-        heat.problem, baseline_us, {f"{x}@{heat.options[x]}": y for x, y in results.items()}
-    )
+    us = {f"{x}@{heat.options[x]}": y for x, y in results.items()}
+    return Race(heat.problem, baseline_us, us, heat.long)
 
 
 def measure(
@@ -66,13 +67,14 @@ def measure(
     gpu: Gpu,
     cold: bool = False,
     seconds: float | None = None,
+    long: bool = False,
     work: Work = run_heat,
     limit_s: float = STEP_LIMIT_S,
 ) -> dict[str, str]:
     """Append the missing races to the GPU's timings, for at most `seconds`. Returns the faults."""
     path, start = folders.timings(gpu), time.monotonic()
     folders.note_gpu(gpu)
-    heats = plan_heats(folders, [] if cold or force_cache_update() else read_races(path))
+    heats = plan_heats(folders, [] if cold or force_cache_update() else read_races(path), long)
     for heat, result in track(run_tasks(work, heats, 1, limit_s), "measure", len(heats)):
         if isinstance(result, Failure):
             if result.step not in heat.options or result.killed:
@@ -97,8 +99,11 @@ def announce(race: Race) -> None:
         console.print(f"{race.problem} {x.option}: {outcome}")
 
 
-def plan_heats(folders: Folders, races: list[Race]) -> list[Heat]:
-    """The candidates that have no result for today's cubin, each problem's with its anchors."""
+def plan_heats(folders: Folders, races: list[Race], long: bool) -> list[Heat]:
+    """The candidates that have no result for today's cubin, each problem's with its anchors.
+
+    A short race does not stand for a `long` one.
+    """
     kernels = Pack(folders.candidate_pack).kernels
     earlier = defaultdict(list)
     for race in current(races, {name: x.short_hash for name, x in kernels.items()}):
@@ -108,11 +113,12 @@ def plan_heats(folders: Folders, races: list[Race]) -> list[Heat]:
     for problem, options in folders.load("prune")["candidates"].items():
         built = {x: kernels.get(op_of(problem).kernel_of(problem, x)) for x in options}
         hashes = {x: y.short_hash for x, y in built.items() if y and y.short_hash not in broken}
-        known = {x.option for race in earlier[problem] for x in race.entries()}
+        enough = [race for race in earlier[problem] if race.long or not long]
+        known = {x.option for race in enough for x in race.entries()}
         if new := [x for x in hashes if x not in known]:
             anchors = [x for x in standings(earlier[problem]) if x in hashes][:ANCHORS]
             entered = {x: hashes[x] for x in (*anchors, *new)}
-            heats.append(Heat(folders.candidate_pack, problem, entered))
+            heats.append(Heat(folders.candidate_pack, problem, entered, long=long))
     return heats
 
 

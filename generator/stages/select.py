@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Container, Sequence
 from dataclasses import replace
 from typing import Any
@@ -26,6 +26,8 @@ from .timings import Race, current, faults, read_races
 
 MIN_GAIN = 0.00005
 """A kernel is added while it saves this share of the time, averaged over its group's problems."""
+MIN_RACED = 0.005
+"""The share of its group's races that a kernel must have run. Else its price is mostly a guess."""
 UNTIMED_PENALTY = 0.02
 """An option that was not timed on a problem is taken to be this much slower than predicted."""
 UNTIMED_PROBLEMS = 4000
@@ -71,7 +73,10 @@ def select(
         table.networks.update({op_name: fitted.network} if fitted.network else {})
         table.estimated.extend([] if timed else [op_name])
         groups = by_group(op, op.problems(UNTIMED_PROBLEMS, -1))
-        rivals = passed if timed else lent | {x for x in fitted.rows if is_opt_in(fitted, x)}
+        if timed:
+            rivals = well_raced(op, timed).intersection(passed)
+        else:
+            rivals = lent | {x for x in fitted.rows if is_opt_in(fitted, x)}
         for problems in track(groups.values(), "select"):
             add_group(table, fitted, timed, problems, rivals, broken, max_kernels)
 
@@ -84,6 +89,12 @@ def select(
     contents = f"{len(table.kernels)} kernels and {len(table.pins)} pins"
     console.print(f"{gpu.name}: {contents}, from {len(races)} races")
     return table
+
+
+def well_raced(op: Op, races: Sequence[Race]) -> set[str]:
+    held = Counter(op.group(race.problem) for race in races)
+    run = Counter(kernel for race in races for kernel in {x.kernel for x in race.entries()})
+    return {kernel for kernel, count in run.items() if count >= MIN_RACED * held[op.group(kernel)]}
 
 
 def lent_kernels(folders: Folders, gpu: Gpu, races: Sequence[Race]) -> set[str]:

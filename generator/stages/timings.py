@@ -21,6 +21,8 @@ class Race(NamedTuple):
     """PyTorch's time in the same race."""
     us: dict[str, float | str]
     """`option@hash of its cubin`: its time, or what went wrong."""
+    long: bool = False
+    """Run by `measure --long`."""
 
     def entries(self) -> Iterator["Entry"]:
         op = op_of(self.problem)

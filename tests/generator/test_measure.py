@@ -76,6 +76,12 @@ def test_cold_and_the_variable_ignore_cached_timings(run, monkeypatch):
     assert len(run()[1]) == 3
 
 
+def test_a_long_race_stands_for_a_short_one_but_not_the_reverse(run):
+    assert [x.long for x in run(seconds=0)[1]] == [False]
+    assert [(x.long, len(x.us)) for x in run(long=True)[1]] == 3 * [(True, 4)]
+    assert run(long=True)[1] == run()[1] == []
+
+
 def test_timings_belong_to_one_cubin_and_one_gpu(run, folders, monkeypatch):
     monkeypatch.setenv("FAULTS", f"{OPTIONS[0]}=wrong")
     assert list(run()[0]) == KERNELS[:1]

@@ -90,6 +90,26 @@ def test_the_fit_predicts_problems_that_it_did_not_see(folders, kernels, truth):
     assert error(fit(gemm, GPU, kernels, races_of(folders, truth, 300))) < 0.025
 
 
+@pytest.mark.parametrize("long", [False, True])
+def test_a_long_race_outweighs_some_short_ones(folders, kernels, truth, long):
+    (race,) = races_of(folders, truth, 1)
+    first, second = list(race.us)[:2]
+    short = race._replace(us={first: 20.0, second: 21.0})
+    other = race._replace(us={first: 21.0, second: 20.0}, long=long)
+    times = price(fit(gemm, GPU, kernels, [*5 * [short], other]), race.problem, short.times())
+    assert times.argmin() == long
+
+
+@pytest.mark.parametrize("others", [100, 300])
+def test_select_passes_over_a_kernel_that_has_hardly_raced(folders, kernels, others):
+    required = gemm.required(gemm.group("gemm_bf16_nt_8x8x8"), GPU.arch)
+    usual = [x for x in kernels if x.startswith("gemm_bf16_nt_split") and x not in required]
+    slow, fast = (f"{x[13:]}@abc" for x in usual[:2])
+    race = Race("gemm_bf16_nt_64x512x512", 1.0, {slow: 100.0})
+    save(folders, [race._replace(us={slow: 100.0, fast: 1.0}), *others * [race]])
+    assert (usual[1] in select(folders, GPU, op_names=["gemm"]).kernels) == (others < 200)
+
+
 def test_select_keeps_within_its_budget_and_leaves_out_a_wrong_kernel(folders, truth):
     races = races_of(folders, truth, 200)
     save(folders, races)

@@ -52,7 +52,7 @@ def fake_race(heat, report):
         report(option)
         misbehave(faults.get(option))
         results[f"{option}@{cubin}"] = faults.get(option, 10 + zlib.crc32(option.encode()) % 10)
-    return Race(heat.problem, 12.0, results)
+    return Race(heat.problem, 12.0, results, heat.long)
 
 
 def fake_check(task, report):

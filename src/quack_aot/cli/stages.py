@@ -86,6 +86,7 @@ def compile_(
 
 def measure(
     seconds: Annotated[float | None, typer.Option(min=0, help="Stop after this long.")] = None,
+    long: Annotated[bool, typer.Option("--long", help="Slower races, which count more.")] = False,
     cold: Cold = False,
     build: Build = BUILD,
     tables: Tables = TABLES,
@@ -95,7 +96,7 @@ def measure(
 
     gpu = present_device("measure").gpu
     with whole_turn():
-        faults = measure(Folders(build, tables), gpu, cold, seconds)
+        faults = measure(Folders(build, tables), gpu, cold, seconds, long)
     if faults:
         raise QuackError(f"{len(faults)} kernels were wrong, hung or faulted; the rest were timed")
 

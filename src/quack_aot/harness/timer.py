@@ -35,6 +35,8 @@ class Effort(NamedTuple):
 
 
 TUNING = Effort(graph_us=200, rounds=3)
+LONG = Effort(graph_us=1500, rounds=7)
+"""Replays hold several launches of a large GEMM, which rank its kernels otherwise than one does."""
 BENCHMARK = Effort(graph_us=3000, rounds=9)
 SECOND = Effort(graph_us=1000, rounds=7)
 SUSTAINED = Effort(graph_us=300_000, rounds=3)
@@ -189,15 +191,16 @@ def without_drift(laps: Laps) -> Laps:
 
 
 def tuning_race(
-    trial: Trial, options: Sequence[str], report: Callable[[Any], None]
+    trial: Trial, options: Sequence[str], report: Callable[[Any], None], effort: Effort = TUNING
 ) -> dict[str, float | str]:
     """The time of the baseline and of each option, or "wrong" for one that fails its check."""
+    trial.calls = effort.calls(trial.estimate_us)
     right = {BASELINE: trial.baseline()}
     for option in options:
         report(option)
         if trial.is_right(option):
             right[option] = trial.ours(option)
-    times = race(right, trial.estimate_us, TUNING, report)
+    times = race(right, trial.estimate_us, effort, report)
     return {x: float(f"{times[x]:.4g}") if x in times else "wrong" for x in (BASELINE, *options)}
 
 

@@ -93,7 +93,7 @@ def is_ill_conditioned(case: RowCase) -> bool:
     In a short row, all of a gradient's terms may cancel. No fp32 code is sure to pass then.
     """
 
-    def nudged(x: Any) -> Tensor | None:
+    def nudged(x: Tensor | None) -> Any:
         return None if x is None else x * (1 + NUDGE * torch.randn_like(x, dtype=torch.float64))
 
     expected = case.expected()

@@ -32,6 +32,14 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a supported GPU"))
 
 
+@pytest.fixture(autouse=True)
+def release_gpu_memory():
+    """Workers share one GPU, so none may keep what a large test left in PyTorch's cache."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture(scope="session")
 def libcuda(tmp_path_factory):
     if torch.cuda.is_available() or has_real_driver():

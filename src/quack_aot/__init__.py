@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .core.config import GemmConfig, SplitKMode
     from .core.errors import DriverError, PackError, QuackError, UnsupportedDeviceError
+    from .nn.experts import experts_func
     from .nn.linear import Linear, linear_func
     from .nn.linear_cross_entropy import chunked_linear_cross_entropy
     from .nn.mlp import MLP, mlp_func
@@ -44,6 +45,7 @@ __all__ = [
     "batch_invariant",
     "chunked_linear_cross_entropy",
     "cross_entropy",
+    "experts_func",
     "explain",
     "gemm",
     "gemm_act",
@@ -79,6 +81,7 @@ _WITH_OPERATORS = (
     "ops.heads.rotary",
     "nn.linear",
     "nn.mlp",
+    "nn.experts",
     "nn.linear_cross_entropy",
 )
 _OTHERS = ("ops.invariance", "nn.norm", "runtime.inspection", "ops.explain", "patching.patch")

@@ -32,6 +32,8 @@ def samples(make):
     terms = None, None, 0.5, 2.0, None, []
     act = None, 1.0, True, "swiglu", None, "B", None, None, []
     dact = "swiglu_oai", 7.0, "out", None, None, []
+    scales = make.ints(M, dtype=torch.float32).clone()
+    colvec, outputs = (True, *dact), (pre.clone(), c.clone(), scales.clone())
     mlp = None, leaf(bias), None, None, "swiglu", None, True, False
     gemms = {
         "gemm": (leaf(a), leaf(b), leaf(c), leaf(bias), make.scalar(2), *terms[1:]),
@@ -41,6 +43,8 @@ def samples(make):
         "gemm_act_out": (None, half, a, b, None, c, bias, *act),
         "gemm_dact": (leaf(a), leaf(rows), leaf(pre), *dact),
         "gemm_dact_out": (pre.clone(), c, a, rows, pre, *dact),
+        "gemm_colvec_dact": (leaf(a), leaf(rows), leaf(pre), leaf(scales), *colvec),
+        "gemm_colvec_dact_out": (*outputs, a, rows, pre, scales, *colvec),
     }
     offsets = torch.tensor([2, 2, 20], device=a.device)
     grouping = offsets, None, torch.arange(M, device=a.device) // 2

@@ -54,7 +54,7 @@ def test_the_defaults_are_accepted(name):
         ("gemm", "sr_seed", torch.zeros(1)),
         ("gemm", "colvec_reduce", False),
         ("gemm_tuned", "beta", 0.5),
-        ("gemm_dact", "colvec_scale", torch.ones(8)),
+        ("gemm_dact", "sr_seed", 1),
         ("layernorm", "return_rstd", True),
         ("chunked_linear_cross_entropy", "use_scaled_exp", True),
     ],

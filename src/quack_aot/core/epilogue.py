@@ -61,7 +61,10 @@ class Input(Slot):
 
 @dataclass(frozen=True, kw_only=True)
 class Output(Slot):
-    """A tile, or a column vector that is reduced from one: `finish` of the mean of each row."""
+    """A tile, or a column vector that is reduced from one.
+
+    That has the sum of each row; or with a `finish`, that function of each row's mean.
+    """
 
     optional: bool = False
     """It is stored only if the caller passes it, or asks for it by the option `flag`."""

@@ -80,6 +80,32 @@ DGATED = replace(
 )
 
 
+def colvec_dact(
+    acc: Value, PreAct: Value, colvec_scale: Value, activation: Value
+) -> Iterator[Value]:
+    """As `dact`, for a result whose rows are scaled. The last tile sums to the scales' gradient."""
+    dx, postact = activation.backward(PreAct, acc * colvec_scale)
+    yield dx
+    yield postact * colvec_scale
+    yield postact * acc
+
+
+COLVEC_SCALE = Input(name="colvec_scale", kind=Kind.COLUMN_VECTOR, param="colvec", absent=1.0)
+COLVEC_OUT = Output(
+    name="colvec_out", kind=Kind.COLUMN_VECTOR, param="sums", optional=True, flag="colvec_reduce"
+)
+COLVEC_DACT, COLVEC_DGATED = (
+    replace(
+        x,
+        name=f"colvec_{x.name}",
+        function=colvec_dact,
+        inputs=(*x.inputs, COLVEC_SCALE),
+        outputs=(*x.outputs, COLVEC_OUT),
+    )
+    for x in (DACT, DGATED)
+)
+
+
 def rms(acc: Value, C: Value, norm_weight: Value) -> Iterator[Value]:
     total = acc + C
     yield total

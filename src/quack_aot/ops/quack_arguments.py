@@ -19,7 +19,6 @@ GEMM_DEFAULTS = {
     **dict.fromkeys(("SFA", "SFB", "SFD", "SFDCol", "sfd_norm_const"), None),
     **dict.fromkeys(("bs_format_a", "bs_format_b"), None),
 }
-DACT_DEFAULTS = {**GEMM_DEFAULTS, "colvec_scale": None, "colvec_reduce": False}
 LAYERNORM_DEFAULTS = {"return_rstd": False, "return_mean": False}
 
 

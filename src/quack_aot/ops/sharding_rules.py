@@ -17,7 +17,7 @@ from torch.distributed.tensor.experimental import register_sharding
 
 from ..core.epilogue import Kind
 from ..core.epilogues import LINEAR
-from .gemm.activated import ACT, DACT
+from .gemm.activated import ACT, COLVEC_DACT, DACT
 from .gemm.checks import epilogue_for
 from .gemm.normed import NORM_ACT, RMS
 from .gemm.op import GemmOp
@@ -111,7 +111,7 @@ def register_rows(
     register(operator.overload, functools.partial(row_splits, rows, sums), outputs)
 
 
-for op in (x.op for x in (GEMM, ACT, DACT, RMS, NORM_ACT)):
+for op in (x.op for x in (GEMM, ACT, DACT, COLVEC_DACT, RMS, NORM_ACT)):
     register(
         getattr(torch.ops.quack_aot, op.name).default,
         functools.partial(gemm_splits, op),

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ...core import epilogues
 from ...core.config import GemmConfig, SplitKMode
-from ..quack_arguments import DACT_DEFAULTS, GEMM_DEFAULTS, accept_defaults, own_activation
+from ..arguments import DTYPE_NAMES
+from ..quack_arguments import GEMM_DEFAULTS, accept_defaults, own_activation
 from . import quick_gelu
 from .gradients import FROM_PREACT
 from .op import GemmOp
@@ -19,6 +20,9 @@ ACT = GemmOperators(
     GemmOp(name="gemm_act", epilogues=(epilogues.ACT, epilogues.GATED)), FROM_PREACT
 )
 DACT = GemmOperators(GemmOp(name="gemm_dact", epilogues=(epilogues.DACT, epilogues.DGATED)))
+COLVEC_DACT = GemmOperators(
+    GemmOp(name="gemm_colvec_dact", epilogues=(epilogues.COLVEC_DACT, epilogues.COLVEC_DGATED))
+)
 
 
 def gemm_act(
@@ -100,7 +104,10 @@ def gemm_dact(
     postact_out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     postact_dtype: torch.dtype | None = None,
+    colvec_scale: Tensor | None = None,
+    colvec_reduce: bool = False,
     *,
+    colvec_out: Tensor | None = None,
     concat_layout: Sequence[str] | None = None,
     limit: float | None = None,
     cu_seqlens_m: Tensor | None = None,
@@ -111,14 +118,20 @@ def gemm_dact(
     split_k_mode: SplitKMode = SplitKMode.SERIAL,
     config: GemmConfig | None = None,
     **others: Any,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     """(the gradient of PreAct, activation(PreAct)), where A @ B is the activation's gradient.
 
     With a gated activation, PreAct and its gradient are interleaved, and twice as wide as A @ B.
     `concat_layout=("out",)` gives the gradient as [gate; up]; otherwise `dx_out` may be PreAct.
+
+    Args:
+        colvec_scale: (M,) or (L, M), in fp32 or 16 bits: a factor for each row of both results.
+        colvec_reduce: Also return, in fp32, each row's sum of activation(PreAct) * (A @ B), with
+            no factor in it. That is the gradient of `colvec_scale`.
+        colvec_out: Where to put those sums, which are then returned. It must be contiguous.
     """
     if others:
-        accept_defaults(others, DACT_DEFAULTS)
+        accept_defaults(others, GEMM_DEFAULTS)
     arguments = {"A": A, "B": B, "PreAct": PreAct, "dx_out": dx_out, "postact_out": postact_out}
     if not (cu_seqlens_m is cu_seqlens_k is A_idx is None):
         arguments.update(cu_seqlens_m=cu_seqlens_m, cu_seqlens_k=cu_seqlens_k, A_idx=A_idx)
@@ -133,10 +146,18 @@ def gemm_dact(
         "split_k_mode": split_k_mode,
         "dynamic_scheduler": dynamic_scheduler,
     }
+    operators, reduces = DACT, colvec_reduce or colvec_out is not None
+    if reduces or colvec_scale is not None:
+        if isinstance(colvec_scale, Tensor) and colvec_scale.dtype in DTYPE_NAMES:
+            colvec_scale = colvec_scale.float()
+        arguments.update(colvec_scale=colvec_scale, colvec_out=colvec_out)
+        operators, options["colvec_reduce"] = COLVEC_DACT, bool(reduces)
     if activation == quick_gelu.NAME:
-        results = quick_gelu.backward(DACT, arguments, options)
+        results = quick_gelu.backward(operators, arguments, options)
     else:
-        results = DACT.call(arguments, options)
+        results = operators.call(arguments, options)
+    if reduces:
+        return results["dx_out"], results["postact_out"], results["colvec_out"]
     return results["dx_out"], results["postact_out"]
 
 

@@ -218,7 +218,8 @@ def check_slot(slot: Slot, x: Layout, sums: Shape, groups: Shape, dtype: torch.d
     whole = slot.shape(sums)
     shapes = [whole]
     if slot.kind is not Kind.TILE and not isinstance(slot, Output):
-        shapes = list(dict.fromkeys((whole[-1:], (*groups, *whole))))
+        entries = groups if slot.kind is Kind.ROW_VECTOR else ()
+        shapes = list(dict.fromkeys((whole[-1:], (*entries, *whole))))
     if shape not in shapes:
         raise ValueError(f"{name} has shape {shape}; it must be {' or '.join(map(str, shapes))}")
 

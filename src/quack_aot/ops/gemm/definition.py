@@ -93,6 +93,8 @@ def evaluate(
     ):
         if output.finish:
             results.append(call_with(output.finish, tile.mean(-1), values))
+        elif output.kind is Kind.COLUMN_VECTOR:
+            results.append(tile.sum(-1))
         else:
             results.append(to_halves(tile, -1) if output.halves in concat_layout else tile)
     return results

@@ -212,7 +212,8 @@ def by_recomputing(backward: Backward) -> Gradients:
     grads = through_sums(backward, d_sums)
     for x, grad in zip(inputs, others, strict=True):
         like = backward.likes[x.name]
-        grads[x.name] = products.for_c(like, grad) if x.kind is Kind.TILE else grad.to(like.dtype)
+        has_rows = x.kind in (Kind.TILE, Kind.COLUMN_VECTOR)
+        grads[x.name] = products.for_c(like, grad) if has_rows else grad.to(like.dtype)
     return grads
 
 

@@ -9,10 +9,14 @@ from torch import Tensor
 from ...core.epilogue import Epilogue, Kind
 from ...runtime.launch import Arguments
 
+SPARE_ROWS = 1024
+"""They take the rows whose index is out of range. A GPU adds the rows of one place one by one."""
+
 
 def within_groups(offsets: Tensor, rows: Tensor, others: Tensor | float) -> Tensor:
     """`rows` where they lie in some group, and `others` elsewhere."""
-    number = torch.arange(rows.shape[0], device=rows.device)[:, None]
+    number = torch.arange(rows.shape[0], device=rows.device)
+    number = number[:, None] if rows.dim() == 2 else number
     return torch.where((number >= offsets[0]) & (number < offsets[-1]), rows, others)
 
 
@@ -30,8 +34,9 @@ def scattered(rows: Tensor, index: Tensor | None, count: int) -> Tensor:
     """The gradient of `gathered`, for a source of `count` rows. It sums in a fixed order."""
     if index is None:
         return rows
-    places = torch.where((index >= 0) & (index < count), index, count).long()
-    total = rows.new_zeros(count + 1, rows.shape[1])
+    spare = count + torch.arange(index.shape[0], device=index.device) % SPARE_ROWS
+    places = torch.where((index >= 0) & (index < count), index, spare)
+    total = rows.new_zeros(count + SPARE_ROWS, rows.shape[1])
     # Each of these adds atomically on the other kind of device.
     if rows.is_cuda:
         return total.index_put((places,), rows, accumulate=True)[:count]
@@ -57,6 +62,8 @@ def each_group(epilogue: Epilogue, arguments: Arguments) -> Iterator[Arguments]:
                 views[name] = x[own] if along_k else x[group] if x.dim() == 3 else x
             elif kinds.get(name) is Kind.TILE:
                 views[name] = x[group if along_k else own]
-            elif kinds.get(name) is Kind.ROW_VECTOR and x.dim() == 2:
+            elif kinds.get(name) is Kind.COLUMN_VECTOR and not along_k:
+                views[name] = x[own]
+            elif kinds.get(name) in (Kind.ROW_VECTOR, Kind.COLUMN_VECTOR) and x.dim() == 2:
                 views[name] = x[group]
         yield {**arguments, **views}

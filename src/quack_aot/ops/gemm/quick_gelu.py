@@ -72,14 +72,17 @@ def through_silu(
     inputs.update({name: scaled(arguments[name], dtype) for name in addends})
     dtypes, wide = {}, dict(options)
     for x in op.outputs:
-        option, given = str(x.dtype_option), own[x.name]
+        option, given = x.dtype_option, own[x.name]
+        if x.optional:
+            wide[x.store_option] = is_wanted(x, options) or given is not None
+        if option is None:
+            dtypes[x.name] = torch.float32
+            continue
         if options[option] not in (None, dtype, torch.float32):
             raise TypeError(f"{option} is {options[option]!r}; it must be {dtype} or torch.float32")
         dtypes[x.name] = options[option] or arguments[x.dtype_of].dtype
         dtypes[x.name] = dtypes[x.name] if given is None else given.dtype
         wide[option] = dtypes[x.name] if x.name == "dx_out" else torch.float32
-        if x.optional:
-            wide[x.store_option] = is_wanted(x, options) or given is not None
 
     results, offsets = operators.call(inputs, wide), arguments.get("cu_seqlens_m")
     for name, given in own.items():

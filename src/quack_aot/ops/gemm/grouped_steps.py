@@ -1,0 +1,140 @@
+"""The grouped GEMMs of a layer of experts, as steps of a chain.
+
+`offsets` share R rows out among E experts. A `weight` is (E, K, N), as `gemm` takes its B, in
+either order. With an `index`, row r of the first operand is its row `index[r]`.
+
+Rows in no group cost nothing: they reach no result, and are never written, so they hold garbage.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...runtime.chain import Steps
+from .activated import ACT, COLVEC_DACT
+from .checks import epilogue_for
+from .op import run_step
+from .plain import GEMM
+
+GATHERING_GEMM, GATHERING_ACT, GATHERING_DACT = (x.op for x in (GEMM, ACT, COLVEC_DACT))
+
+
+class ActivationSpec(NamedTuple):
+    name: str | None
+    """One that the kernels hold, which `quick_gelu` is not."""
+    limit: float | None = None
+    halves: tuple[str, ...] = ()
+    """As `concat_layout`: forward, of "B" and "bias"; backward, "out" for the gradient."""
+
+    @property
+    def options(self) -> dict[str, object]:
+        return {"activation": self.name, "limit": self.limit, "concat_layout": self.halves}
+
+
+class Activated(NamedTuple):
+    preact: Tensor | None
+    """Interleaved, whatever the weight's order."""
+    postact: Tensor
+
+
+class ActivationGradients(NamedTuple):
+    d_preact: Tensor
+    scaled_postact: Tensor
+    """The activation's result, times each row's scale."""
+    d_scales: Tensor | None
+    """fp32, (R,)."""
+
+
+def product(
+    steps: Steps,
+    a: Tensor,
+    weight: Tensor,
+    offsets: Tensor,
+    *,
+    bias: Tensor | None = None,
+    C: Tensor | None = None,
+    alpha: float = 1.0,
+    out: Tensor | None = None,
+) -> Tensor:
+    """alpha * a @ weight + bias + C, as (R, N). The bias is (E, N), and C may be `out`."""
+    if out is None:
+        out = steps.empty((a.shape[0], weight.shape[-1]), a.dtype)
+    operands = {"A": a, "B": weight, "cu_seqlens_m": offsets, "out": out}
+    run_step(steps, GEMM.op, operands | {"bias": bias, "C": C, "alpha": alpha, "beta": 1.0})
+    return out
+
+
+def activated(
+    steps: Steps,
+    x: Tensor,
+    weight: Tensor,
+    offsets: Tensor,
+    index: Tensor,
+    activation: ActivationSpec,
+    *,
+    weight_up: Tensor | None = None,
+    bias: Tensor | None = None,
+    alpha: float = 1.0,
+    store_preact: bool,
+) -> Activated:
+    """`gemm_act` on x[index]. The result's bits do not depend on `store_preact`."""
+    sums = index.shape[0], weight.shape[-1] * (1 if weight_up is None else 2)
+    result = epilogue_for(GATHERING_ACT.epilogues, activation.options).slot("postact_out")
+    preact = steps.empty(sums, x.dtype) if store_preact else None
+    postact = steps.empty(result.shape(sums), x.dtype)
+    operands = {"A": x, "B": weight, "B_up": weight_up, "cu_seqlens_m": offsets, "A_idx": index}
+    others = {"bias": bias, "alpha": alpha, "preact_out": preact, "postact_out": postact}
+    run_step(steps, GATHERING_ACT, operands | others, **activation.options)
+    return Activated(preact, postact)
+
+
+def activation_gradients(
+    steps: Steps,
+    dout: Tensor,
+    weight: Tensor,
+    offsets: Tensor,
+    index: Tensor,
+    activation: ActivationSpec,
+    *,
+    preact: Tensor,
+    scales: Tensor,
+    needs_d_scales: bool = True,
+    out: Tensor | None = None,
+) -> ActivationGradients:
+    """Backward through `scales * activation(preact)`, whose gradient is dout[index] @ weight.
+
+    `scales` is fp32, (R,). `out` takes the pre-activation's gradient; if that is interleaved, it
+    may be `preact`.
+    """
+    rows = index.shape[0]
+    d_preact = steps.empty(preact.shape, dout.dtype) if out is None else out
+    postact = steps.empty((rows, weight.shape[-1]), dout.dtype)
+    d_scales = steps.empty((rows,), torch.float32) if needs_d_scales else None
+    operands = {"A": dout, "B": weight, "cu_seqlens_m": offsets, "A_idx": index}
+    inputs = {"PreAct": preact, "colvec_scale": scales}
+    outputs = {"dx_out": d_preact, "postact_out": postact, "colvec_out": d_scales}
+    run_step(steps, GATHERING_DACT, operands | inputs | outputs, **activation.options)
+    return ActivationGradients(d_preact, postact, d_scales)
+
+
+def weight_gradient(
+    steps: Steps,
+    x: Tensor,
+    y: Tensor,
+    offsets: Tensor,
+    index: Tensor,
+    *,
+    out: Tensor,
+    alpha: float = 1.0,
+    accumulate: bool = False,
+) -> Tensor:
+    """alpha * x[index].T @ y over each group's rows; an empty group's is zeros.
+
+    `out` is (E, x's columns, y's columns), in either order, 16-bit or fp32. So for
+    y.T @ x[index], pass its `mT`. With `accumulate`, the product is added to it.
+    """
+    operands = {"A": x.mT, "B": y, "cu_seqlens_k": offsets, "A_idx": index, "out": out}
+    addend = {"C": out if accumulate else None, "alpha": alpha, "beta": 1.0}
+    run_step(steps, GATHERING_GEMM, operands | addend)
+    return out

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .nn.linear_cross_entropy import chunked_linear_cross_entropy
     from .nn.mlp import MLP, mlp_func
     from .nn.norm import LayerNorm, RMSNorm
+    from .ops.experts.topk import topk
     from .ops.explain import explain
     from .ops.gemm.activated import gemm_act, gemm_dact, gemm_dgated, gemm_gated
     from .ops.gemm.normed import gemm_norm_act, gemm_norm_gated, gemm_rms
@@ -66,6 +67,7 @@ __all__ = [
     "preload",
     "rmsnorm",
     "softmax",
+    "topk",
     "trace_kernel",
     "unpatch",
 ]
@@ -79,6 +81,7 @@ _WITH_OPERATORS = (
     "ops.rows.norm",
     "ops.rows.cross_entropy",
     "ops.heads.rotary",
+    "ops.experts.topk",
     "nn.linear",
     "nn.mlp",
     "nn.experts",

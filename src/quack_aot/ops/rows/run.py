@@ -1,5 +1,6 @@
 """`RowOp`: an op on rows, as the launch path and PyTorch's dispatcher take it."""
 
+import abc
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -26,7 +27,7 @@ Result = tuple[Sequence[int], torch.dtype] | None
 
 
 @dataclass(frozen=True, eq=False)
-class RowOp:
+class DefinedOp(abc.ABC):
     """Each function takes the tensors, then the options. All but `definition` may get layouts."""
 
     inputs: tuple[str, ...]
@@ -36,10 +37,27 @@ class RowOp:
     """Checks a call."""
     definition: Callable[..., Sequence[Tensor]]
     """The results in fp32 and plain PyTorch. It is what CPU tensors run."""
+
+    @property
+    def scalars(self) -> tuple[str, ...]:
+        """It takes none at launch: its floats are options, and so part of a plan."""
+        return ()
+
+    @abc.abstractmethod
+    def prepare(self, layouts: dict[str, Layout], key: Any, invariant: bool) -> Prepared:
+        """`key` is the op's options, and a config to force or None."""
+
+    def define(self, options: tuple[Any, ...], arguments: Arguments) -> None:
+        values = self.definition(*[arguments[name] for name in self.inputs], *options)
+        for name, value in zip(self.outputs, values, strict=True):
+            if name in arguments:
+                arguments[name].copy_(value)
+
+
+@dataclass(frozen=True, eq=False)
+class RowOp(DefinedOp):
     kernel: Callable[..., tuple[str, dict[str, Any]]]
     """The kind of kernel, and its own parameters."""
-    scalars: tuple[str, ...] = ()
-    """It takes none at launch: its floats are options, and so part of a plan."""
     untuned_planner: Callable[[Dispatcher, RowCall], RowPlan] | None = None
     """Plans an op whose kernels are in no table. Its calls are not recorded for the tuner."""
 
@@ -65,7 +83,6 @@ class RowOp:
         )
 
     def prepare(self, layouts: dict[str, Layout], key: Any, invariant: bool) -> Prepared:
-        """`key` is the op's options, and a config to force or None."""
         (options, config), x = key, layouts["x"]
         given = [layouts.get(name) for name in self.inputs]
         results = zip(self.outputs, self.results(*given, *options), strict=True)
@@ -95,15 +112,9 @@ class RowOp:
         prepared.bind(device, plan.launches, plan.scratch_bytes, slots)
         return prepared
 
-    def define(self, options: tuple[Any, ...], arguments: Arguments) -> None:
-        values = self.definition(*[arguments[name] for name in self.inputs], *options)
-        for name, value in zip(self.outputs, values, strict=True):
-            if name in arguments:
-                arguments[name].copy_(value)
-
 
 def run(
-    op: RowOp,
+    op: DefinedOp,
     inputs: Sequence[Any],
     options: tuple[Any, ...],
     config: RowConfig | None = None,
@@ -125,7 +136,7 @@ def problem_on_gpu(call: RowCall) -> RowProblem:
     return problem_of(call, parameters(call))
 
 
-def register(schema: str, op: RowOp, record: Callable[..., Any] | None = None) -> Operator:
+def register(schema: str, op: DefinedOp, record: Callable[..., Any] | None = None) -> Operator:
     """As an operator that takes the op's inputs and options. A result not wanted is empty."""
     count = len(op.inputs)
 

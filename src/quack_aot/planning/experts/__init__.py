@@ -1,0 +1,1 @@
+"""The planners of the kernels that serve mixtures of experts."""

@@ -285,7 +285,7 @@ class FakeDriver:
         fits = cluster == 1 or self._card(self._ordinal()).resident(cluster, smem_bytes)
         require(fits, f"no cluster of {cluster} fits", INVALID_CLUSTER_SIZE)
         kernel, params = self._handles[function], {}
-        sized = smem_bytes == kernel.smem_bytes or kernel.name.startswith("rows_")
+        sized = smem_bytes == kernel.smem_bytes or "sized_at_launch" in kernel.metadata
         require(sized, f"{smem_bytes} bytes of shared memory")
         declared = [param.split(":") for param in kernel.params.split()]
         for (name, kind), at in zip(declared, read(pointers, f"{len(declared)}P"), strict=True):

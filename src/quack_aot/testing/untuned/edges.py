@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from ...core.untuned import untuned_family
-from . import head_norm, joined, loss, masked_add, qkv, rotary
+from . import decode, head_norm, joined, loss, masked_add, qkv, rotary
 from .case import UntunedCase
 
 
@@ -18,6 +18,7 @@ def heads_edges(kernel: str) -> Sequence[UntunedCase]:
 
 
 EDGES: dict[str | None, Callable[[str], Sequence[UntunedCase]]] = {
+    "decode": decode.edge_cases,
     "joined": joined.edge_cases,
     "heads": heads_edges,
     "loss": loss.edge_cases,

@@ -53,7 +53,7 @@ def test_the_small_cases_in_the_interpreter(on_cpu, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [x for x in INTERPRETED if "bf16" in x])
+@pytest.mark.parametrize("name", [x for x in INTERPRETED if "fp16" not in x])
 def test_the_large_cases_in_the_interpreter(on_cpu, name):
     with interpreted.gemms():
         assert first_wrong(x for x in edge_cases(name) if x.work > SMALL) is None
@@ -80,7 +80,7 @@ def spread(x, dim):
     return torch.empty_strided(x.shape, strides, dtype=x.dtype).copy_(x)
 
 
-@pytest.mark.parametrize("name", [x for x in INTERPRETED if "bf16" in x])
+@pytest.mark.parametrize("name", [x for x in INTERPRETED if "fp16" not in x])
 def test_offsets_of_over_32_bits(on_cpu, name):
     case = edge_cases(name)[2 if name.startswith("loss") else 0]
     call = case.call()
@@ -103,7 +103,7 @@ def test_offsets_of_over_32_bits(on_cpu, name):
 def test_a_write_before_the_result_is_found(on_cpu, driver, name):
     def underrun(launch):
         emulate(launch)
-        for address in filter(None, map(launch.params.get, ("out", "q_out", "loss"))):
+        for address in filter(None, map(launch.params.get, ("out", "q_out", "loss", "scales"))):
             ctypes.memset(address - 2, 0, 2)
 
     assert is_right(edge_cases(name)[1])

@@ -19,7 +19,7 @@ from quack_aot.testing.untuned.case import OpCall
 
 from .ptx import Program
 
-PREFIXES = ("rows_", "sum_", "loss_", "heads_", "masked_", "decode_")
+PREFIXES = ("rows_", "sum_", "loss_", "heads_", "masked_", "decode_", "routing_")
 KEPT = Path(__file__).parents[2] / "build/cubins/ptx"
 """Where a build in this checkout left the PTX. That of a wheel from elsewhere is traced again."""
 

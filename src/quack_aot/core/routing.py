@@ -13,6 +13,8 @@ MAX_GROUPS = 32
 MAX_CHOICES = 2**30
 """Of all tokens together. The kernels count them in 32 bits, and may count past the last."""
 RENORMALISING_EPS = 1e-20
+ORDER_RESERVED_BYTES = 128
+"""The shared memory of `routing_order` that comes before its counters: a word for each warp."""
 NARROW_WIDTHS = (128, 256)
 """Rows of logits up to each of these widths have a kernel of their own."""
 

@@ -50,7 +50,10 @@ def is_close(found: Tensor, expected: Tensor) -> bool:
 
 
 class GuardedOutput:
-    """A copy of one output for each call of a case. Each starts as NaN, between guard bands."""
+    """A copy of one output for each call of a case. Each starts as NaN, between guard bands.
+
+    One of integers starts as the least of them.
+    """
 
     def __init__(
         self,
@@ -70,7 +73,8 @@ class GuardedOutput:
         pitch = (extent // GUARD + 1) * GUARD + 2 * band
         self.place = (copies, *shape), (pitch, *strides), band + view.offset
         self.buffer = torch.full((copies, pitch), UNTOUCHED, dtype=dtype, device=tensors.DEVICE)
-        self.copies = self.buffer.as_strided(*self.place).fill_(math.nan)
+        blank = math.nan if dtype.is_floating_point else torch.iinfo(dtype).min
+        self.copies = self.buffer.as_strided(*self.place).fill_(blank)
 
     def adopt(self, copy: int, result: Tensor) -> None:
         """Take a result that the op allocated. There, rows in no group must be zeros."""

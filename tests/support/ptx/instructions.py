@@ -264,6 +264,19 @@ def ballot(c, operands):
     )
 
 
+@rule(r"redux\.sync\.(add|min|max)\.([su]32)")
+def reduce_warp(c, operands, name, kind):
+    if literal(operands[2]) % 2**32 != 0xFFFFFFFF:
+        raise Unsupported("a reduction over part of a warp")
+    write, read = c.target(operands[0], kind), c.source(operands[1], kind)
+
+    def step(m, mask):
+        warps = pick(read(m), m.threads).reshape(-1, 32)
+        write(m, mask, arithmetic.PLAIN[name].reduce(warps, 1, warps.dtype).repeat(32))
+
+    return step
+
+
 @rule(r"barrier\.cluster\.arrive(?:\.release|(\.relaxed))?(?:\.aligned)?")
 def arrive(c, operands, relaxed):
     def step(m, mask):

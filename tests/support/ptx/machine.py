@@ -26,7 +26,7 @@ from .tracked import Tracked
 BATCH_THREADS = 16384
 INSTRUCTION_LIMIT = 2_000_000
 JUMPS, EXITS = ("bra", "bra.uni"), ("ret", "exit")
-IN_WARP = ("shfl.sync", "vote.sync", "elect.sync")
+IN_WARP = ("shfl.sync", "vote.sync", "elect.sync", "redux.sync")
 MATRICES = ("ldmatrix.", "stmatrix.", "wgmma.")
 MEETINGS = (*IN_WARP, *MATRICES, "mma.", "bar.", "barrier.", "mbarrier.try_wait", "setmaxnreg.")
 MEETINGS += tuple(f"tcgen05.{x}" for x in ("alloc", "relinquish", "dealloc", "ld", "wait"))

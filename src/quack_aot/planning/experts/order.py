@@ -1,6 +1,7 @@
 """The launches that order choices by expert."""
 
 from ...core.rounding import ceil_div
+from ...core.routing import ORDER_RESERVED_BYTES
 from ..heads.layout import WARP
 from ..launch import SCRATCH, fast_divisor
 from .call import RoutingCall
@@ -9,13 +10,13 @@ ONE_BLOCK_CHOICES = 4096
 """Up to so many, one block in one launch is quicker than several in two."""
 BLOCK_CHOICES = 1024
 MOST_BLOCKS = 128
-MOST_COUNTS = 2**16
+MOST_COUNTS = 2**17
 """Each block reads the counts of all blocks, so with many experts there are fewer blocks."""
 
 
 def plan_order(call: RoutingCall, experts: int) -> None:
     kernel, (tokens, k) = call.kernel("order"), call.shape("index")
-    choices, buckets, reserved = tokens * k, experts + 1, kernel.metadata["reserved_bytes"]
+    choices, buckets, reserved = tokens * k, experts + 1, ORDER_RESERVED_BYTES
     blocks = min(ceil_div(choices, BLOCK_CHOICES), MOST_BLOCKS, MOST_COUNTS // buckets)
     blocks = blocks if choices > ONE_BLOCK_CHOICES else 1
     warps = min(kernel.threads // WARP, (kernel.smem_bytes - reserved) // (4 * buckets))

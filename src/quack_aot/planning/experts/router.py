@@ -24,7 +24,7 @@ def formula(tokens: int, experts: int, routing: Routing) -> dict[str, Any]:
 def plan_route(call: RoutingCall, _dtype: Any, _index_dtype: Any, *fields: Any) -> None:
     routing, (tokens, experts) = Routing(*fields), call.shape("logits")
     kernel = call.kernel(f"topk_{next((x for x in NARROW_WIDTHS if experts <= x), 'any')}")
-    batch_keys = kernel.metadata["batch_keys"]
+    batch_keys = kernel.metadata["batch"]
     lane_keys = batch_keys * ceil_div(experts, WARP * batch_keys)
     lane_bytes = (
         4 * lane_keys | 16

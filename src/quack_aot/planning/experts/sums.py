@@ -23,7 +23,7 @@ def plan_sum_choices(call: RoutingCall, _: Any) -> None:
     (tokens, k), (y_rows, width) = call.shape("rows"), call.shape("y")
     form = "general" if not is_wide(call, "plus") else "few" if k <= FEW_CHOICES else "wide"
     kernel = call.kernel(f"sum_choices_{form}")
-    pieces = ceil_div(width, kernel.metadata["warp_columns"])
+    pieces = ceil_div(width, WARP * kernel.metadata["columns"])
     values = {
         "per_pieces": fast_divisor(max(pieces, 1)),
         "pieces": pieces,
@@ -56,12 +56,11 @@ def plan_choice_gradients(call: RoutingCall, _: Any) -> None:
 
 def plan_group_sums(call: RoutingCall, _: Any) -> None:
     (experts, width), y_rows, wide = call.shape("out"), call.shape("y")[0], is_wide(call)
-    lanes_log2 = GROUP_LANES_LOG2 if wide else 5
-    pieces = ceil_div(checked_count(width), (UNIT if wide else 1) << lanes_log2)
+    pieces = ceil_div(checked_count(width), (UNIT if wide else 1) << GROUP_LANES_LOG2)
     values = {
         "per_pieces": fast_divisor(max(pieces, 1)),
         "pieces": pieces,
-        "lanes_log2": lanes_log2,
+        "lanes_log2": GROUP_LANES_LOG2,
         "row_count": checked_count(call.shape("tokens")[0] if "tokens" in call.tensors else y_rows),
         "y_rows": checked_count(y_rows),
         "width": width,

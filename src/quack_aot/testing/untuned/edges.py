@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from ...core.untuned import untuned_family
-from . import decode, head_norm, joined, loss, masked_add, qkv, rotary
+from . import decode, head_norm, joined, loss, masked_add, qkv, rotary, routing, topk
 from .case import UntunedCase
 
 
@@ -17,12 +17,24 @@ def heads_edges(kernel: str) -> Sequence[UntunedCase]:
     return head_norm.edge_cases(dtype, wide, backward)
 
 
+def routing_edges(kernel: str) -> Sequence[UntunedCase]:
+    kind, _, form = kernel.removeprefix("routing_").rpartition("_")
+    if kind == "topk":
+        return topk.edge_cases(form)
+    if kind == "sum_choices":
+        return routing.sum_choices_cases(form)
+    if kind == "group_sums":
+        return routing.group_sums_cases(form)
+    return routing.order_cases() if form == "order" else routing.choice_gradient_cases()
+
+
 EDGES: dict[str | None, Callable[[str], Sequence[UntunedCase]]] = {
     "decode": decode.edge_cases,
     "joined": joined.edge_cases,
     "heads": heads_edges,
     "loss": loss.edge_cases,
     "masked_add": masked_add.edge_cases,
+    "routing": routing_edges,
 }
 
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .nn.linear import Linear, linear_func
     from .nn.linear_cross_entropy import chunked_linear_cross_entropy
     from .nn.mlp import MLP, mlp_func
+    from .nn.moe import MoE
     from .nn.norm import LayerNorm, RMSNorm
     from .ops.experts.topk import topk
     from .ops.explain import explain
@@ -37,6 +38,7 @@ __all__ = [
     "GemmConfig",
     "LayerNorm",
     "Linear",
+    "MoE",
     "PackError",
     "QuackError",
     "RMSNorm",
@@ -87,7 +89,14 @@ _WITH_OPERATORS = (
     "nn.experts",
     "nn.linear_cross_entropy",
 )
-_OTHERS = ("ops.invariance", "nn.norm", "runtime.inspection", "ops.explain", "patching.patch")
+_OTHERS = (
+    "ops.invariance",
+    "nn.moe",
+    "nn.norm",
+    "runtime.inspection",
+    "ops.explain",
+    "patching.patch",
+)
 
 
 def register_operators() -> None:

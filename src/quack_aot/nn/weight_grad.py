@@ -29,16 +29,23 @@ def weight_gradient(
 
     `node` is the weight's in autograd's graph if accumulation may be fused, and else None.
     """
-    if hasattr(node, "variable") and not torch.is_grad_enabled() and direct(grad, x):
-        writers = node.metadata.get(WRITERS) or Writers(node)
-        if (total := accumulator(node, x)) is not None and not writers.has_other_hooks():
-            writers.take_turn()
-            gemm_add_inplace(grad.T, x, total, None, alpha)
-            return None
+    if (total := fused_total(node, grad, x)) is not None:
+        gemm_add_inplace(grad.T, x, total, None, alpha)
+        return None
     out_dtype = dtype if dtype == torch.float32 else None
     if transposed:
         return gemm(x.T, grad, alpha=alpha, out_dtype=out_dtype).T
     return gemm(grad.T, x, alpha=alpha, out_dtype=out_dtype)
+
+
+def fused_total(node: Any, grad: Tensor, x: Tensor) -> Tensor | None:
+    """The `grad` of this node's weight, if the next GEMM on this stream may add to it."""
+    if hasattr(node, "variable") and not torch.is_grad_enabled() and direct(grad, x):
+        writers = node.metadata.get(WRITERS) or Writers(node)
+        if (total := accumulator(node, x)) is not None and not writers.has_other_hooks():
+            writers.take_turn()
+            return total
+    return None
 
 
 class Writers:

@@ -7,18 +7,30 @@ import torch
 from torch import Tensor
 
 from ..arguments import DTYPE_NAMES
+from ..gemm import quick_gelu
 from ..gemm.activated import ACT
 from ..gemm.checks import epilogue_for
 from .layer_spec import WEIGHTS, ExpertOptions
 
+ROUTER_DTYPES = (*DTYPE_NAMES, torch.float32)
 
-def check_layer(tensors: Mapping[str, Tensor], options: ExpertOptions) -> None:
-    """Raise for wrong options, shapes or dtypes. Sizes may be symbolic."""
-    epilogue_for(ACT.op.epilogues, {"activation": options.activation, "limit": options.limit})
-    if (options.concat_layout or "weight_up" in tensors) and not options.is_gated:
+
+def check_options(options: ExpertOptions, has_up: bool = False) -> None:
+    if options.activation == quick_gelu.NAME:
+        quick_gelu.check_options(options.limit, ())
+    else:
+        epilogue_for(ACT.op.epilogues, {"activation": options.activation, "limit": options.limit})
+    if (options.concat_layout or has_up) and not options.is_gated:
         raise ValueError(
             f"concat_layout and weight_up need a gated activation, not {options.activation}"
         )
+    if options.concat_layout and has_up:
+        raise ValueError("concat_layout says that weight1 holds up too, but weight_up is given")
+
+
+def check_layer(tensors: Mapping[str, Tensor], options: ExpertOptions) -> None:
+    """Raise for wrong options, shapes or dtypes. Sizes may be symbolic."""
+    check_options(options, "weight_up" in tensors)
     check_dtypes(tensors)
     check_tokens(tensors)
     check_parameters(tensors, options)
@@ -34,7 +46,7 @@ def check_dtypes(tensors: Mapping[str, Tensor]) -> None:
         **dict.fromkeys(WEIGHTS, (dtype,)),
         **dict.fromkeys(("bias1", "bias2", "plus"), (dtype, torch.float32)),
         "top_k_index": (torch.int32, torch.int64),
-        "top_k_weights": (*DTYPE_NAMES, torch.float32),
+        "top_k_weights": ROUTER_DTYPES,
     }
     for name, dtypes in allowed.items():
         if name in tensors and (found := tensors[name].dtype) not in dtypes:

@@ -10,21 +10,19 @@ from .layer_spec import ExpertOptions
 
 
 def define(tensors: Mapping[str, Tensor], options: ExpertOptions) -> Tensor:
-    """It computes in fp32, and rounds once."""
+    """In fp32, and without `plus`."""
     x, index = tensors["x"], tensors["top_k_index"]
     rows, index = x.float().reshape(-1, x.shape[-1]), index.reshape(-1, index.shape[-1])
     scales = tensors["top_k_weights"].float().reshape(index.shape)
     names = ("weight1", "weight_up", "weight2", "bias1", "bias2")
     parameters = {name: tensors[name].unbind() for name in names if name in tensors}
     total = torch.zeros_like(rows)
-    if "plus" in tensors:
-        total = total + tensors["plus"].reshape(rows.shape)
     for expert in range(len(tensors["weight1"])):
         tokens, places = torch.where(index == expert)
         own = {name: parts[expert].float() for name, parts in parameters.items()}
         y = scales[tokens, places, None] * one_expert(rows[tokens], own, options)
         total = total.index_put((tokens,), y, accumulate=True)
-    return total.to(tensors.get("plus", x).dtype).view(x.shape)
+    return total.view(x.shape)
 
 
 def one_expert(x: Tensor, own: Mapping[str, Tensor], options: ExpertOptions) -> Tensor:

@@ -7,7 +7,11 @@ A choice is a pair (t, j). Put in order by expert, the choices are the rows of t
 """
 
 import json
+import math
+from collections.abc import Mapping
 from typing import NamedTuple
+
+from torch import Tensor
 
 from ...core.activations import GATED
 
@@ -24,12 +28,35 @@ INPUTS = (
 )
 """With `weight_up`, `bias1` holds [gate; up]."""
 WEIGHTS = ("weight1", "weight2", "weight_up")
+SAVED = ("offsets", "tokens", "scales", "rows", "preact")
+"""The fields of an `Order`, and the pre-activation."""
 GRADIENT = "d_"
 """It starts the name of a gradient."""
+TOTAL = "total_"
+"""It starts the name of a `weight.grad` to which a backward pass adds, in place of a gradient."""
+BY_TOKEN = frozenset(("x", "top_k_index", "top_k_weights", "plus", GRADIENT + "out"))
+"""These must be contiguous, so that the chain can view them as matrices."""
 
 FORWARD, BACKWARD = "forward", "backward"
 START, END = "start", "end"
 """The forward pass in two: all that the backward pass needs, and then the rest."""
+
+
+class Sizes(NamedTuple):
+    tokens: int
+    top_k: int
+    experts: int
+    hidden: int
+    width: int
+
+    @classmethod
+    def of(cls, tensors: Mapping[str, Tensor]) -> "Sizes":
+        *tokens, top_k = tensors["top_k_index"].shape
+        return cls(math.prod(tokens), top_k, *tensors["weight2"].shape)
+
+    @property
+    def rows(self) -> int:
+        return self.tokens * self.top_k
 
 
 class ExpertOptions(NamedTuple):
@@ -57,6 +84,22 @@ class ExpertsPass(NamedTuple):
     """The inputs that need a gradient."""
     wide: tuple[str, ...] = ()
     """The weights whose gradients are fp32, because autocast rounded them."""
+
+    @property
+    def saves(self) -> bool:
+        """Whether the forward pass keeps the pre-activation and the order for the backward pass."""
+        return bool(self.wanted) and not self.options.recompute
+
+    @property
+    def needs_inner_gradient(self) -> bool:
+        """Whether the backward pass goes through the activation."""
+        return bool(set(self.wanted) - {"bias2"})
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        if self.kind == BACKWARD:
+            return tuple([GRADIENT + x for x in self.wanted if TOTAL + x not in self.names])
+        return ("postact" if self.kind == START else "out", *(SAVED if self.saves else ()))
 
     def to_text(self) -> str:
         """For an operator's schema."""

@@ -55,7 +55,7 @@ class ChoiceGradientArgs(Args):
     choices: I32
     row_count: I32
     experts: I32
-    width: I32
+    width: I32  # or 0 with no bias
     wide: I32  # the rows of `dout` and `bias` are whole, aligned units
 
 

@@ -28,6 +28,7 @@ def row_kernel(kind):
 
 
 SOFTMAX, NORM, LOSS = map(row_kernel, ("softmax", "layernorm_backward", "cross_entropy"))
+ORDER, TOPK, GROUP_SUMS = "routing_order", "routing_topk_any", "routing_group_sums_wide"
 
 
 @pytest.fixture(autouse=True)
@@ -51,6 +52,16 @@ def row_case(name):
     return first_fault
 
 
+def untuned_case(name):
+    def first_fault():
+        torch.manual_seed(0)
+        with pytest.MonkeyPatch.context() as patch, interpreted.gemms():
+            interpreted.let_cases_write(patch)
+            return first_wrong(edge_cases(name)[:1])
+
+    return first_fault
+
+
 def unaligned_gemm():
     make = Operands("cpu")
     with interpreted.gemms():
@@ -70,6 +81,7 @@ CHECKS = {
     "reduce_bf16": gemm_case(SPLIT, SEPARATE),
     "clear": gemm_case(SPLIT, PARALLEL),
     "repack": unaligned_gemm,
+    **{x: untuned_case(x) for x in (ORDER, TOPK, GROUP_SUMS)},
 }
 """What looks at each kernel."""
 
@@ -121,6 +133,12 @@ MUTATIONS = {
     "clear: it starts a unit late": ("clear", off("start", 16), f"{WRONG}|{STRAY}"),
     "repack: a column too few": ("repack", off("a_cols", -1), WRONG),
     "repack: the source's stride": ("repack", off("a_row", -2), WRONG),
+    "order: a bit of the bucket too few": (ORDER, off("bucket_bits", -1), f"{WRONG}|race|{STRAY}"),
+    "order: no block barrier": (ORDER, without("bar.sync"), "race"),
+    "order: no warp barrier": (ORDER, without("bar.warp.sync"), "race"),
+    "topk: a group too many": (TOPK, off("top_groups", 1), WRONG),
+    "topk: no warp barrier": (TOPK, without("bar.warp.sync"), "race"),
+    "group_sums: no barrier": (GROUP_SUMS, without("bar.sync"), "race"),
 }
 
 

@@ -99,6 +99,9 @@ UNTUNED = (
     "loss_forward_bf16",
     "loss_backward_bf16",
     "masked_add_bf16",
+    "routing_order",
+    "routing_sum_choices_wide",
+    "routing_topk_any",
 )
 
 

@@ -55,6 +55,7 @@ def samples(make):
         row_samples(make, a, b.T, c, bias)
         | head_samples(c.view(2, -1, 2, N))
         | half_layer_samples(make)
+        | routing_samples(c, bias)
         | gemms
         | {
             **{f"grouped_{name}": (*grouping, *x) for name, x in gemms.items()},
@@ -104,6 +105,14 @@ def head_samples(x):
         "rotary": (leaf(x), table, table.flip(0), offsets, None, True, False),
         "head_norm": (leaf(x), leaf(weight), None, leaf(x.float()), *formula, None, x.dtype),
         "head_norm_backward": (x, x, None, weight, *formula, x.dtype, None, x.dtype, None),
+    }
+
+
+def routing_samples(logits, bias):
+    index = torch.arange(3, device=logits.device).repeat(M, 1)
+    return {
+        "route": (leaf(logits), bias, torch.float32, torch.int64, 3, "sigmoid", True, 4, 2, 2.5),
+        "route_backward": (logits[:, :3], index, logits, logits.dtype, N, "softmax", False, 1.0),
     }
 
 

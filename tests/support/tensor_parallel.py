@@ -192,6 +192,14 @@ for name, x, placement, local in (
     functions = quack_aot.layernorm, lambda x, w, b: F.layer_norm(x, (16,), w, b, 1e-6)
     op(name, *functions, [x, VECTOR, VECTOR], placement, x=local)
 op("softmax", quack_aot.softmax, lambda x: x.softmax(-1), [ROWS], S1, x=(2, 3, 16))
+op(
+    "topk",
+    lambda x: quack_aot.topk(x, 3, softmax=True)[0],
+    lambda x: x.sort(descending=True, stable=True).values[:, :3].softmax(1),
+    [((6, 16), S0)],
+    S0,
+    logits=(3, 16),
+)
 
 TARGET = torch.tensor([[1, -100, -100, 15, 3], [0, 2, 9, 9, -100]])
 CLASS_WEIGHTS = torch.linspace(0.5, 2, 16)

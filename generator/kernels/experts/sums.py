@@ -143,7 +143,7 @@ def sum_group(g: RoutingGeometry, args: GroupSumArgs) -> None:
 
 
 def gather_gradient(g: RoutingGeometry, args: ChoiceGradientArgs) -> None:
-    warp, lane, has_bias = warp_in_grid(g), lane_index(), Matrix(args, "bias").is_present
+    warp, lane, has_bias = warp_in_grid(g), lane_index(), args.width > 0
     number = select(has_bias, warp, warp * WARP + lane)
     choice = Place(*ptx.divide(number, args.k, args.per_k), number < args.choices)
     wait_for_previous()

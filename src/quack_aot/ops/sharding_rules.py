@@ -17,6 +17,7 @@ from torch.distributed.tensor.experimental import register_sharding
 
 from ..core.epilogue import Kind
 from ..core.epilogues import LINEAR
+from .experts import router
 from .gemm.activated import ACT, COLVEC_DACT, DACT
 from .gemm.checks import epilogue_for
 from .gemm.normed import NORM_ACT, RMS
@@ -124,5 +125,9 @@ register_rows(
     ("d_weight", "d_bias"),
     norm_gradients,
 )
+register_rows(
+    router.OPERATOR, ("logits", "out", "index"), (), lambda _: {"out": True, "index": True}
+)
+register_rows(router.BACKWARD_OPERATOR, ("d_weights", "index", "logits", "out"))
 register_rows(softmax.OPERATOR, ("x", "out"))
 register_rows(softmax.BACKWARD_OPERATOR, ("y", "dy", "out"))

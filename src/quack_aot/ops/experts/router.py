@@ -79,8 +79,8 @@ def forward_results(
 
 
 def best(x: Tensor, count: int) -> Tensor:
-    """The indices of `torch.topk`, with ties to the lowest."""
-    return x.sort(dim=-1, descending=True, stable=True).indices[..., :count]
+    """The indices of `torch.topk`, with ties to the lowest. The sum makes -0 tie with 0."""
+    return (x + 0.0).sort(dim=-1, descending=True, stable=True).indices[..., :count]
 
 
 def ranked(logits: Tensor, bias: Tensor | None, routing: Routing) -> Tensor:

@@ -38,8 +38,8 @@ def plan_sum_choices(call: RoutingCall, _: Any) -> None:
 
 def plan_choice_gradients(call: RoutingCall, _: Any) -> None:
     kernel, (tokens, k) = call.kernel("choice_gradients"), call.shape("rows")
-    has_bias, choices = "bias" in call.tensors, checked_count(tokens * k)
-    experts, width = call.shape("bias") if has_bias else (0, 0)
+    choices = checked_count(tokens * k)
+    experts, width = call.shape("bias") if "bias" in call.tensors else (0, 0)
     values = {
         "per_k": fast_divisor(max(k, 1)),
         "k": k,
@@ -49,9 +49,7 @@ def plan_choice_gradients(call: RoutingCall, _: Any) -> None:
         "width": checked_count(width),
         "wide": call.has_units("dout", "bias"),
     }
-    call.launch(
-        kernel, blocks_for(choices if has_bias else ceil_div(choices, WARP), kernel), values
-    )
+    call.launch(kernel, blocks_for(choices if width else ceil_div(choices, WARP), kernel), values)
 
 
 def plan_group_sums(call: RoutingCall, _: Any) -> None:

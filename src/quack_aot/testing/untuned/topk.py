@@ -36,11 +36,13 @@ class TopKCase(RoutingCase):
         """Many tie, and some are -inf.
 
         Sigmoids are ranked after rounding, so they must tie exactly or lie well apart. Here they
-        have five values, no two pairs of which have nearly the same sum, with any integer bias.
+        have five values, no two pairs of which have nearly the same sum. A bias of 0 or -1
+        leaves the best groups two unbiased values each.
         """
         if self.routing.scoring == "sigmoid":
             x = self.floats("logits", self.tokens, self.experts)
-            return x.mul_(0.5).add_(1.125)
+            is_least = torch.rand(x.shape, device=x.device) > 8 * self.routing.groups / self.experts
+            return x.masked_fill_(is_least, -2).mul_(0.5).add_(1.125)
         x = self.floats("logits", self.tokens, self.experts, fill=Fill.WIDE_NORMAL)
         x[1::2].round_()
         x[2::3, 1:].masked_fill_(x[2::3, 1:] < 3, -math.inf)
@@ -48,7 +50,8 @@ class TopKCase(RoutingCase):
 
     def operands(self) -> tuple[RoutingOp, list[Any], tuple[Any, ...]]:
         logits, routing, out = self.logits(), self.routing, self.type_of("out")
-        bias = self.floats("bias", self.experts) if routing.scoring == "sigmoid" else None
+        has_bias = routing.scoring == "sigmoid"
+        bias = self.floats("bias", self.experts).clamp_(-1, 0) if has_bias else None
         if not self.backward:
             return FORWARD, [logits, bias], (out, self.index_dtype, *routing)
         index = best(ranked(logits, bias, routing), routing.top_k).to(self.index_dtype)

@@ -93,8 +93,8 @@ class WarpTile(NamedTuple):
     blocks_per_sm: int
 
 
-TILES = {"nt": WarpTile(16, 128, 3), "nn": WarpTile(64, 64, 2)}
-"""Each keeps about 100 KiB an SM on its way from memory, in runs of at least 128 bytes."""
+TILES = {"nt": WarpTile(16, 128, 2), "nn": WarpTile(64, 64, 2)}
+"""Each keeps at least 64 KiB an SM on its way from memory, in runs of at least 128 bytes."""
 
 
 def specs(arch: str) -> Iterator[KernelSpec]:

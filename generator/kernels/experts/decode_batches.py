@@ -24,8 +24,8 @@ def table(array: int, index: Any) -> Int32:
     return ptx.shared_base() + 4 * (array * MAX_CHOICES + index)
 
 
-def read(array: int, index: Any, present: Any = True, kind: Any = Int32) -> Any:
-    return ptx.load("ld.shared.b32", table(array, index), kind, when=present)[0]
+def read(array: int, index: Any, kind: Any = Int32) -> Any:
+    return ptx.load("ld.shared.b32", table(array, index), kind)[0]
 
 
 def write(array: int, index: Any, value: Any, present: Any = True) -> None:
@@ -38,8 +38,8 @@ class Batch(NamedTuple):
     rows: Int32
 
     def choice(self, row: Int32) -> Int32:
-        """That of one of its own rows, from 0. It is 0 past the last."""
-        return read(CHOICES, self.first_row + row, row < self.rows)
+        """That of one of its own rows, from 0."""
+        return read(CHOICES, self.first_row + row)
 
 
 def batch_at(number: Int32) -> Batch:

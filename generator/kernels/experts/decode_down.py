@@ -77,9 +77,8 @@ def operands(g: DecodeGeometry, args: DownArgs, batch: Batch) -> product.Operand
         product.weight_address(g, args, args.weight, batch.expert, select(x < args.n, x, 0))
         for x in columns
     ]
-    row = product.loaded_row()
-    start = args.postact + 2 * Int64(batch.first_row + row) * Int64(args.k)
-    return product.Operands(weights, start, row < batch.rows)
+    row = batch.first_row + product.loaded_row(batch.rows)
+    return product.Operands(weights, args.postact + 2 * Int64(row) * Int64(args.k))
 
 
 def biases(g: DecodeGeometry, args: DownArgs, batch: Batch, part: Int32) -> list[Float32]:

@@ -13,7 +13,7 @@ from cutlass import Float32, Int32, Int64
 
 from ...spaces.decode import LOAD_DEPTH, DecodeGeometry, ProductArgs
 from ..common import ptx
-from ..common.flow import Registers, loop, select
+from ..common.flow import Registers, least, loop, select
 from ..gemm.warp_mma.fragments import mma
 
 STREAM = "ld.global.L1::no_allocate.L2::128B.b32"
@@ -26,12 +26,12 @@ class Operands(NamedTuple):
     weights: Sequence[Int64]
     """For each of its `loaded_columns`."""
     row: Int64
-    """For the batch's row `loaded_row`."""
-    has_row: Any
+    """For its `loaded_row` of the batch."""
 
 
-def loaded_row() -> Int32:
-    return cute.arch.lane_idx() >> 2
+def loaded_row(rows: Int32) -> Int32:
+    """A short batch's last row is repeated, and nothing uses those sums."""
+    return least(cute.arch.lane_idx() >> 2, rows - 1)
 
 
 def summed_rows() -> list[Int32]:
@@ -88,12 +88,9 @@ def multiply(
     for start in loop(part * g.tile_k, args.k, parts * g.tile_k):
         k = start + 8 * (cute.arch.lane_idx() & 3)
         depths, left = range(0, g.tile_k, LOAD_DEPTH), args.k - k
-        weights = [load_weights(g, args, operands, k, x, left > x) for x in depths]
         row = operands.row + 2 * Int64(k)
-        inputs = [
-            ptx.load("ld.global.b32", row + 2 * x, Int32, 4, operands.has_row & (left > x))
-            for x in depths
-        ]
+        inputs = [ptx.load("ld.global.b32", row + 2 * x, Int32, 4, left > x) for x in depths]
+        weights = [load_weights(g, args, operands, k, x, left > x) for x in depths]
         values = sums.get()
         for loads, words in zip(weights, inputs, strict=True):
             for pair, (upper, lower) in enumerate(column_pairs(g, loads)):

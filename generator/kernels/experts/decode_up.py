@@ -83,9 +83,8 @@ def operands(g: DecodeGeometry, args: UpArgs, tile: Int32, batch: Batch) -> prod
         column = select(column < select(apart, args.n >> 1, args.n), column, 0)
         base = select(apart & (own >= half), args.up, args.weight)
         weights.append(product.weight_address(g, args, base, batch.expert, column))
-    row = product.loaded_row()
-    token, _ = ptx.divide(batch.choice(row), args.top_k, args.per_top_k)
-    return product.Operands(weights, args.x + Int64(token) * args.x_token, row < batch.rows)
+    token, _ = ptx.divide(batch.choice(product.loaded_row(batch.rows)), args.top_k, args.per_top_k)
+    return product.Operands(weights, args.x + Int64(token) * args.x_token)
 
 
 def store_pair(g: DecodeGeometry, args: UpArgs, pair: Int64, preact: list[Float32]) -> None:

@@ -29,6 +29,7 @@ def row_kernel(kind):
 
 SOFTMAX, NORM, LOSS = map(row_kernel, ("softmax", "layernorm_backward", "cross_entropy"))
 ORDER, TOPK, GROUP_SUMS = "routing_order", "routing_topk_any", "routing_group_sums_wide"
+UP, DOWN = "decode_up_nt_bf16", "decode_down_nn_bf16"
 
 
 @pytest.fixture(autouse=True)
@@ -81,7 +82,7 @@ CHECKS = {
     "reduce_bf16": gemm_case(SPLIT, SEPARATE),
     "clear": gemm_case(SPLIT, PARALLEL),
     "repack": unaligned_gemm,
-    **{x: untuned_case(x) for x in (ORDER, TOPK, GROUP_SUMS)},
+    **{x: untuned_case(x) for x in (ORDER, TOPK, GROUP_SUMS, UP, DOWN)},
 }
 """What looks at each kernel."""
 
@@ -113,6 +114,10 @@ MUTATIONS = {
     "gemv: K too short": (GEMV, off("k", -8), WRONG),
     "gemv: the weight's stride": (GEMV, off("a_row", -16), WRONG),
     "gemv: no barrier": (GEMV, without("bar.sync"), "race"),
+    "decode up: a tile too few": (UP, off("tiles", -1), WRONG),
+    "decode up: no barrier": (UP, without("bar.sync"), "race|nothing wrote"),
+    "decode down: K too short": (DOWN, off("k", -8), WRONG),
+    "decode down: no cluster barrier": (DOWN, without("barrier.cluster"), "race|nothing wrote"),
     "softmax: a column too few": (SOFTMAX, off("n", -1), WRONG),
     "softmax: a row too many": (SOFTMAX, off("rows", 1), STRAY),
     "softmax: the input's stride": (SOFTMAX, off("x_row", -16), WRONG),

@@ -156,5 +156,6 @@ def edge_cases(kernel: str) -> list[DecodeCase]:
     if product == "up":
         smooth = (x for x in ACTIVATIONS if x not in EXACT)
         cases += [same(2, 1, 2, 24, 16, x, given=("bias1",)) for x in smooth]
-        return [*cases, same(2, 1, 2, 1096, 8), same(16, 4, 24, 72, 808, concat_layout=True)]
+        cases += [same(2, 1, 2, 1096, 8), same(32, 8, 2, 8, 552, choices=choices.ALL_ON_ONE)]
+        return [*cases, same(16, 4, 24, 72, 808, concat_layout=True)]
     return [*cases, same(2, 2, 2, 8, 2184), same(16, 4, 24, 4360, 16, "relu", given=extras)]

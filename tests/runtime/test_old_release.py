@@ -122,9 +122,12 @@ def test_each_modelled_kernel_runs(make, runnable, install, alone):
                 pre, post = gemm_act(a, b, activation="reglu", config=GATED, **options)
                 assert_exact(pre, sums := exact(a, b))
                 assert_exact(post, sums[:, ::2].relu() * sums[:, 1::2])
-        x = make.normal(3, 264)
-        assert_near(softmax(x), x.double().softmax(-1))
-    assert {x.kernel for x in launches} == set(Pack(MODELLED).kernels)
+        if has_rows := make.device == "cpu" or "H200" not in torch.cuda.get_device_name():
+            x = make.normal(3, 264)
+            assert_near(softmax(x), x.double().softmax(-1))
+    # The pack's table for the H200 has no cost model, and only GEMMs take a `config`.
+    modelled = {x for x in Pack(MODELLED).kernels if has_rows or not x.startswith("rows_")}
+    assert {x.kernel for x in launches} == modelled
 
 
 @on_each_device

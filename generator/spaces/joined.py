@@ -9,11 +9,19 @@ from dataclasses import replace
 
 from quack_aot.core.archs import ARCHS
 from quack_aot.core.config import parse_config
-from quack_aot.core.joined import K_TILE, PREFIX, most_pieces, operand_names, piece_param
+from quack_aot.core.joined import (
+    K_TILE,
+    PREFIX,
+    WIDE_GATED,
+    most_pieces,
+    operand_names,
+    piece_param,
+)
 from quack_aot.core.problem import DTYPES, Variant
 
 from . import fused, sm90, tiled
 from .args import I32, Args, maps
+from .gemm_args import PersistentGemmArgs
 from .spec import KernelSpec
 
 CONFIGS = {
@@ -30,6 +38,7 @@ CONFIGS = {
     Variant("bf16", "nt", "gated"): (
         "persistent_128x160x64_c1x1_s5_pingpong",
         "persistent_128x192x64_c2x1_s5_pingpong",
+        WIDE_GATED,
     ),
     Variant("bf16", "nn", "dgated"): (
         "persistent_128x128x64_c2x1_s6_pingpong",
@@ -45,6 +54,10 @@ class PieceArgs(Args):
     first_k_tile: I32  # of a piece that is absent, more than any
     end_k_tile: I32
     first_row: I32  # of B, which is a column of the result
+
+
+class GatedGemmArgs(PersistentGemmArgs):
+    by_tma: I32  # there is no bias, and the maps `preact` and `postact` address the outputs
 
 
 def specs(arch: str) -> Iterator[KernelSpec]:
@@ -69,11 +82,27 @@ def spec(arch: str, variant: Variant, config: str) -> KernelSpec:
     params += tuple(x for x in tiled.signature(geometry) if x[1] != "map")
     params += tuple(x for i in pieces for x in PieceArgs.params(piece_param(i)))
     activations = fused.metadata(variant.epilogue) if variant.epilogue else {}
-    return replace(
+    joined = replace(
         ordinary,
         module="gemm.sm90.joined",
         function=f"{variant.epilogue or 'plain'}_kernel",
         geometry=geometry,
         params=params,
         metadata={**ordinary.metadata, **activations},
+    )
+    return (
+        storing_by_tma(joined) if variant.fusion.gated_weight and config == WIDE_GATED else joined
+    )
+
+
+def storing_by_tma(gated: KernelSpec) -> KernelSpec:
+    geometry = replace(gated.geometry, store_buffers=2)
+    tiled.check_smem(geometry, gated.arch)
+    return replace(
+        gated,
+        module="gemm.sm90.joined_gated",
+        geometry=geometry,
+        params=maps("preact", "postact") + gated.params + GatedGemmArgs.params(),
+        smem_bytes=geometry.smem_bytes,
+        metadata={**gated.metadata, "store_box": (tiled.STORE_COLUMNS, 16)},
     )

@@ -20,6 +20,7 @@ SAMPLE = [
     "joined_gemm_bf16_nt_persistent_192x128x64_c1x2_s5_pingpong",
     "joined_gemm_fp16_nn_persistent_128x256x64_c2x1_s4",
     "joined_gemm_gated_bf16_nt_persistent_128x192x64_c2x1_s5_pingpong",
+    "joined_gemm_gated_fp16_nt_persistent_128x256x64_c2x1_s4",
     "joined_gemm_dgated_fp16_nn_persistent_128x128x64_c2x2_s6_pingpong",
 ]
 each_kernel = pytest.mark.parametrize(

@@ -3,10 +3,12 @@
 import pytest
 import torch
 from support import packs
-from support.operands import assert_exact
+from support.operands import Operands, assert_exact
 from torch.nn import functional as F
 
-from quack_aot import GemmConfig, batch_invariant, trace_kernel
+from quack_aot import GemmConfig, batch_invariant, gemm_gated, trace_kernel
+from quack_aot.core.activations import GATED
+from quack_aot.core.joined import WIDE_GATED
 from quack_aot.core.problem import GemmProblem
 from quack_aot.ops.gemm import joined
 from quack_aot.ops.gemm.joined import Product
@@ -121,6 +123,19 @@ def test_gated_sum(make, depths, has_bias):
     check_gated(make, 37, 88, depths, has_bias)
 
 
+@packs.on_hopper
+@pytest.mark.gpu
+@pytest.mark.parametrize("activation", list(GATED))
+def test_storing_by_tma_gives_the_ordinary_kernels_bits(activation):
+    make, config = Operands("cuda"), GemmConfig.parse(WIDE_GATED)
+    x, gate, up = make.normal(2100, 520), make.normal(2312, 520).T, make.normal(2312, 520).T
+    found = in_chain(
+        joined.gated, [Product(x, gate, up)], activation, store_preact=True, config=config
+    )
+    expected = gemm_gated(x, gate, B_up=up, activation=activation, config=config)
+    assert all(map(torch.equal, found, expected))
+
+
 @pytest.mark.parametrize("depths", [(72,), (136, 12), (3, 8)], ids=str)
 def test_gradient_of_a_gated_sum(make, depths):
     check_gated_gradient(make, 37, 88, depths)
@@ -219,6 +234,18 @@ class TestChoice:
             in_chain(joined.gated, products, "swiglu", store_preact=store_preact)
             found.append([(x.kernel.name, x.params.get("parts")) for x in driver.launches])
         assert found[0] == found[1]
+
+    @pytest.mark.parametrize("store_preact", [True, False])
+    @pytest.mark.parametrize("pieces", [1, 2])
+    def test_a_heavy_gated_gemm_stores_by_tma(self, driver, stand_in, store_preact, pieces):
+        products = self.with_lora(8192, 6144, has_up=True)[:pieces]
+        (kernel,) = self.kernels(joined.gated, products, "swiglu", store_preact=store_preact)
+        assert kernel.startswith("joined_") and driver.launches[-1].params["by_tma"]
+
+    def test_a_light_gated_gemm_takes_an_ordinary_kernel(self, stand_in):
+        products = self.with_lora(512, 6144, has_up=True)[:1]
+        (kernel,) = self.kernels(joined.gated, products, "swiglu", store_preact=True)
+        assert kernel.startswith("gemm_")
 
     def test_a_distributed_job_gets_the_dynamic_scheduler(self, driver, stand_in, monkeypatch):
         self.qkv(4096)

@@ -6,6 +6,9 @@ PREFIX = "joined_"
 """Such a kernel's name is this, and then that of the ordinary kernel with its config."""
 K_TILE = 64
 """That of every such kernel. Each piece starts at a multiple of it along K."""
+WIDE_GATED = "persistent_128x256x64_c2x1_s4"
+"""The gated kernel of this config stores by TMA, unlike its ordinary one. Its tile takes the least
+energy to multiply, which sets the pace of a large model's step."""
 
 
 def most_pieces(variant: Variant) -> int:

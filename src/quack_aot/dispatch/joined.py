@@ -4,13 +4,13 @@ A joined kernel is priced as the ordinary kernel of its config, on the whole pro
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ..core.config import GemmConfig
-from ..core.joined import PREFIX
+from ..core.joined import PREFIX, WIDE_GATED
 from ..core.problem import GemmProblem
 from .cost import pack_problem
 from .dispatcher import Choice, Dispatcher, is_heavy
@@ -20,6 +20,8 @@ PARTIAL_BYTES = 6
 MARGIN = 1.03
 """Separate GEMMs must win by this much. A smaller gap is within the model's error, and each further
 launch takes time on the host, which it leaves out."""
+WIDE_MARGIN = 1.08
+"""The model prices `WIDE_GATED` with the ordinary kernel's slower epilogue, and on a cool card."""
 
 
 class Extent(NamedTuple):
@@ -40,6 +42,8 @@ def choose_joined(
     The shipped table says which, as only it is sure to price every joined kernel. A user's table
     can still choose among those.
     """
+    if len(extents) == 1 and not is_heavy(whole):
+        return None
     if whole.epilogue:  # the bits must not depend on which outputs are stored
         whole = whole._replace(plain_store=False)
     shipped = dispatcher.last_layer if len(dispatcher.layers) > 1 else dispatcher
@@ -57,10 +61,24 @@ def choose_joined(
         return None
     ordinary = dispatcher.choose(whole, invariant=invariant)
     fastest, time_us = min(usable.values(), key=lambda pair: pair[1])
-    if MARGIN * separate_us(shipped, whole, extents, invariant) < time_us:
-        return None
     choice = ordinary if ordinary.config in usable else fastest
+    is_shipped = ordinary.pack == shipped.pack.folder
+    if is_shipped and (wide := wide_gated(shipped, whole, usable.values(), invariant)):
+        choice = wide
+    elif len(extents) == 1 or MARGIN * separate_us(shipped, whole, extents, invariant) < time_us:
+        return None
     return choice._replace(kernel=dispatcher.pack.kernels[PREFIX + choice.kernel.name])
+
+
+def wide_gated(
+    shipped: Dispatcher, whole: GemmProblem, priced: Iterable[tuple[Choice, float]], invariant: bool
+) -> Choice | None:
+    """The kernel that stores by TMA, for a heavy gated GEMM that its tiles fit well enough."""
+    if not (whole.variant.fusion.gated_weight and is_heavy(whole)):
+        return None
+    wide = [(x, time_us) for x, time_us in priced if str(x.config.compiled()) == WIDE_GATED]
+    choice, time_us = min(wide, key=lambda pair: pair[1], default=(None, np.inf))
+    return choice if time_us < WIDE_MARGIN * shipped.least_us(whole, invariant) else None
 
 
 def force_joined(

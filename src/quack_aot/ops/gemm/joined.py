@@ -4,7 +4,8 @@ All matrices are 2-D and 16-bit, and each B is (K, N), as `gemm` takes it. On Ho
 is one kernel, which reads every piece where it lies. Elsewhere, and where the cost model prefers
 it, each piece gets an ordinary GEMM, and partial sums pass between those in fp32.
 
-A `config` forces a joined kernel, for a call on a GPU that has several pieces and no empty one.
+A `config` forces a joined kernel, for a call on a GPU that has no empty piece. Only `gated` ever
+takes one for a single piece.
 """
 
 import itertools
@@ -117,7 +118,7 @@ def gated(
     halves = "bias", "C"
     options = {"activation": activation, "store_preact": store_preact, "concat_layout": halves}
     arguments = operands(products) | addends
-    if others and (results := JOINED_ACT.try_run(steps, arguments, **options, config=config)):
+    if results := JOINED_ACT.try_run(steps, arguments, **options, config=config):
         return results.get("preact_out"), results["postact_out"]
 
     arguments = operands([first]) | addends

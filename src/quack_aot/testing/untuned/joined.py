@@ -139,5 +139,7 @@ def edge_cases(kernel: str) -> list[JoinedCase]:
             case(config, rows + 8, (tile, tile, tile), (K_TILE, 16), bias=True, C=True),
             case(replace(config, split_k=2), 8, (tile, 3), (3 * K_TILE, 5)),
         ]
+    if variant.fusion.gated_weight:
+        cases += [case(config, 20, (3 * tile,), (8,)), case(config, 9, (tile,), (72,), bias=True)]
     widths = (24 * tile,) if variant.epilogue else (17 * tile, 4 * tile, 3 * tile)
     return [*cases, case(config, 12 * config.tile_m, widths, (2 * K_TILE, 16))]

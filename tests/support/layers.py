@@ -39,7 +39,9 @@ def compiled():
 
 
 def oai(gate, up, limit):
-    gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    """A gradient passes at the limit itself, on which PyTorch's releases disagree."""
+    gate = gate.where(gate <= limit, gate.clamp(max=limit))
+    up = up.where(up.abs() <= limit, up.clamp(-limit, limit))
     return gate * torch.sigmoid(1.702 * gate) * (up + 1)
 
 

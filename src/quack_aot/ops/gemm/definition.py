@@ -43,7 +43,9 @@ class Activation:
             inputs = [part.double() for part in inputs]
         elif x.requires_grad and self.name in PYTORCH_FORMS:
             return PYTORCH_FORMS[self.name](*inputs)
-        return activate(self.name, inputs, self.limit or math.inf).to(x.dtype)
+        # The kernels pass a gradient at the limit itself, where the newest PyTorch passes none.
+        limit = math.nextafter(self.limit or math.inf, math.inf)
+        return activate(self.name, inputs, limit).to(x.dtype)
 
     def backward(self, x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
         """The gradient of x, and the activation of x. If x is in a graph, so are they."""

@@ -274,6 +274,21 @@ class FinishArgs(Args):
     per_n: F32  # 1 / n
 
 
+class FinishSumArgs(Args):
+    """`partials` and `out` are as in `FinishArgs`, and the groups as in `GroupArgs`."""
+
+    partials: Ptr
+    out: Ptr
+    offsets: Ptr
+    offsets_step: I64
+    offsets_wide: I32
+    group_count: I32
+    total: I32  # the rows
+    pitch: I32
+    lanes_log2: I32  # the threads that share a row
+    blank: I32  # rows in no group get 0, and are not left alone
+
+
 class ClearArgs(Args):
     start: Ptr
     units: I64  # of 16 bytes

@@ -13,7 +13,14 @@ from quack_aot.core.rows import EXCHANGE_BYTES
 
 from . import decode, fused, heads, joined, loss, routing
 from .args import Params
-from .gemm_args import ClearArgs, FinishArgs, ReduceArgs, RepackArgs, RepackOperandArgs
+from .gemm_args import (
+    ClearArgs,
+    FinishArgs,
+    FinishSumArgs,
+    ReduceArgs,
+    RepackArgs,
+    RepackOperandArgs,
+)
 from .row_args import MaskedAddArgs, MatrixArgs, SumColumnsArgs, SumLossesArgs
 from .spec import KernelSpec
 
@@ -70,8 +77,9 @@ def every_spec(arch: str) -> Iterator[KernelSpec]:
                 f"reduce_{name}_{dtype}", "support.fused_reduce", g, params, metadata=metadata
             )
 
+    yield spec("finish_sum", "support.finish_sum", SupportGeometry(), FinishSumArgs.params())
     for name, epilogue in EPILOGUES.items():
-        for place, slot in enumerate(epilogue.reductions):
+        for place, slot in (x for x in enumerate(epilogue.reductions) if x[1].finish):
             g, rows = SupportGeometry(epilogue=epilogue, reduction=place), THREADS // 32
             scalars = tuple((x.param, "f32") for x in fused.finish_inputs(epilogue, slot))
             params, shape = FinishArgs.params() + scalars, {"rows_per_block": rows}

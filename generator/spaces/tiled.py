@@ -253,11 +253,8 @@ def occupancy(geometry: Geometry, threads: int, registers: int) -> int:
 
 
 def check_epilogue(geometry: Geometry) -> None:
-    if geometry.epilogue and geometry.epilogue.reductions:
-        if geometry.out_tile[1] % RUN_COLUMNS:
-            raise Pruned(f"row reduction: a tile is a multiple of {RUN_COLUMNS} columns wide")
-        if geometry.varlen:
-            raise Pruned("row reduction: there is none in groups")
+    if geometry.epilogue and geometry.epilogue.reductions and geometry.out_tile[1] % RUN_COLUMNS:
+        raise Pruned(f"row reduction: a tile is a multiple of {RUN_COLUMNS} columns wide")
 
 
 def signature(g: Geometry) -> Params:

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from quack_aot.core.config import SplitKMode
+from quack_aot.core.epilogues import GATHER_ONLY
 from quack_aot.core.formats import DENSE
-from quack_aot.core.problem import GEMM_VARIANTS, GemmProblem, Variant, parse_kernel_name
+from quack_aot.core.problem import DTYPES, GEMM_VARIANTS, GemmProblem, Variant, parse_kernel_name
 from quack_aot.core.untuned import untuned_family
 from quack_aot.packs.pack import Pack
 from quack_aot.testing import edges
@@ -45,7 +46,15 @@ SPLIT |= {
     f"finish_{x.epilogue}_{reduced.param}": ([x], SplitKMode.SERIAL)
     for x in GEMM_VARIANTS
     for reduced in x.fusion.reductions
+    if reduced.finish
 }
+AFTER_GEMM = {
+    f"reduce_{x.name}_{dtype}": Variant(dtype, x.layout, x.name)
+    for x in GATHER_ONLY
+    for dtype in DTYPES
+}
+"""A batched call of the variant launches each of these."""
+AFTER_GEMM["finish_sum"] = next(iter(AFTER_GEMM.values()))
 
 
 class Check(NamedTuple):
@@ -128,6 +137,9 @@ def support_check(pack: Pack, kernel: str) -> Check:
         return Check(name, 0, lambda: trial_of(GemmProblem.parse(name)).is_right(None))
     if kernel in SUMMED:
         return next(x for x in row_checks(smallest(f"{SUMMED[kernel]}_")) if x.required)
+    if fused := AFTER_GEMM.get(kernel):
+        _, config = parse_kernel_name(smallest(f"{fused._replace(epilogue=None)}_"))
+        return gemm_check(fused, GemmEdge(9, 72, 16, config, batch=FEW, bias=True), 0)
     variants, mode = SPLIT[kernel]
     gemm = smallest(*(f"{x}_" for x in variants))
     variant, _ = Variant.split(gemm)

@@ -39,7 +39,7 @@ def member(kernel: str) -> Member:
     if variant.is_scaled:
         family = variant.operands.b.title.lower()
     elif variant.varlen:
-        family = "grouped"
+        family = variant.op
     elif variant.epilogue and x.family in ("persistent", "split"):
         family = "fused"
     elif x.family == "persistent":

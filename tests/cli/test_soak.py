@@ -55,7 +55,7 @@ def test_every_op_is_right_in_the_emulator(emulated, soaked):
     printed, complaints = soaked("--calls 402", largest=200)
     assert not complaints and printed.endswith("every call was right\n")
     counts = dict(re.findall(r"(\w+) (\d+)", re.search("402 of 402: (.*)", printed)[1]))
-    assert counts.keys() == {"gemm", "fused", "grouped", "scaled", "rows", "untuned"}
+    assert counts.keys() == {"gemm", "fused", "grouped", "gather", "scaled", "rows", "untuned"}
     assert sum(map(int, counts.values())) == 402
     assert "cases    81, of which at least 81 are distinct" in printed
     assert "not judged" in printed
@@ -84,7 +84,7 @@ def damage_after(driver, prefix, damage):
     driver.on_launch = on_launch
 
 
-@pytest.mark.parametrize("op", ["gemm", "grouped", "scaled", "rows"])
+@pytest.mark.parametrize("op", ["gemm", "grouped", "gather", "scaled", "rows"])
 def test_a_wrong_element_is_named_with_the_command_that_finds_it_again(
     emulated, driver, soaked, monkeypatch, op
 ):

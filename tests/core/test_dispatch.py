@@ -56,7 +56,7 @@ def test_the_choice_is_the_fastest_kernel_that_can_run(dispatcher, m, n, k, dtyp
     assert dispatcher.predict_us(problem, choice) == pytest.approx(fastest) and fastest > 0
 
 
-@given(sizes, sizes, sizes, st.sampled_from(DTYPES), st.sampled_from(list(EPILOGUES)))
+@given(sizes, sizes, sizes, st.sampled_from(DTYPES), st.sampled_from(packs.DENSE_EPILOGUES))
 def test_a_fused_problem_gets_a_kernel_with_its_epilogue(dispatcher, m, n, k, dtype, epilogue):
     problem = GemmProblem(m, n, k, 1, dtype, EPILOGUES[epilogue].layout, False, epilogue)
     for config in (None, PINGPONG):

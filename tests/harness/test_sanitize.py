@@ -32,7 +32,7 @@ from quack_aot.packs.pack import Pack, shipped_packs
 from quack_aot.testing import gemm_case
 
 pytestmark = packs.on_hopper
-GEMMS = ["cooperative", "pingpong", "split", "gemv", "fused", "grouped", "fp8"]
+GEMMS = ["cooperative", "pingpong", "split", "gemv", "fused", "grouped", "gather", "fp8"]
 FAMILIES = [*GEMMS, *UNTUNED_FAMILIES, "rows", "rows-backward", "support"]
 CLEAN = "========= COMPUTE-SANITIZER\n========= ERROR SUMMARY: 0 errors\n"
 
@@ -193,7 +193,7 @@ def test_the_chosen_kernels_have_every_trait():
         assert {x.swap_ab for _, x in parsed[family]} == {False, True}
         assert {x.cluster_m * x.cluster_n > 1 for _, x in parsed[family]} == {False, True}
     assert {x.cluster_m * x.cluster_n for _, x in parsed["split"]} == {1, 2, 4, 8}
-    assert {x.epilogue for x, _ in parsed["fused"]} == set(EPILOGUES)
+    assert {x.epilogue for x, _ in parsed["fused"]} == set(packs.DENSE_EPILOGUES)
     assert {x.varlen for x, _ in parsed["grouped"]} == {"m", "k"}
     rows = found["rows"] + found["rows-backward"]
     assert {RowVariant.split(x)[0].kind for x in rows} == set(KINDS)

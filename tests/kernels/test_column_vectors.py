@@ -10,7 +10,7 @@ from support.fused_launches import Bench, launch_gemm, launch_reduce, program_of
 
 from quack_aot.core.config import parse_config
 from quack_aot.core.epilogue import Kind
-from quack_aot.core.epilogues import EPILOGUES
+from quack_aot.core.epilogues import EPILOGUES, GATHER_ONLY
 from quack_aot.core.problem import Variant
 from quack_aot.generator.spaces import sm90, sm100, support, warp_mma
 from quack_aot.generator.spaces.spec import Pruned
@@ -18,11 +18,12 @@ from quack_aot.ops.gemm.definition import Activation, evaluate
 
 pytest.importorskip("elftools", reason="needs the tune extra")
 HOPPER = "sm_90a"
-REDUCING = [name for name, x in EPILOGUES.items() if x.reductions]
+REDUCING = [name for name, x in EPILOGUES.items() if any(y.finish for y in x.reductions)]
 NAMES = [
     name
     for name, x in EPILOGUES.items()
     if any(slot.kind is Kind.COLUMN_VECTOR for slot in (*x.inputs, *x.outputs))
+    and x not in GATHER_ONLY
 ]
 CONFIGS = {
     "persistent_128x64x64_c1x1_s3_pingpong": (HOPPER, sm90),
@@ -149,7 +150,8 @@ def test_a_kernel_follows_the_definition(name, config, shape):
     else:
         launch_gemm(bench, kernel, a, b, values, shape.cluster_k, shape.groups)
 
-    unreduced = replace(epilogue, outputs=tuple(replace(x, finish=None) for x in epilogue.outputs))
+    as_tiles = (replace(x, kind=Kind.TILE, finish=None) for x in epilogue.outputs)
+    unreduced = replace(epilogue, outputs=tuple(as_tiles))
     tiles = evaluate(unreduced, a.float() @ b.float().mT, given, Activation(activations[number]))
     for slot, tile in zip(epilogue.outputs, tiles, strict=True):
         if slot.name in found and slot in epilogue.reductions:

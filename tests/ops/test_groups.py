@@ -374,3 +374,43 @@ def test_the_example_matches_its_loop_and_learns(device, monkeypatch, capsys):
     runpy.run_path(str(Path(__file__).parents[2] / "examples/experts.py"))
     error, *losses = map(float, re.findall(r"(?:most|loss) (\S+)", capsys.readouterr().out))
     assert error < 0.02 and losses[-1] < losses[0] / 3
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_transposed_weights_gradient_needs_no_gathered_copy(make, monkeypatch, shared):
+    a, grad = make.ints(50, K), make.ints(TOTAL, N)
+    weight = make.ints(*(L,) * (not shared), N, K).clone().requires_grad_()
+    side = {"cu_seqlens_m": offsets_of(make, SIZES), "A_idx": random_index(make, TOTAL, 50)}
+    side["A_idx"][::2] = -1
+    monkeypatch.setattr("quack_aot.ops.gemm.products.gathered", None)
+    (found,) = torch.autograd.grad(gemm(a, weight.mT, **side), weight, grad)
+    wide = weight.detach().double().requires_grad_()
+    assert found.is_contiguous()
+    assert_exact(found, torch.autograd.grad(looped(a, wide.mT, **side), wide, grad.double())[0])
+
+
+@pytest.mark.parametrize(
+    ("activation", "backward", "order", "variant"),
+    [
+        ("reglu", False, "n", "gather_gated_bf16_nn"),
+        ("relu", False, "n", "gather_act_bf16_nn"),
+        ("reglu", True, "t", "gather_dgated_bf16_nt"),
+        ("relu", True, "t", "gather_dact_bf16_nt"),
+        ("reglu", False, "t", "grouped_gated_bf16_nt"),
+        ("reglu", True, "n", "grouped_dgated_bf16_nn"),
+    ],
+)
+def test_a_fused_weight_is_read_in_either_order(
+    stand_in, driver, activation, backward, order, variant
+):
+    make = Operands("cpu")
+    a, b = make.ints(TOTAL, K), make.ints(L, K, N, view=View(order))
+    preact = [make.ints(TOTAL, N * (1 + (activation == "reglu")))] * backward
+    function = partial(gemm_dact if backward else gemm_act, a, b, *preact, activation=activation)
+    function(cu_seqlens_m=offsets_of(make, SIZES))
+    assert [x.kernel.name.partition("_persistent")[0] for x in driver.launches] == [variant]
+
+    driver.launches.clear()  # a config that only the epilogue's own layout has still holds
+    config = quack_aot.GemmConfig.parse("persistent_128x128x64_c1x2_s6_pingpong")
+    function(cu_seqlens_m=offsets_of(make, SIZES), config=config)
+    assert driver.launches[-1].kernel.name.startswith("grouped_")

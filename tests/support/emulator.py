@@ -54,13 +54,15 @@ def emulate(launch: Record) -> None:
         total = total.view(-1, p.m, 4 * p.row_units)[..., : p.n]
         epilogue, _, dtype = name.removeprefix("reduce_").rpartition("_")
         finish(launch, p, total, DTYPES[dtype], epilogue)
+    elif name == "finish_sum":
+        finish_sum(launch, p)
     elif name.startswith("finish_"):
         finish_reduction(launch, p)
     elif name.startswith(JOINED):
         variant, config = parse_kernel_name(name.removeprefix(JOINED))
         total = joined(launch, p, variant, config)
         finish(launch, p, total, DTYPES[variant.dtype], variant.epilogue)
-    elif "grouped_" in name:
+    elif "grouped_" in name or name.startswith("gather_"):
         group = parse_kernel_name(name)[0]
         (cut_along_m if group.varlen == "m" else cut_along_k)(launch, p, DTYPES[group.dtype], group)
     else:
@@ -118,8 +120,15 @@ def gathered_source(p, dtype):
     if p.source_rows:
         assert not (p.source | p.source_row) % 16
         rows[:-1] = memory(p.source, rows[:-1].shape, (p.source_row, 2), dtype)
-    index = indices(p, "index", p.total).long()
+    index = indices(p, "index", p.total).long() if p.index else torch.arange(p.total)
     return rows[torch.where((index >= 0) & (index < p.source_rows), index, -1)]
+
+
+def gathers(launch):
+    if always := "always_gathers" in launch.kernel.metadata:
+        p = launch.params
+        assert 16 * -(-p["source_cols"] // 8) <= p["source_row"] < 2**31
+    return always or launch.params["index"]
 
 
 def sized(x, rows, cols):
@@ -133,7 +142,7 @@ def cut_along_m(launch, p, dtype, group):
     assert p.swept * config.span[1] >= p.n and (
         tiles * p.swept <= p.work or offsets != sorted(offsets)
     )
-    a = gathered_source(p, dtype) if p.index else operand(launch, "a", None, dtype, 1)[0]
+    a = gathered_source(p, dtype) if gathers(launch) else operand(launch, "a", None, dtype, 1)[0]
     b = operand(launch, "b", None, dtype, max(p.group_count, 1))
     if vars(p).get("up"):
         up = operand(launch, "up", None, dtype, 1)
@@ -142,7 +151,10 @@ def cut_along_m(launch, p, dtype, group):
     for i, (start, end) in enumerate(itertools.pairwise(offsets)):
         if start < end:
             own = launch.params | {"m": end - start, "bias": p.bias + i * p.bias_batch}
-            own |= {x: own[x] + start * own[f"{x}_row"] for x in ("out", "c", "post") if own.get(x)}
+            by_rows = (x for x in ("out", "c", "post", "colvec") if own.get(x))
+            own |= {x: own[x] + start * own[f"{x}_row"] for x in by_rows}
+            if own.get("sums_partials"):
+                own["sums_partials"] += 4 * start * p.sums_pitch
             if d := own.get("d"):
                 assert d.sizes == (p.n, p.total, 1)
                 first = d.address + start * d.strides_bytes[0]
@@ -163,9 +175,11 @@ def cut_along_k(launch, p, dtype, group):
         return mapped(x._replace(sizes=(*x.sizes[:2], 1)), dtype)[0].float()
 
     assert p.a_batched and p.b_batched and p.work == p.group_count * p.grouped * p.swept
-    a, b = sized(gathered_source(p, dtype) if p.index else rows(p.a), p.total, p.m), rows(p.b)
-    products = [a[x:y].mT @ b[x:y] for x, y in itertools.pairwise(bounds(p))]
-    finish(launch, p, torch.stack(products), dtype)
+    transposes = "transposes" in launch.kernel.metadata
+    a, b = gathered_source(p, dtype) if gathers(launch) else rows(p.a), rows(p.b)
+    a = sized(a, p.total, p.n if transposes else p.m)
+    products = torch.stack([a[x:y].mT @ b[x:y] for x, y in itertools.pairwise(bounds(p))])
+    finish(launch, p, products.mT if transposes else products, dtype)
 
 
 def operand(launch, name, order, dtype, batch):
@@ -333,6 +347,18 @@ def store_partials(params, name, tile):
         assert pitch == -(-tile.shape[2] // 32)
         sums = sized(tile.flatten(0, 1), rows, 32 * pitch).view(rows, pitch, 32).sum(2)
         memory(address, sums.shape, (4 * pitch, 4), torch.float32).copy_(sums)
+
+
+def finish_sum(launch, p):
+    assert launch.blocks * launch.kernel.threads >= p.total << p.lanes_log2
+    offsets, out = bounds(p), memory(p.out, (p.total,), (4,), torch.float32)
+    grouped = slice(offsets[0], offsets[-1])
+    partials = torch.zeros(p.total, 0)
+    if p.pitch:
+        partials = memory(p.partials, (p.total, p.pitch), (4 * p.pitch, 4), torch.float32)
+    if p.blank:
+        out.zero_()
+    out[grouped] = partials[grouped].sum(1)
 
 
 def finish_reduction(launch, p):

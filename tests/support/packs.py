@@ -11,6 +11,7 @@ import torch
 
 from quack_aot.core.archs import ARCHS, DEFAULT_ARCH
 from quack_aot.core.config import GemmConfig, SplitKMode
+from quack_aot.core.epilogues import EPILOGUES, GATHER_ONLY
 from quack_aot.core.gpu import Gpu
 from quack_aot.core.problem import parse_kernel_name
 from quack_aot.dispatch.dispatcher import Dispatcher
@@ -30,6 +31,8 @@ PINGPONG = GemmConfig.parse("persistent_128x128x64_c2x1_s6_pingpong")
 if ARCH != DEFAULT_ARCH:
     COOPERATIVE = PINGPONG = GemmConfig.parse(f"{SPLIT}_128x128x64_c1x1_s3")
 on_hopper = pytest.mark.skipif(ARCH != DEFAULT_ARCH, reason="it names Hopper's own kernels")
+DENSE_EPILOGUES = [name for name, x in EPILOGUES.items() if x not in GATHER_ONLY]
+"""Those that have dense kernels of their own."""
 RELEASED = Path(__file__).parents[1] / "fixtures" / "dfc304d"
 """Files as that release wrote them. Never write them again."""
 
@@ -61,7 +64,7 @@ def gemm_kernels() -> list[str]:
 
 def side_kernels() -> list[str]:
     """Those that take groups or FP8."""
-    return [x for x in shipped().kernels if x.startswith(("grouped_", "scaled_"))]
+    return [x for x in shipped().kernels if x.startswith(("grouped_", "scaled_", "gather_"))]
 
 
 def baked(family=None, dtype="bf16", layout="nt", epilogue=None) -> list[GemmConfig]:

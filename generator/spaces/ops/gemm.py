@@ -12,7 +12,7 @@ from quack_aot.core.problem import GemmProblem, parse_kernel_name
 from quack_aot.dispatch import cost
 from quack_aot.dispatch.cost import Array
 
-from .. import fused, gemv, sm90, sm100, warp_mma
+from .. import fused, gather, gemv, sm90, sm100, warp_mma
 from ..configs import configs_of
 from ..spec import KernelSpec, Pruned
 from .gemm_prior import prior
@@ -57,6 +57,8 @@ def _spec(kernel: str, arch: str) -> KernelSpec:
     if config.family not in (families := ARCHS[arch].families):
         raise Pruned(f"family: {arch} has {', '.join(families)}")
     own: KernelSpec = SPACES[config.family].spec(kernel, arch, kind, config)
+    if kind.always_gathers:
+        own = gather.adapted(own, kind)
     if kind.epilogue:
         own = replace(own, metadata={**own.metadata, **fused.metadata(kind.epilogue)})
     # tcgen05 takes the type as bits of a constant, which no renaming reaches.

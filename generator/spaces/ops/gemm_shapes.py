@@ -102,8 +102,8 @@ def fused_problem(rng: random.Random, mlps: list[tuple[int, int]]) -> GemmProble
 
 
 def fused_sizes(epilogue: Epilogue, width: int, hidden: int) -> tuple[int, int]:
-    """N and K in an MLP. A reduction over rows feeds a norm, so it follows the down projection."""
-    if epilogue.reductions:
+    """N and K in an MLP. A reduction with no activation feeds a norm: it follows `down`."""
+    if epilogue.reductions and not epilogue.activations:
         return hidden, width
     return 2 * width if epilogue.gated_weight else width, hidden
 

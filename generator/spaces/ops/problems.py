@@ -22,8 +22,8 @@ LARGE_FLOPS = 5e10
 
 
 def dispatched(problem: Problem) -> str:
-    """A problem's name in dispatch. A fused GEMM is repacked into the one layout that is baked."""
-    if isinstance(problem, GemmProblem) and problem.epilogue:
+    """A problem's name in dispatch. A fused GEMM is repacked into a layout that is baked."""
+    if isinstance(problem, GemmProblem) and problem.epilogue and not problem.variant.has_kernels:
         problem = problem._replace(layout=problem.variant.fusion.layout)
     return str(problem)
 

@@ -152,6 +152,14 @@ NORM_GATED = replace(
 )
 
 EPILOGUES: dict[str, Epilogue] = {
-    str(x.name): x for x in (ACT, GATED, DACT, DGATED, RMS, NORM_ACT, NORM_GATED)
+    str(x.name): x
+    for x in (ACT, GATED, DACT, DGATED, RMS, NORM_ACT, NORM_GATED, COLVEC_DACT, COLVEC_DGATED)
 }
 """The fused ones, by name."""
+GATHER_ONLY = (COLVEC_DACT, COLVEC_DGATED)
+"""Only the gather op has kernels for these. Where none serves, a plain GEMM comes first."""
+GATHER_LAYOUTS = {
+    **dict.fromkeys((ACT, GATED, *GATHER_ONLY), ("nt", "nn")),
+    **dict.fromkeys((DACT, DGATED), ("nt",)),
+}
+"""The gather op's fused kernels: a layer of experts', and each layout that no other op has."""

@@ -73,7 +73,13 @@ DENSE = Form(name="gemm", op="gemm")
 GROUPED = Form(name="grouped", op="grouped", grouped=True, layouts=("nt", "nn", "tn"))
 SCALED = Form(name="scaled", op="scaled", **_FP8)
 SCALED_GROUPED = Form(name="scaled_grouped", op="scaled", grouped=True, **_FP8)
-FORMS = {x.name: x for x in (DENSE, GROUPED, SCALED, SCALED_GROUPED)}
+GATHER = Form(name="gather", op="gather", grouped=True, layouts=("tn",))
+"""Groups whose kernels are made to gather A, as a layer of experts does."""
+GATHER_TRANSPOSED = Form(
+    name="gather_transposed", op="gather", grouped=True, layouts=("tn",), fuses=False
+)
+"""Its result is column-major. So in the transposed product, it is B that is gathered."""
+FORMS = {x.name: x for x in (DENSE, GROUPED, SCALED, SCALED_GROUPED, GATHER, GATHER_TRANSPOSED)}
 
 
 def form_of(a: OperandFormat, b: OperandFormat, grouped: bool) -> Form:

@@ -38,6 +38,7 @@ OPS = {
         Op("rows", 1, ROW_VARIANTS, RowProblem),
         gemm_op("grouped", 1, ("persistent", "tmem")),
         gemm_op("scaled", 1, ("persistent",)),
+        gemm_op("gather", 1, ("persistent", "tmem")),
     )
 }
 

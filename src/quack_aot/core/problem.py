@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from . import formats
 from .config import GemmConfig, parse_config
 from .epilogue import Epilogue
-from .epilogues import EPILOGUES, LINEAR
+from .epilogues import EPILOGUES, GATHER_LAYOUTS, GATHER_ONLY, LINEAR
 from .formats import FORMS, Form
 from .messages import MAX_NAME_CHARS, quoted
 
@@ -60,8 +60,19 @@ class Variant(NamedTuple):
         """Operands in another layout are first copied into one that has."""
         if self.epilogue is None:
             return self.layout in self.operands.layouts
+        if self.operands is formats.GATHER:
+            return self.layout in GATHER_LAYOUTS.get(self.fusion, ())
         is_fused = self.operands.fuses and (self.fusion.in_groups or not self.operands.grouped)
-        return is_fused and self.layout == self.fusion.layout
+        return is_fused and self.layout == self.fusion.layout and self.fusion not in GATHER_ONLY
+
+    @property
+    def always_gathers(self) -> bool:
+        return self.op == formats.GATHER.op
+
+    @property
+    def takes_halves(self) -> bool:
+        """Whether its kernels read a gated weight whose gate and up are not interleaved."""
+        return self.fusion.gated_weight and not (self.always_gathers and self.layout == "nn")
 
     @classmethod
     def split(cls, name: str) -> tuple["Variant", str]:
@@ -131,7 +142,7 @@ class GemmProblem(NamedTuple):
         fp8 = FP8_SCALES[self.feature == "blocks"] if self.variant.is_scaled else None
         return {
             "grouped": bool(self.variant.varlen),
-            "gather": self.feature == "gather",
+            "gather": self.feature == "gather" or self.variant.always_gathers,
             "fp8": fp8,
         }
 
@@ -150,7 +161,10 @@ class GemmProblem(NamedTuple):
         if form.grouped and not self.variant.fusion.in_groups:
             raise ValueError(f"the epilogue {self.epilogue} takes neither groups nor a gather")
         if form.grouped and not problem.variant.has_kernels:
-            layouts = self.variant.fusion.layout if self.epilogue else " or ".join(form.layouts)
+            gathering = problem._replace(form=formats.GATHER.name, feature=None)
+            if gathering.variant.has_kernels:
+                return gathering
+            layouts = "nt or nn" if self.epilogue else " or ".join(form.layouts)
             raise ValueError(f"the layout is {self.layout}; in groups it is {layouts}")
         return problem
 

@@ -13,7 +13,7 @@ OPTIONAL_OUTPUTS = {
     name: "pre-activation" if epilogue.activations else output.name
     for name, epilogue in EPILOGUES.items()
     for output in epilogue.outputs
-    if output.optional
+    if output.optional and output not in epilogue.reductions
 }
 """For each epilogue that has one, what messages call it."""
 

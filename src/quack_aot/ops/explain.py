@@ -46,7 +46,7 @@ def arguments_of(problem: GemmProblem, dtype: torch.dtype) -> dict[str, Layout]:
             )
     if variant.varlen:
         found[f"cu_seqlens_{variant.varlen}"] = tensor((batch + 1,), torch.int32)
-    if problem.feature == "gather":
+    if problem.form_options["gather"]:
         found["A_idx"] = tensor((m if variant.varlen == "m" else k,), torch.int32)
     if variant.is_scaled:
         blocks = ceil_div(k, SCALE_BLOCK), ceil_div(n, SCALE_BLOCK)
@@ -82,8 +82,8 @@ def explain(
     with a table, such as "h100", and then no GPU is needed; the default is the current device.
 
     `epilogue` is "act" or "gated" for `gemm_act` without its pre-activation, "dact" or "dgated" for
-    `gemm_dact`, "rms" for `gemm_rms`, and "norm_act" or "norm_gated" for `gemm_norm_act`. `n` is
-    always that of A @ B.
+    `gemm_dact`, "rms" for `gemm_rms`, and "norm_act" or "norm_gated" for `gemm_norm_act`.
+    "colvec_dact" and "colvec_dgated" add `colvec_reduce`. `n` is always that of A @ B.
 
     With `grouped`, the batch is groups that share `m`, or in the layout "tn", `k`. `gather` adds an
     `A_idx`. `fp8` is `gemm_scaled`, with scales by "rows" or by "blocks"; `dtype` is its output's.
@@ -112,6 +112,7 @@ def explain(
     options = {
         "activation": next(iter(fusion.activations or ()), None),
         "out_dtype": out_dtype or (dtype if fp8 else None),
+        **{x.store_option: True for x in fusion.reductions if x.optional},
         "config": config,
         "split_k": split_k,
         "split_k_mode": split_k_mode,

@@ -12,7 +12,15 @@ from ..core.config import MAX_CLUSTER_BLOCKS, GemmConfig, SplitKMode
 from ..core.epilogue import Kind
 from ..core.problem import Variant
 from ..core.rows import UNIT, RowConfig, RowVariant
-from .gemm_case import GemmCase, GroupSpec, IndexSpec, ScalarSpec, ScaleSpec, inputs_of
+from .gemm_case import (
+    GemmCase,
+    GroupSpec,
+    IndexSpec,
+    ScalarSpec,
+    ScaleSpec,
+    inputs_of,
+    output_order,
+)
 from .row_case import ROW_TENSORS, WEIGHTS, RowCase
 from .tensors import Fill, TensorSpec
 from .views import View
@@ -151,7 +159,7 @@ def epilogue_inputs(variant: Variant, edge: GemmEdge) -> dict[str, TensorSpec | 
         if slot.kind is Kind.TILE:
             if edge.add or is_required:
                 fill = Fill.WIDE_NORMAL if is_required else Fill.INTEGERS
-                found[slot.name] = TensorSpec(fp32=edge.c_fp32, fill=fill)
+                found[slot.name] = TensorSpec(View(output_order(variant)), edge.c_fp32, fill)
         elif slot.kind is Kind.SCALAR and slot.absent == 0:  # the factor of an optional term
             found[slot.name] = ScalarSpec(-3.0)
         elif edge.bias or is_required or (edge.add and variant.is_scaled):
@@ -167,9 +175,10 @@ def gemm_case(variant: Variant, edge: GemmEdge, turn: int) -> GemmCase:
     epilogue, form = variant.fusion, variant.operands
     varied: dict[str, Any] = {"m": edge.m, "k": edge.k, "batch": (edge.batch,)}
     if variant.varlen:
-        margin = 0 if variant.epilogue else MARGIN
+        margin = 0 if variant.epilogue and not variant.always_gathers else MARGIN
         offsets = tuple(itertools.accumulate(edge.group_sizes, initial=margin))
-        total, gather = offsets[-1] + margin, IndexSpec(torch.int64) if edge.gathers else None
+        index = IndexSpec(torch.int32 if variant.always_gathers and turn % 2 else torch.int64)
+        total, gather = offsets[-1] + margin, index if edge.gathers else None
         groups = GroupSpec(offsets, gather=gather, source_rows=total)
         varied |= {variant.varlen: total, "batch": (), "groups": groups}
     if form.type_pairs:
@@ -185,6 +194,7 @@ def gemm_case(variant: Variant, edge: GemmEdge, turn: int) -> GemmCase:
     a = View(variant.layout[0], pitch_multiple=8 * form.a.per_word, padding=1, skew=edge.a_skew)
     b = View(variant.layout[1], pitch_multiple=8 * form.b.per_word, padding=1)
     out = View(pitch_multiple=8, offset=8 + edge.skew, padding=17, skew=edge.skew, spare_lines=2)
+    out = out._replace(order=output_order(variant))
     is_wide = edge.add and (variant.is_scaled or not edge.c_fp32)
     outputs = {x.name: TensorSpec(out, is_wide and bool(x.dtype_option)) for x in epilogue.outputs}
     return GemmCase(
@@ -197,7 +207,7 @@ def gemm_case(variant: Variant, edge: GemmEdge, turn: int) -> GemmCase:
         inputs=epilogue_inputs(variant, edge),
         outputs=outputs | {x.name: TensorSpec(fp32=True) for x in epilogue.reductions},
         concat_layout=tuple(x.halves for x in epilogue.outputs if x.halves and turn % 2 == 0),
-        b_up="sliced" if epilogue.gated_weight and turn % 3 == 0 else None,
+        b_up="sliced" if variant.takes_halves and turn % 3 == 0 else None,
         options={"config": edge.config, "split_k_mode": edge.mode},
         **varied,
     )

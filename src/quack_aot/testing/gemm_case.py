@@ -9,6 +9,7 @@ import torch
 from .. import gemm, gemm_add
 from ..core.epilogue import Input, Kind, Slot
 from ..core.epilogues import BETA, C
+from ..core.formats import GATHER_TRANSPOSED
 from ..core.problem import Variant
 from .functions import function_for
 from .tensors import TensorSpec
@@ -139,5 +140,12 @@ class GemmCase:
 
 
 def inputs_of(variant: Variant) -> list[Input]:
-    """Those that the variant's function takes. With scaled operands, that is only a bias."""
+    """Those that the variant's kernels take. With scaled operands, that is only a bias."""
+    if variant.operands is GATHER_TRANSPOSED:
+        return [x for x in variant.fusion.inputs if x.kind is not Kind.ROW_VECTOR]
     return [x for x in variant.fusion.inputs if x.kind is Kind.ROW_VECTOR or not variant.is_scaled]
+
+
+def output_order(variant: Variant) -> str:
+    """That of the tiles of a call which runs the variant's kernels."""
+    return "t" if variant.operands is GATHER_TRANSPOSED else "n"

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..core.activations import GATED
 from ..core.epilogue import Epilogue, Kind
-from ..core.epilogues import BETA
+from ..core.epilogues import BETA, colvec_dact
 from ..core.formats import HALF, OperandFormat
 from ..ops.gemm.definition import Activation, evaluate
 from .checks import SUM_ERROR, Expected
@@ -45,6 +45,14 @@ class InexactActivation(Activation):
         wider = interleaved(wider, wider) if self.name in GATED else wider
         self.slacks.extend([(dx, wider), (result, slack)])
         return dx, result
+
+
+@dataclass(frozen=True)
+class ActivationError(InexactActivation):
+    """Backward, it gives those errors in place of the results."""
+
+    def backward(self, x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+        return self.slack(x), self.slack(x)
 
 
 def interleaved(gate: Tensor, up: Tensor) -> Tensor:
@@ -137,12 +145,20 @@ def expected_outputs(
     inexact = InexactActivation(case.activation, case.limit)
     activation = Activation(case.activation, case.limit) if exact_activation else inexact
     results, found = evaluate(epilogue, sums, values, activation), {}
-    for output, value in zip(epilogue.outputs, results, strict=True):
+    errors: list[Tensor | None] = [None] * len(results)
+    if epilogue.function is colvec_dact:  # its factors multiply the activation's error
+        sizes = {x.name: values[x.name].abs() for x in epilogue.inputs if x.name in case.inputs}
+        errors = [*evaluate(epilogue, sums.abs(), sizes, ActivationError(case.activation))]
+    for output, value, error in zip(epilogue.outputs, results, errors, strict=True):
         if output.name not in case.outputs:
             continue
         slack = next((slack for x, slack in inexact.slacks if x is value), None)
         if output.kind is Kind.COLUMN_VECTOR:
-            slack = SUM_ERROR * value.abs()
+            slack = SUM_ERROR * value.abs() if error is None else error
+        elif slack is None and not exact_activation:
+            slack = error
+        if case.groups and case.has_blanks:
+            value[: case.groups.offsets[0]] = value[case.groups.offsets[-1] :] = math.nan
         if output.halves in case.concat_layout:
             value, slack = as_halves(value), None if slack is None else as_halves(slack)
         found[output.name] = Expected(value, slack, case.has_blanks)

@@ -19,7 +19,7 @@ from ..core.rounding import ceil_div
 from . import baselines, tensors
 from .baselines import Operands, check_torch
 from .checks import Expected
-from .gemm_case import GemmCase, GroupSpec, IndexSpec, Shape, inputs_of
+from .gemm_case import GemmCase, GroupSpec, IndexSpec, Shape, inputs_of, output_order
 from .gemm_operands import offsets_of
 from .gemm_reference import expected_outputs
 from .tensors import Fill, TensorSpec
@@ -55,12 +55,13 @@ def timed_case(problem: GemmProblem) -> GemmCase:
         raise ValueError(f"N is {problem.n}; a gated epilogue needs an even number")
     if variant.varlen:
         total, unit = (problem.m, 1) if variant.varlen == "m" else (problem.k, TORCH_BYTES // 2)
-        gather = IndexSpec() if problem.feature == "gather" else None
+        gather = IndexSpec() if problem.form_options["gather"] else None
         offsets = uneven_offsets(total, problem.batch, unit)
         groups = GroupSpec(offsets, gather=gather, source_rows=total)
     is_wide = not problem.plain_store and problem.n % 8 == 0 and len(epilogue.outputs) == 1
     inputs = [x for x in inputs_of(variant) if x.absent != 0 and x.kind is not Kind.SCALAR]
     outputs = [x for x in epilogue.outputs if not (x.optional and problem.plain_store)]
+    out = View(output_order(variant))
     return GemmCase(
         variant=variant,
         m=problem.m,
@@ -72,9 +73,9 @@ def timed_case(problem: GemmProblem) -> GemmCase:
         b=TensorSpec(View(variant.layout[1]), shared=problem.batch == 1),
         types=next(iter(variant.operands.type_pairs), None),
         inputs={x.name: TensorSpec(fp32=x.kind is Kind.COLUMN_VECTOR, shared=True) for x in inputs},
-        outputs={x.name: TensorSpec(fp32=is_wide or x.kind is Kind.COLUMN_VECTOR) for x in outputs},
+        outputs={x.name: TensorSpec(out, is_wide or x.kind is Kind.COLUMN_VECTOR) for x in outputs},
         activation=next((x for x in TIMED_ACTIVATIONS if x in (epilogue.activations or ())), None),
-        concat_layout=("B",) * epilogue.gated_weight + tuple(x.halves for x in outputs if x.halves),
+        concat_layout=("B",) * variant.takes_halves + tuple(x.halves for x in outputs if x.halves),
     )
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from ..core import rows
 from ..core.epilogue import Epilogue, Kind
-from ..core.epilogues import EPILOGUES
-from ..core.formats import DENSE
+from ..core.epilogues import EPILOGUES, GATHER_ONLY
+from ..core.formats import DENSE, GATHER
 from ..core.messages import clipped, quoted
 from ..core.ops import OPS, Problem
 from ..core.problem import DTYPES, FP8_SCALES, LAYOUTS, GemmProblem
@@ -240,7 +240,14 @@ def check_problem(problem: Problem) -> Problem:
         if problem.variant.fusion.gated_weight and problem.n % 2:
             raise ValueError(f"N is {problem.n}; a gated epilogue needs an even number")
         is_formed = problem.variant.operands is not DENSE or problem.feature
-        if is_formed and problem.formed(**problem.form_options) != problem:
+        if problem.variant.always_gathers:
+            if problem.feature or not problem.variant.has_kernels:
+                raise ValueError(f"{problem} is no problem of the gather op")
+        elif problem.variant.fusion in GATHER_ONLY:
+            if problem.batch > 1:
+                raise ValueError(f"the epilogue {problem.epilogue} takes a batch only as groups")
+            return check_problem(problem._replace(form=GATHER.name))
+        elif is_formed and problem.formed(**problem.form_options) != problem:
             raise ValueError(f"{problem} ends in {problem.feature}, which that op does not take")
     if (size_bytes := operand_bytes(problem)) > MAX_OPERAND_BYTES:
         raise ValueError(f"{problem} has {size_bytes >> 30} GiB of operands, which no GPU holds")

@@ -109,5 +109,6 @@ def cluster_wait(c, operands):
 
 
 @rule(r"fence\.proxy\.async(?:\.shared::(?:cta|cluster))?")
+@rule(r"fence\.proxy\.async::generic\.acquire\.sync_restrict::shared::cluster\.cluster")
 def proxy_fence(c, operands):
     return lambda m, mask: m.order.stamp(m.order.proxy_fenced, mask)

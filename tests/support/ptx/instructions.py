@@ -161,7 +161,12 @@ def fetch_and_add(c, operands, kind):
 def copy(c, operands, policy):
     targets, sources = c.address(operands[0], "shared"), c.address(operands[1], "global")
     size, *counts = operands[2 : -1 if policy else None]
-    size, counts = literal(size), counts and c.source(counts[0], "u32")
+    size = literal(size)
+    if counts and c.kernel.registers.get(counts[0]) == "pred":  # it says to ignore the source
+        is_blank = c.source(counts[0], "pred")
+        counts = lambda m: np.where(is_blank(m), 0, size)  # noqa: E731
+    elif counts:
+        counts = c.source(counts[0], "u32")
 
     def step(m, mask):
         threads = m.active(mask)

@@ -94,7 +94,7 @@ def check_call(
             allocated[output.name] = Layout.dense(output.shape(shape), kind, device)
     return CheckedGemm(
         epilogue=epilogue,
-        form=formats.form_of(form.a, form.b, True) if is_grouped else form,
+        form=formats.form_of(form.a, form.b, True) if is_grouped and not form.grouped else form,
         dtype=DTYPE_NAMES[dtype],
         shape=shape,
         given=layouts,

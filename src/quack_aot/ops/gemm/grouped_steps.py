@@ -11,13 +11,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...core.formats import GATHER
 from ...runtime.chain import Steps
 from .activated import ACT, COLVEC_DACT
 from .checks import epilogue_for
 from .op import run_step
 from .plain import GEMM
 
-GATHERING_GEMM, GATHERING_ACT, GATHERING_DACT = (x.op for x in (GEMM, ACT, COLVEC_DACT))
+GATHERING_GEMM, GATHERING_ACT, GATHERING_DACT = (
+    x.op.in_form(GATHER) for x in (GEMM, ACT, COLVEC_DACT)
+)
 
 
 class ActivationSpec(NamedTuple):

@@ -46,6 +46,10 @@ class GemmOp:
         scales = ("scale_a", "scale_b") * self.form.is_scaled
         self.required = ("A", "B", *scales, *(x.name for x in own if x.absent is None))
 
+    def in_form(self, form: Form) -> "GemmOp":
+        """The same op on another form's kernels. It has no operator."""
+        return GemmOp(name=self.name, epilogues=self.epilogues, form=form)
+
     def check_types(self, arguments: Arguments, options: Options) -> None:
         """Raise for an argument or an option of the wrong kind. A call that works is spared it."""
         tensors = {

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..routing import needs_gradient
+from ..routing import direct, needs_gradient
 from .groups import gathered, scattered, within_groups
 
 ALIGNED_ROWS = 8
@@ -89,11 +89,16 @@ class Products:
         return product if wide else product.to(self.dtype)
 
     def gemm(
-        self, x: Tensor, y: Tensor, out_dtype: torch.dtype | None, grouping: Grouping | None
+        self,
+        x: Tensor,
+        y: Tensor,
+        out_dtype: torch.dtype | None,
+        grouping: Grouping | None,
+        out: Tensor | None = None,
     ) -> Tensor:
         from .plain import GEMM  # noqa: PLC0415  (its gradient is defined here)
 
-        arguments: Any = {"A": x, "B": y, "alpha": self.alpha, "beta": 0.0}
+        arguments: Any = {"A": x, "B": y, "out": out, "alpha": self.alpha, "beta": 0.0}
         arguments |= grouping._asdict() if grouping else {}
         return GEMM.call(arguments, {"out_dtype": out_dtype})["out"]
 
@@ -145,10 +150,14 @@ class GroupedAlongM(Products):
             grad = within_groups(offsets, grad, 0)
         if len(b.shape) == 2:  # the groups share it, so they are summed as one
             offsets = torch.stack((offsets[0], offsets[-1]))
-        if b.transposed:  # A is then the second operand, which no kernel gathers
+        along_k = Grouping(cu_seqlens_k=offsets, A_idx=index)
+        if not b.transposed:
+            product = self.multiply(A.mT, grad, False, along_k)
+        elif index is not None and grad.dtype == self.dtype and direct(A, grad):
+            out = grad.new_empty(offsets.shape[0] - 1, grad.shape[1], A.shape[1]).mT
+            product = self.gemm(A.mT, grad, None, along_k, out)
+        else:  # an operator's own result is row-major, and it gathers only its first operand
             product = self.ordered(b, gathered(A, index).mT, grad, offsets=offsets)
-        else:
-            product = self.multiply(A.mT, grad, False, Grouping(cu_seqlens_k=offsets, A_idx=index))
         return product.squeeze(0) if len(b.shape) == 2 else product
 
     def for_c(self, c: Like, grad: Tensor) -> Tensor:

@@ -37,6 +37,10 @@ class Matrix(NamedTuple):
     def transposed(self) -> "Matrix":
         return Matrix(self.address, self.batch, self.col, self.row, self.fp32, self.aligned)
 
+    @property
+    def is_column_major(self) -> bool:
+        return self.row == (4 if self.fp32 else 2) and self.col != 0
+
 
 ABSENT = Matrix(0, 0, 0, 0)
 
@@ -114,6 +118,8 @@ class GemmCall(NamedTuple):
     """The tensors that hold [gate; up], and not interleaved columns."""
     groups: Groups | None = None
     scales: Scales | None = None
+    layout: str | None = None
+    """That of a fused call's kernels, if it may not be the epilogue's own."""
 
     def tensor(self, param: str) -> Matrix:
         return self.tensors.get(param, ABSENT)
@@ -121,6 +127,15 @@ class GemmCall(NamedTuple):
     @property
     def is_fused(self) -> bool:
         return self.epilogue is not LINEAR
+
+    @property
+    def fused_layout(self) -> str:
+        return self.layout or self.epilogue.layout
+
+    def transposed(self) -> "GemmCall":
+        """b @ a.T, whose result is the transpose of this one's. It must have no vectors."""
+        tensors = {param: x.transposed() for param, x in self.tensors.items()}
+        return self._replace(m=self.n, n=self.m, a=self.b, b=self.a, tensors=tensors)
 
     @property
     def varlen(self) -> str | None:

@@ -9,12 +9,14 @@ from ...core.problem import BY_HALF, BY_ROW
 from ...core.rounding import ceil_div
 from ...packs.pack import Kernel
 from ..launch import MAX_BLOCKS, Launch, fast_divisor, float_bits
-from .call import GemmCall, Matrix
+from .call import GemmCall, Indices, Matrix
+from .groups import index_values
 from .operands import MAX_TMA_STRIDE, Scratch
 
 Values = dict[str, Any]
 ONE = float_bits(1.0)
 NO_ACTIVATION = -1
+PARTIALS_PER_LANE = 8
 FUSED_TENSORS = ("out", "c", "bias", "post")
 """Every fused kernel has parameters for these, whether or not its epilogue uses them."""
 
@@ -144,12 +146,11 @@ def plan_reductions(
     kernels: Mapping[str, Kernel], call: GemmCall, values: Values, scratch: Scratch
 ) -> tuple[Values, list[Launch]]:
     """Where the epilogue leaves each row's partial sums, and the launches that add those up."""
-    rows, pitch = call.batch * call.m, ceil_div(call.n, RUN_COLUMNS)
-    places, launches = Values(), []
-    for reduced in call.epilogue.reductions if rows else ():
+    rows = call.m * (1 if call.varlen == "m" else call.batch)
+    pitch, places, launches = ceil_div(call.n, RUN_COLUMNS), Values(), []
+    for reduced in (x for x in call.epilogue.reductions if rows and x.param in call.tensors):
         if rows > MAX_BLOCKS:
             raise ValueError(f"{reduced.name} has {rows} elements; the limit is {MAX_BLOCKS}")
-        kernel = kernels[f"finish_{call.epilogue.name}_{reduced.param}"]
         partials = scratch.take(4 * rows * pitch)
         places |= {f"{reduced.param}_partials": partials, f"{reduced.param}_pitch": pitch}
         own = {
@@ -157,8 +158,28 @@ def plan_reductions(
             "out": call.tensor(reduced.param).address,
             "rows": rows,
             "pitch": pitch,
-            "per_n": float_bits(1 / call.n if call.n else math.inf),
         }
+        if reduced.finish is None:
+            launches.append(sum_launch(kernels["finish_sum"], call, reduced.param, own))
+            continue
+        kernel = kernels[f"finish_{call.epilogue.name}_{reduced.param}"]
+        own["per_n"] = float_bits(1 / call.n if call.n else math.inf)
         blocks = ceil_div(rows, kernel.metadata["rows_per_block"])
         launches.append(Launch(kernel.name, blocks, 1, values | own))
     return places, launches
+
+
+def sum_launch(kernel: Kernel, call: GemmCall, param: str, values: Values) -> Launch:
+    """The order of a row's sum depends only on N."""
+    groups = call.groups if call.varlen == "m" else None
+    lanes = min(32, ceil_div(values["pitch"], PARTIALS_PER_LANE))
+    lanes_log2 = max(0, lanes - 1).bit_length()
+    own = {
+        **index_values("offsets", groups.offsets if groups else Indices()),
+        "group_count": call.batch if groups else 1,
+        "total": values["rows"],
+        "lanes_log2": lanes_log2,
+        "blank": bool(groups and param in groups.blank_row_bytes),
+    }
+    blocks = ceil_div(values["rows"], kernel.threads >> lanes_log2)
+    return Launch(kernel.name, blocks, 1, values | own)

@@ -41,6 +41,15 @@ def groups_of(
     )
 
 
+def index_values(name: str, x: Indices) -> dict[str, Any]:
+    return {name: x.address, f"{name}_step": x.step_bytes, f"{name}_wide": x.wide}
+
+
+def gathers(kernel: Kernel, call: GemmCall) -> bool:
+    """Whether the kernel loads A row by row."""
+    return bool(call.groups and call.groups.gather.address) or "always_gathers" in kernel.metadata
+
+
 def group_values(
     kernel: Kernel, call: GemmCall, a: Operand, b: Operand, loads: dict[str, Any]
 ) -> dict[str, Any]:
@@ -48,6 +57,8 @@ def group_values(
     groups = call.groups
     assert groups is not None
     values: dict[str, Any] = {
+        **index_values("offsets", groups.offsets),
+        **index_values("index", groups.gather),
         "group_count": call.batch,
         "total": call.m if groups.varlen == "m" else call.k,
         "source": a.address,
@@ -55,9 +66,6 @@ def group_values(
         "source_rows": groups.source_rows,
         "source_cols": a.inner,
     }
-    for name, indices in (("offsets", groups.offsets), ("index", groups.gather)):
-        values[name] = indices.address
-        values[f"{name}_step"], values[f"{name}_wide"] = indices.step_bytes, indices.wide
     for name in ("out", "post"):
         values[f"{name}_blank"] = groups.blank_row_bytes.get(name, 0)
     for name, x in (("a", a), ("b", b)) if groups.varlen == "k" else ():
@@ -66,6 +74,6 @@ def group_values(
         values[f"{name}_batched"] = True
     if groups.gather.address and (box := kernel.metadata.get("gather_box")):
         values["a"] = tensor_map(a.address, (a.inner, a.outer, 0), (a.pitch_bytes, 0), box, 128)
-    elif groups.gather.address:  # the map is fetched, though never used
+    elif gathers(kernel, call):  # the map is fetched, though never used
         values["a"] = (loads | values)["b"]
     return values

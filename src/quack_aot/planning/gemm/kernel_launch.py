@@ -9,7 +9,7 @@ from ...core.rounding import ceil_div
 from ...dispatch.dispatcher import Choice
 from ..launch import UNUSED_MAP, Launch, fast_divisor, tensor_map
 from .call import GemmCall
-from .groups import group_values
+from .groups import gathers, group_values
 from .operands import Operand
 from .scales import scale_values
 from .split import Split
@@ -50,7 +50,7 @@ def tiled_launch(
     if call.scales:
         loads |= scale_values(call, config.swap_ab)
     loaded_rows = (
-        config.tile_m * ("gather_box" in kernel.metadata) if loads.get("index") else a_rows
+        config.tile_m * ("gather_box" in kernel.metadata) if gathers(kernel, call) else a_rows
     )
     running = min(work, resident) * cluster
     values: dict[str, Any] = {
@@ -85,9 +85,9 @@ def tiled_launch(
 
     d = edge = UNUSED_MAP
     if epilogue["out_wide"] and not (epilogue["out_fp32"] or call.is_fused):
-        out = call.tensor("out")
-        pitch, entries = out.row or 2 * call.n, 1 if cuts_m else call.batch
-        target = out.address, (call.n, call.m, entries), (pitch, out.batch or pitch)
+        sizes = epilogue["n"], epilogue["m"], 1 if cuts_m else call.batch
+        pitch = epilogue["out_row"] or 2 * epilogue["n"]
+        target = epilogue["out"], sizes, (pitch, epilogue["out_batch"] or pitch)
         d = tensor_map(*target, kernel.metadata["d_box"], 128)
         if all(box := kernel.metadata["d_edge_box"]):
             edge = tensor_map(*target, box, kernel.metadata["d_edge_swizzle"])

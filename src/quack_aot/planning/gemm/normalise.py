@@ -115,8 +115,5 @@ def stack_rows(call: GemmCall) -> GemmCall:
 
 def transpose_for_output(call: GemmCall) -> GemmCall:
     """A column-major output is the row-major output of the transposed product."""
-    out = call.tensor("out")
-    if out.row != (4 if out.fp32 else 2) or not out.col or "bias" in call.tensors:
-        return call
-    tensors = {param: x.transposed() for param, x in call.tensors.items()}
-    return call._replace(m=call.n, n=call.m, a=call.b, b=call.a, tensors=tensors)
+    transposes = call.tensor("out").is_column_major and "bias" not in call.tensors
+    return call.transposed() if transposes else call

@@ -13,6 +13,7 @@ import itertools
 from typing import NamedTuple
 
 from ...core.epilogues import LINEAR
+from ...core.formats import GATHER, GATHER_TRANSPOSED
 from ...core.problem import GemmProblem, Variant
 from ...core.rounding import ceil_div
 from ...core.skew import SKEWING_FAMILIES
@@ -29,6 +30,7 @@ from .epilogue import (
     sums_pitch_bytes,
     with_activation,
 )
+from .gather import as_copied, in_best_form, variant_of
 from .kernel_launch import gemv_launch, tiled_launch
 from .operands import Operand, Scratch, layout_of, orient, readings, repack
 from .skew import count_classes, in_classes
@@ -52,9 +54,10 @@ def plan_gemm(
     dispatcher: Dispatcher, call: GemmCall, request: Request, scratch: Scratch | None = None
 ) -> GemmPlan:
     scratch, kernels = scratch or Scratch(), dispatcher.pack.kernels
-    if call.is_fused and call.varlen == "k":
+    call = in_best_form(dispatcher, call, request)
+    if has_epilogue_after(call):
         return plan_epilogue_after(dispatcher, call, request)
-    operands, values = orient_all(dispatcher, call, request), epilogue_values(call)
+    operands, values = orient_all(dispatcher, call, request), stored_values(call)
     if (classes := count_classes(dispatcher, call, request, operands[0], operands[1])) > 1:
         operands[1] = orient(call.b, call.n, call.k, False)
     problem = problem_of(call, operands, values)
@@ -63,12 +66,15 @@ def plan_gemm(
     if not (call.m and call.n and (call.batch or call.varlen == "m")):
         return GemmPlan(problem, None, finishes)
     if not call.k and call.varlen != "m":
+        values = epilogue_values(call) | partials
         launches = [reduce_launch(kernels, call, values, 0, 0), *finishes]
         return GemmPlan(problem, None, launches, scratch.size_bytes)
 
     choice = choose(dispatcher, problem, call, request)
     if classes > 1 and choice.config.family in SKEWING_FAMILIES:
         call, operands[0] = in_classes(call, operands[0], classes)
+        values = epilogue_values(call)
+    if call.form is GATHER_TRANSPOSED and "transposes" not in choice.kernel.metadata:
         values = epilogue_values(call)
     launches, parts = plan_product(dispatcher, choice, call, request, operands, values, scratch)
     return GemmPlan(problem, choice, launches + finishes, scratch.size_bytes, parts)
@@ -166,8 +172,18 @@ def without_empties(
     return call, operands
 
 
+def stored_values(call: GemmCall) -> Values:
+    """The epilogue's parameters, for a result that is stored in the call's form."""
+    return epilogue_values(call.transposed() if call.form is GATHER_TRANSPOSED else call)
+
+
+def has_epilogue_after(call: GemmCall) -> bool:
+    """No kernel for groups along K is fused, and some epilogues have no dense ones."""
+    return call.is_fused and not variant_of(call).has_kernels
+
+
 def plan_epilogue_after(dispatcher: Dispatcher, call: GemmCall, request: Request) -> GemmPlan:
-    """No kernel for groups along K is fused. The sums go to scratch, and `reduce` ends them."""
+    """A plain GEMM's sums go to scratch, and `reduce` ends them."""
     weights, pitch, scratch, launches = call.weights, sums_pitch_bytes(call), Scratch(), []
     sums = scratch.take(call.batch * call.m * pitch)
     for i, weight in enumerate(weights):
@@ -175,22 +191,24 @@ def plan_epilogue_after(dispatcher: Dispatcher, call: GemmCall, request: Request
         columns = Matrix(sums + 4 * i, call.m * pitch, pitch, 4 * len(weights), fp32=True)
         plan = plan_gemm(dispatcher, storing_sums(plain, columns), request, scratch)
         launches += plan.launches
+    kernels, values = dispatcher.pack.kernels, epilogue_values(call)
+    partials, finishes = plan_reductions(kernels, call, values, scratch)
     if launches:
-        kernels = dispatcher.pack.kernels
-        launches.append(reduce_launch(kernels, call, epilogue_values(call), sums, 1))
-    return plan._replace(launches=launches, scratch_bytes=scratch.size_bytes)
+        launches.append(reduce_launch(kernels, call, values | partials, sums, 1))
+    return plan._replace(launches=launches + finishes, scratch_bytes=scratch.size_bytes)
 
 
 def problem_without_gpu(call: GemmCall, request: Request) -> GemmProblem:
     """The problem that a call on the CPU would be on a GPU."""
-    return problem_of(call, orient_all(None, call, request), epilogue_values(call))
+    call = in_best_form(None, call, request)
+    return problem_of(call, orient_all(None, call, request), stored_values(call))
 
 
 def problem_of(call: GemmCall, operands: list[Operand], values: Values) -> GemmProblem:
     feature = None
     if call.scales and call.scales.by_blocks:
         feature = "blocks"
-    elif call.groups and call.groups.gather.address:
+    elif call.groups and call.groups.gather.address and call.form.op != GATHER.op:
         feature = "gather"
     return GemmProblem(
         m=call.m,
@@ -200,7 +218,7 @@ def problem_of(call: GemmCall, operands: list[Operand], values: Values) -> GemmP
         dtype=call.dtype,
         layout=layout_of(operands[0], operands[1]),
         plain_store=has_plain_store(call, values),
-        epilogue=None if call.varlen == "k" else call.epilogue.name,
+        epilogue=None if has_epilogue_after(call) else call.epilogue.name,
         form=call.form.name,
         feature=feature,
     )
@@ -208,6 +226,11 @@ def problem_of(call: GemmCall, operands: list[Operand], values: Values) -> GemmP
 
 def orient_all(dispatcher: Dispatcher | None, call: GemmCall, request: Request) -> list[Operand]:
     """A and B, then the up weight if B is a gate's."""
+    a, *weights = oriented(dispatcher, call, request)
+    return [as_copied(a) if call.form.op == GATHER.op else a, *weights]
+
+
+def oriented(dispatcher: Dispatcher | None, call: GemmCall, request: Request) -> list[Operand]:
     m, n, k = call.m, call.n, call.k
     if call.scales:
         a_bytes, b_bytes = call.form.a.bits // 8, call.form.b.bits // 8
@@ -216,7 +239,7 @@ def orient_all(dispatcher: Dispatcher | None, call: GemmCall, request: Request) 
         return [orient(call.a, m, call.groups.source_rows, False), orient(call.b, n, k, False)]
     m = call.groups.source_rows if call.groups else m
     if call.is_fused:
-        rows, k_major = n // len(call.weights), call.epilogue.layout == "nt"
+        rows, k_major = n // len(call.weights), call.fused_layout == "nt"
         return [orient(call.a, m, k, True), *(orient(x, rows, k, k_major) for x in call.weights)]
     a, b = orient(call.a, m, k, True if call.groups else None), orient(call.b, n, k)
     if request.config is not None and dispatcher and 1 in (m, n, k):

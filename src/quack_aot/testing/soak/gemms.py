@@ -8,7 +8,8 @@ import torch
 from ...core.activations import takes_limit
 from ...core.config import GemmConfig, SplitKMode
 from ...core.epilogue import Input, Kind
-from ...core.epilogues import EPILOGUES
+from ...core.epilogues import EPILOGUES, GATHER_ONLY
+from ...core.formats import DENSE
 from ...core.problem import Variant, parse_kernel_name
 from ..gemm_case import (
     SCALE_KINDS,
@@ -18,6 +19,7 @@ from ..gemm_case import (
     ScalarSpec,
     ScaleSpec,
     inputs_of,
+    output_order,
 )
 from ..tensors import Fill, TensorSpec
 from ..views import View
@@ -38,10 +40,17 @@ LARGE = 2**21
 def draw_gemm(draw: Draw, kernel: str) -> GemmCase:
     """A case that this kernel can run, though only some of its calls ask for it."""
     variant, config = parse_kernel_name(kernel)
-    if variant.varlen == "k" and draw.chance(0.25):  # a second launch applies the epilogue
+    if variant.fusion in GATHER_ONLY and draw.chance(0.25):  # other kernels serve a dense call
+        return draw_call(draw, variant._replace(form=DENSE.name), None)
+    # Along K, a second launch applies an epilogue.
+    if variant.varlen == "k" and variant.operands.fuses and draw.chance(0.25):
         fused = [variant._replace(epilogue=name, layout=x.layout) for name, x in EPILOGUES.items()]
         names = [x.epilogue for x in fused if x.has_kernels]
         variant = variant._replace(epilogue=draw.choice(names))
+    return draw_call(draw, variant, config)
+
+
+def draw_call(draw: Draw, variant: Variant, config: GemmConfig | None) -> GemmCase:
     (most,) = draw.choices(list(SHAPES), list(SHAPES.values()))
     m, n, k = (draw.size(x, min(x // 2, draw.largest) if most[0] > 1024 else 1) for x in most)
     if not variant.varlen and not variant.is_scaled and draw.chance(0.01):
@@ -52,7 +61,7 @@ def draw_gemm(draw: Draw, kernel: str) -> GemmCase:
     case = in_groups(draw, case) if variant.varlen else in_a_batch(draw, case)
     case = with_activation(draw, with_tensors(draw, with_formats(draw, case)))
     # A single row or column has no one layout, and a kernel is baked for one.
-    has_layout = min(m, n, k, *case.a_shape[-2:]) > 1
+    has_layout = min(m, n, k, *case.a_shape[-2:]) > 1 and n > 2 * variant.always_gathers
     return replace(case, options=draw_options(draw, variant, config if has_layout else None))
 
 
@@ -134,7 +143,10 @@ def with_tensors(draw: Draw, case: GemmCase) -> GemmCase:
     def tile() -> TensorSpec:
         if is_fast:
             return TensorSpec(View(pitch_multiple=16))
-        return TensorSpec(draw.view(), draw.fp32())
+        view = draw.view()
+        if output_order(variant) == "t":
+            view = view._replace(order="t", step=1)
+        return TensorSpec(view, draw.fp32())
 
     adds, slots = draw.chance(0.25 if variant.epilogue else 0.4), inputs_of(variant)
     scalars = {
@@ -182,7 +194,7 @@ def with_activation(draw: Draw, case: GemmCase) -> GemmCase:
     slots = map(epilogue.slot, () if case.in_place else (*case.inputs, *case.outputs))
     halves = tuple(x.halves for x in slots if x.halves and draw.chance(0.4))
     case = replace(case, activation=activation, limit=limit, concat_layout=halves)
-    if not (epilogue.gated_weight and draw.chance(0.6)):
+    if not (case.variant.takes_halves and draw.chance(0.6)):
         return case
     case = replace(case, b=case.b._replace(view=draw.view(case.variant.layout[1])))
     if draw.chance(0.5):

@@ -2,8 +2,11 @@
 
 A residual is added by the norm that follows it, or by the GEMM before it. The activation's result
 is not saved: the GEMM that computes its gradient gives it again.
+
+The gradient that comes back from a layer of experts is added by the router's GEMM.
 """
 
+import torch
 from torch import Tensor
 
 from ...ops.gemm.joined import Product
@@ -27,6 +30,10 @@ def forward(context: Context) -> None:
     else:
         h = add(context, branch, h)
         x = kernels.rounded(h)
+    if half.feeds_experts:
+        feed_experts(context, h, x)
+    if not half.activation:
+        return
 
     gate_up, down = Projection(context, GATE_UP), Projection(context, ("down",))
     if gate_up.trains:
@@ -48,6 +55,16 @@ def forward(context: Context) -> None:
         context.results[f"{UNSAVED}middle"] = h
 
 
+def feed_experts(context: Context, h: Tensor, x: Tensor) -> None:
+    half, results = context.half, context.results
+    results["normed"] = x
+    if not half.activation:
+        results["middle"] = h
+    if half.logits_dtype:
+        dtype = getattr(torch, half.logits_dtype)
+        results["logits"] = Projection(context, ("router",)).forward_in(dtype, x)
+
+
 def end(context: Context) -> None:
     """The rest of a forward pass, given the results of its start."""
     tensors, extra = context.tensors, Projection(context, ("down",)).adapters.saved_product()
@@ -61,7 +78,7 @@ def add_last_branch(context: Context, h: Tensor, last: Tensor, extra: Product | 
         h = add(context, last, h)
     else:
         h = Projection(context, ("down",)).added_to(h, last, extra)
-    context.results["out"] = h.view(context.tensors["h"].shape)
+    context.results["out"] = h if context.half.feeds_experts else h.view(context.tensors["h"].shape)
 
 
 def add(context: Context, branch: Tensor, h: Tensor) -> Tensor:
@@ -69,8 +86,16 @@ def add(context: Context, branch: Tensor, h: Tensor) -> Tensor:
 
 
 def backward(context: Context) -> None:
-    if (dh := mlp_backward(context, context.rows(f"{GRADIENT}out"))) is None:
+    half = context.half
+    d_out = context.rows(GRADIENT + half.outputs[0])
+    dx = router_backward(context) if half.feeds_experts else None
+    if half.activation:
+        dx = mlp_backward(context, d_out, dx if half.norm("mlp_norm") else d_out)
+    if dx is None or not context.call.wants(*BEFORE_MLP):
         return
+    dh = dx
+    if half.norm("mlp_norm"):
+        dh = norm_gradient(context, "mlp_norm", context.tensors["middle"], dx, d_out)
     context.give_gradient("h", dh)
     output = Projection(context, ("o",))
     dy = branch_gradient(context, "attention_norm", "attention_branch", dh)
@@ -81,8 +106,20 @@ def backward(context: Context) -> None:
         context.give_gradient("attended", output.input_gradient(dy, d_low))
 
 
-def mlp_backward(context: Context, d_out: Tensor) -> Tensor | None:
-    """The gradient of the residual stream between the two branches, if anything needs it."""
+def router_backward(context: Context) -> Tensor | None:
+    """The gradient of the experts' and the router's input, if anything needs it."""
+    dx = context.rows(f"{GRADIENT}normed")
+    if not context.half.logits_dtype:
+        return dx
+    router = Projection(context, ("router",))
+    dy = context.kernels.rounded(context.rows(f"{GRADIENT}logits"))
+    if router.trains:
+        router.parameter_gradients(context.tensors["normed"], dy, None)
+    return router.input_gradient(dy, None, dx) if context.call.wants(*BEFORE_MLP) else None
+
+
+def mlp_backward(context: Context, d_out: Tensor, addend: Tensor | None) -> Tensor | None:
+    """The gradient of the MLP's input plus `addend`, if anything needs it."""
     gate_up, down, saved = (
         Projection(context, GATE_UP),
         Projection(context, ("down",)),
@@ -98,10 +135,7 @@ def mlp_backward(context: Context, d_out: Tensor) -> Tensor | None:
         gate_up.parameter_gradients(saved["normed"], d_preact, d_low)
     if not context.call.wants(*BEFORE_MLP):
         return None
-    if not context.half.norm("mlp_norm"):
-        return gate_up.input_gradient(d_preact, d_low, d_out)
-    dx = gate_up.input_gradient(d_preact, d_low)
-    return norm_gradient(context, "mlp_norm", saved["middle"], dx, d_out)
+    return gate_up.input_gradient(d_preact, d_low, addend)
 
 
 def branch_gradient(context: Context, norm: str, branch: str, dh: Tensor) -> Tensor:

@@ -43,5 +43,6 @@ class Context:
         return all(map(self.wants, names)) and len({self.tensors[x].dtype for x in names}) == 1
 
     def rows(self, name: str) -> Tensor:
-        """A contiguous (batch, sequence, ...) tensor, with a row for each token."""
-        return self.tensors[name].flatten(2).flatten(0, 1)
+        """A contiguous (batch, sequence, ...) tensor with a row for each token, or such rows."""
+        x = self.tensors[name]
+        return x if x.ndim == 2 else x.flatten(2).flatten(0, 1)

@@ -30,10 +30,19 @@ def before_attention(half: Half, tensors: Tensors) -> tuple[Tensor, ...]:
 def after_attention(half: Half, tensors: Tensors) -> tuple[Tensor, ...]:
     h, branch = tensors["h"], project(half, tensors, ("o",), tensors["attended"].flatten(2))
     h = (h + normalise(half, tensors, "attention_norm", branch)).to(h.dtype)
-    preact = project(half, tensors, GATE_UP, normalise(half, tensors, "mlp_norm", h))
-    postact = activate(half.activation, list(preact.float().chunk(2, -1)))
-    branch = project(half, tensors, ("down",), postact)
-    return ((h + normalise(half, tensors, "down_norm", branch)).to(h.dtype),)
+    x = normalise(half, tensors, "mlp_norm", h)
+    if half.activation:
+        preact = project(half, tensors, GATE_UP, x)
+        postact = activate(half.activation, list(preact.float().chunk(2, -1)))
+        branch = project(half, tensors, ("down",), postact)
+        h = (h + normalise(half, tensors, "down_norm", branch)).to(h.dtype)
+    if not half.feeds_experts:
+        return (h,)
+    h, x = h.flatten(0, 1), x.flatten(0, 1).to(getattr(torch, half.dtype))
+    if not half.logits_dtype:
+        return h, x
+    logits = F.linear(x.float(), tensors["router.weight"].to(x.dtype).float())
+    return h, x, (logits + tensors.get("router.bias", 0)).to(getattr(torch, half.logits_dtype))
 
 
 def normalise(half: Half, tensors: Tensors, name: str, x: Tensor) -> Tensor:

@@ -38,7 +38,8 @@ def run_half(
     if not needs_gradient(*tensors):
         results = run_pass(Pass(half, names), tensors)
         return [results[name] for name in half.outputs]
-    started: Tensors | None = {} if not half.is_first and may_be_recomputed() else None
+    ends_layer = not (half.is_first or half.feeds_experts)
+    started: Tensors | None = {} if ends_layer and may_be_recomputed() else None
     outputs = HalfFunction.apply(half, names, started, *tensors)
     if label:
         blame_module(outputs[0], label)
@@ -70,6 +71,8 @@ def through_operator(half: Half, tensors: Tensors) -> list[Tensor]:
         half.kv_heads,
         half.norms_each_head,
         half.activation,
+        half.feeds_experts,
+        half.logits_dtype,
     )
     return list(outputs)
 
@@ -89,20 +92,20 @@ def from_operator(
     numbers: list[float],
     is_first: bool,
     dtype: str,
-    *sizes_and_activation: Any,
+    *other_fields: Any,
 ) -> list[Tensor]:
     number = iter(numbers).__next__
     norm_specs = tuple(NormSpec(name, number(), number()) for name in norms.split())
     named = (x.partition(":") for x in adapters.split())
     adapter_specs = tuple(AdapterSpec(name, layer, number(), number()) for name, _, layer in named)
-    half = Half(is_first, dtype, norm_specs, adapter_specs, *sizes_and_activation)
+    half = Half(is_first, dtype, norm_specs, adapter_specs, *other_fields)
     return list(run_half(half, tuple(names.split()), tensors))
 
 
 OPERATOR = composite(
     "half_layer(Tensor[] tensors, str source, str names, str norms, str adapters, float[] numbers, "
-    "bool is_first, str dtype, int head_dim, int kv_heads, bool norms_each_head, str activation) "
-    "-> Tensor[]",
+    "bool is_first, str dtype, int head_dim, int kv_heads, bool norms_each_head, str activation, "
+    "bool feeds_experts, str logits_dtype) -> Tensor[]",
     from_operator,
 )
 
@@ -119,6 +122,7 @@ class HalfFunction(torch.autograd.Function):
         results = run_pass(call, tensors)
         if started is None:
             outputs = {name: results.pop(name) for name in half.outputs}
+            results |= {name: x for name, x in outputs.items() if call.reads_again(name)}
         else:
             started.update(results)
             results = {name: x for name, x in results.items() if not name.startswith(UNSAVED)}

@@ -23,7 +23,9 @@ from .context import GRADIENT, Context
 from .kernels import Kernels, ShapesOnly
 from .spec import BACKWARD, END, GATE_UP, QKV, START, Pass
 
-AS_ROWS = frozenset(("h", "attended", f"{GRADIENT}residual", f"{GRADIENT}out"))
+AS_ROWS = frozenset(
+    ("h", "attended", *(GRADIENT + x for x in ("residual", "out", "middle", "normed", "logits")))
+)
 """These must be contiguous."""
 
 pass_from_text = functools.lru_cache(maxsize=1024)(Pass.from_text)
@@ -101,7 +103,7 @@ def products(given: dict[str, Any]) -> list[Product]:
         matrix_product(
             (*rows, x.shape[1]), tuple(x.shape)[::-1], x.dtype, f"{layer}.bias" in tensors
         )
-        for layer in (*QKV, "o", *GATE_UP, "down")
+        for layer in (*QKV, "o", "router", *GATE_UP, "down")
         if (x := tensors.get(f"{layer}.weight")) is not None
     ]
 

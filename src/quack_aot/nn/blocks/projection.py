@@ -26,6 +26,11 @@ class Projection:
         weights, extra = [weight.T for weight in self.weights()], self.adapters.forward(x)
         return self.kernels.side_by_side(x, weights, extra=extra, bias=self.bias())
 
+    def forward_in(self, dtype: torch.dtype, x: Tensor) -> Tensor:
+        """For one layer with no adapter."""
+        product = Product(x, self.weights()[0].T)
+        return self.kernels.summed([product], bias=self.bias(), out_dtype=dtype)
+
     def added_to(self, residual: Tensor, x: Tensor, extra: Product | None) -> Tensor:
         """For one layer, in the residual's dtype. `extra` is `adapters.forward(x)`."""
         products = [Product(x, self.weights()[0].T), *([extra] if extra else [])]

@@ -4,12 +4,15 @@
     after attention    h += attention_norm(o(attended))
                        h += down_norm(down(activation(gate_up(mlp_norm(h)))))
 
+Before a layer of experts, the second half also gives x = mlp_norm(h) and, if it has a router, the
+logits router(x). Its MLP is then a shared expert, or is absent. The outputs have a row a token.
+
 Any norm may be absent. All are RMSNorms. The tensors are passed by name:
 
     h, attended, cos, sin
     <norm>.weight                    for each `NormSpec`
     <layer>.weight, <layer>.bias     `q`, `k` and `v`, or one `qkv`; `o`;
-                                     `gate` and `up`, or one `gate_up`; `down`
+                                     `gate` and `up`, or one `gate_up`; `down`; `router`
     <adapter>.a, <adapter>.b         LoRA's matrices, for each `AdapterSpec`
     <adapter>.mask                   with dropout: which of the layer's inputs it keeps
 """
@@ -53,13 +56,23 @@ class Half(NamedTuple):
     norms_each_head: bool = False
     """`q_norm` and `k_norm` are over a head, and not over all heads at once."""
     activation: str = ""
+    """The MLP's, if there is one."""
+    feeds_experts: bool = False
+    logits_dtype: str = ""
+    """PyTorch's name for the type of the router's result, if there is a router."""
 
     def norm(self, name: str) -> NormSpec | None:
         return next((x for x in self.norms if x.name == name), None)
 
     @property
     def outputs(self) -> tuple[str, ...]:
-        return ("query", "key", "value") if self.is_first else ("out",)
+        if not self.feeds_experts:
+            return ("query", "key", "value") if self.is_first else ("out",)
+        return (
+            "out" if self.activation else "middle",
+            "normed",
+            *["logits"] * bool(self.logits_dtype),
+        )
 
 
 class Pass(NamedTuple):
@@ -75,6 +88,10 @@ class Pass(NamedTuple):
     def wants(self, *owners: str) -> bool:
         """Whether one of these inputs needs a gradient, or a tensor of one of these parts."""
         return any(name.partition(".")[0] in owners for name in self.wanted)
+
+    def reads_again(self, output: str) -> bool:
+        """Whether the backward pass needs this output."""
+        return output == "middle" or (output == "normed" and self.wants("router", *GATE_UP))
 
     def to_text(self) -> str:
         """For an operator's schema."""

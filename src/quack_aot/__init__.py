@@ -8,6 +8,8 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
+from .core.imports import after_import as _after_import
+
 if TYPE_CHECKING:
     from .core.config import GemmConfig, SplitKMode
     from .core.errors import DriverError, PackError, QuackError, UnsupportedDeviceError
@@ -119,5 +121,13 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
+def _register_experts(home: Any) -> None:
+    """Give transformers `experts_implementation="quack_aot"`."""
+    register_operators()
+    importlib.import_module(".patching.experts.hook", __name__).register(home)
+
+
 if "torch" in sys.modules:
     register_operators()
+_after_import("transformers.integrations.moe", _register_experts)
+_after_import("transformers.integrations.finegrained_fp8", _register_experts)

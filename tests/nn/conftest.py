@@ -27,3 +27,10 @@ def no_cudnn_attention():
     torch.backends.cuda.enable_cudnn_sdp(False)
     yield
     torch.backends.cuda.enable_cudnn_sdp(enabled)
+
+
+@pytest.fixture
+def served(monkeypatch):
+    from support.sparse_models import count_experts  # noqa: PLC0415  (it needs transformers)
+
+    return count_experts(monkeypatch)

@@ -47,7 +47,7 @@ FAMILIES = {
     "qwen3": (GATED, "swiglu", 9, set()),
     "gemma2": (GATED, "geglu", 9, set()),
     "phi3": (GATED, "swiglu", 5, set()),
-    "qwen2_moe": (GATED | EXPERTS, "swiglu", 11, {"mlp", "gate", "experts"}),
+    "qwen2_moe": (GATED | EXPERTS, "swiglu", 11, set()),
     "gpt2": (
         {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
         "gelu_tanh_approx",

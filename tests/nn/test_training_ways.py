@@ -211,5 +211,6 @@ def test_offloaded_weights(device, tmp_path, passes, monkeypatch):
 
 
 @pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="FSDP2 needs a GPU here")
-def test_ddp_and_fsdp2_on_two_ranks_patched_before_or_after(tmp_path):
-    torch.multiprocessing.spawn(data_parallel.on_a_rank, (tmp_path / "store",), 2)
+@pytest.mark.parametrize("sparse", [False, True])
+def test_ddp_and_fsdp2_on_two_ranks_patched_before_or_after(sparse, tmp_path):
+    torch.multiprocessing.spawn(data_parallel.on_a_rank, (tmp_path / "store", sparse), 2)

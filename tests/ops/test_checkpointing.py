@@ -22,11 +22,11 @@ from torch.utils.checkpoint import (
 
 import quack_aot
 from quack_aot import gemm, gemm_act, gemm_add, linear_func, mlp_func
+from quack_aot.core.imports import after_import
 from quack_aot.nn.launch import LayerGemm
 from quack_aot.ops.checkpointing import PRODUCTS, counts_as, linear_product
 from quack_aot.ops.gemm.op import GemmOp
 from quack_aot.ops.gemm.plain import GEMM
-from quack_aot.ops.imports import after_import
 from quack_aot.ops.registration import primitive
 from quack_aot.runtime import launch
 from quack_aot.runtime.chain import Chain

@@ -6,6 +6,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from quack_aot import patch, unpatch
 from quack_aot.nn.blocks import passes as half_passes
 
+from . import sparse_models
 from .decoders import (
     LAYERS,
     assert_gradients_as_accurate,
@@ -18,7 +19,7 @@ from .decoders import (
 )
 
 
-def on_a_rank(rank, store):
+def on_a_rank(rank, store, sparse):
     """Each rank has a batch of its own, so the gradients are the mean of both."""
     torch.set_num_threads(1)
     torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
@@ -28,6 +29,8 @@ def on_a_rank(rank, store):
     )
     calls, launch = [], half_passes.launch
     half_passes.launch = lambda call, x: calls.append(call) or launch(call, x)
+
+    make = sparse_models.build if sparse else build
 
     def in_ddp(model):
         return torch.nn.parallel.DistributedDataParallel(model)
@@ -52,7 +55,7 @@ def on_a_rank(rank, store):
         (sharded, "before"),
         (sharded, "after"),
     ):
-        model, original, exact = (build(dtype=torch.float32) for _ in range(3))
+        model, original, exact = (make(dtype=torch.float32) for _ in range(3))
         if when == "before":
             patch(model, logits=False)
         wrapped = wrap(model)

@@ -43,17 +43,24 @@ def has_global_hooks() -> bool:
     return forward + backward > 0
 
 
-def is_bare_linear(layer: Any) -> bool:
-    """Whether calling it would do nothing but multiply by the weight that it holds."""
-    kind, own = type(layer), layer._parameters
+def forward_only_multiplies(layer: Any) -> bool:
+    """Whether its class's forward is `nn.Linear`'s, on a plain weight and bias that it holds."""
+    own = layer._parameters
     return (
-        any([kind.forward is forward for forward in LINEAR_FORWARDS])
+        any([type(layer).forward is forward for forward in LINEAR_FORWARDS])
         and nn.Linear.forward is TORCHS_FORWARD
         and nn.functional.linear is torch._C._nn.linear
-        and kind.__call__ is nn.Module.__call__
-        and "forward" not in layer.__dict__
-        and not (has_hooks(layer) or has_global_hooks())
         and is_plain(own.get("weight"))
         and "bias" in own
         and (own["bias"] is None or is_plain(own["bias"]))
+    )
+
+
+def is_bare_linear(layer: Any) -> bool:
+    """Whether calling it would do nothing but that."""
+    return (
+        forward_only_multiplies(layer)
+        and type(layer).__call__ is nn.Module.__call__
+        and "forward" not in layer.__dict__
+        and not (has_hooks(layer) or has_global_hooks())
     )

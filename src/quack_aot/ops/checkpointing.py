@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .imports import after_import
+from ..core.imports import after_import
 from .registration import LIBRARY, Operator
 
 aten = torch.ops.aten

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from .imports import after_import
+from ..core.imports import after_import
 
 
 def add_formula(overload: Any, formula: Callable[[dict[str, Any]], int]) -> None:

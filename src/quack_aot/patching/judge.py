@@ -8,6 +8,9 @@ from torch import nn
 
 from .decoder.families import family_of
 from .decoder.twin import find_decoder_layer
+from .experts.forward import find_experts
+from .experts.match import is_experts
+from .experts.router import find_router, is_router
 from .feed_forward import find_feed_forward, has_feed_forward
 from .loss import find_language_model, has_loss
 from .match import find_linear, find_recipe
@@ -33,6 +36,12 @@ def judge(module: nn.Module) -> Recipe:
         return find_feed_forward(module)
     if isinstance(module, nn.Linear):
         return find_linear(module)
+    if is_experts(module):
+        return find_experts(module)
+    if is_router(module):
+        return find_router(module)
+    if looks_like_experts(module):
+        raise UnsupportedPattern("it does not follow transformers' `experts_implementation`")
     try:
         return find_recipe(module)
     except UnsupportedPattern as reason:
@@ -45,10 +54,16 @@ def judge(module: nn.Module) -> Recipe:
 
 
 def looks_swappable(module: nn.Module) -> bool:
-    """This and the three below only choose which modules left alone are reported, and how."""
-    if family_of(kind := own_class(module)) or has_loss(kind):
+    """This and those below only choose which modules left alone are reported, and how."""
+    if family_of(kind := own_class(module)) or has_loss(kind) or looks_like_experts(module):
         return True
     return looks_linear(module) or looks_like_mlp(module) or looks_like_norm(module)
+
+
+def looks_like_experts(module: nn.Module) -> bool:
+    """Experts in one tensor, perhaps a quantised one."""
+    is_stacked = any(p.ndim > 2 for p in module.parameters(recurse=False))
+    return is_experts(module) or (is_stacked and "expert" in type(module).__name__.lower())
 
 
 def looks_linear(module: nn.Module) -> bool:
@@ -57,7 +72,7 @@ def looks_linear(module: nn.Module) -> bool:
 
 
 def looks_like_mlp(module: nn.Module) -> bool:
-    if sum(map(looks_linear, module.children())) < 2:
+    if sum(map(looks_linear, module.children())) < 2 or "experts" in module._modules:
         return False
     if re.search("mlp|ffn|feedforward", type(module).__name__, re.IGNORECASE):
         return True

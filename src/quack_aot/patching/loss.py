@@ -15,15 +15,15 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from ..nn.children import has_global_hooks, is_bare_linear, is_plain, weight_and_bias
+from ..nn.children import forward_only_multiplies, has_global_hooks, is_plain, weight_and_bias
 from ..ops.rows.cross_entropy import cross_entropy
 from .cards import fuses_layers
 from .deferred import DeferredLogits
 from .forwards import FLOATS, gemm_dtype, needs_pytorchs_ops
-from .probing import apart_from_caller, is_same
+from .probing import apart_from_caller, is_same, names_in
 from .recipe import RECIPE, Binding, Recipe, still_holds
 from .trace import UnsupportedPattern
-from .wrappers import only_runs_forward, own_class, reaches_class_forward
+from .wrappers import WithChild, only_runs_forward, own_class, reaches_class_forward
 
 HOME = "transformers.loss.loss_utils"
 NO_LOGITS = "_quack_aot_no_logits"
@@ -107,21 +107,8 @@ class LanguageModel:
             return None
         if model.loss_function is not causal_lm_loss:
             return None
-        return own_class(model).forward(WithDeferringHead(model, self.head), *args, **kwargs)
-
-
-class WithDeferringHead:
-    """A model, as its own forward sees it. The model itself, which threads share, is unchanged."""
-
-    def __init__(self, model: Any, head: str) -> None:
-        object.__setattr__(self, "_model", model)
-        object.__setattr__(self, head, DeferringHead(model._modules[head]))
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._model, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._model, name, value)
+        view = WithChild(model, self.head, DeferringHead(model._modules[self.head]))
+        return own_class(model).forward(view, *args, **kwargs)
 
 
 class DeferringHead:
@@ -145,12 +132,9 @@ class DeferringHead:
 
 def only_multiplies(head: Any) -> bool:
     """A head that was put in later, as by `resize_token_embeddings`, has not been swapped."""
-    if (recipe := head.__dict__.get(RECIPE)) is None:
-        return isinstance(head, nn.Linear) and is_bare_linear(head)
-    if recipe.kind != "linear" or not still_holds(head, recipe) or has_global_hooks():
+    if not forward_only_multiplies(head) or has_global_hooks():
         return False
-    weight = head._parameters.get("weight")
-    return is_plain(weight) and only_runs_forward(head, weight.device)
+    return only_runs_forward(head, head._parameters["weight"].device)
 
 
 def can_leave_out_logits(model: Any) -> bool:
@@ -175,12 +159,7 @@ def loss_property(original: Any) -> property:
 def has_loss(kind: Any) -> bool:
     """Whether it is a transformers model whose forward calls its `loss_function`."""
     is_property = isinstance(inspect.getattr_static(kind, "loss_function", None), property)
-    return is_property and HOME in sys.modules and "loss_function" in names_in_forward(kind)
-
-
-def names_in_forward(kind: Any) -> tuple[str, ...]:
-    code = getattr(inspect.unwrap(kind.forward), "__code__", None)
-    return code.co_names if code else ()
+    return is_property and HOME in sys.modules and "loss_function" in names_in(kind.forward)
 
 
 def find_language_model(model: Any) -> Recipe:
@@ -193,8 +172,8 @@ def find_language_model(model: Any) -> Recipe:
     bindings = tuple(Binding(owner, name, getattr(owner, name, None)) for owner, name in names)
     if not is_as_known(theirs, bindings):
         raise UnsupportedPattern("on tiny tensors, its loss differs from the cross-entropy")
-    called, output = names_in_forward(own_class(model)), model.get_output_embeddings()
-    if "super" in called:  # which would refuse a `WithDeferringHead` as `self`
+    called, output = names_in(own_class(model).forward), model.get_output_embeddings()
+    if "super" in called:  # which would refuse a `WithChild` as `self`
         called = ()
     head = next(
         (name for name, x in model._modules.items() if x is output and name in called), None

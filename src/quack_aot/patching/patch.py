@@ -21,7 +21,7 @@ from .wrappers import own_class, parallel_forward, reaches_class_forward
 
 
 def patch(model: nn.Module, *, skip: str | Iterable[str] = (), logits: bool = True) -> PatchReport:
-    """Make the model's decoder layers, loss, linear layers, MLPs and norms run our kernels.
+    """Make a model's decoder layers, loss, experts, linear layers, MLPs and norms run our kernels.
 
     Only their classes change: modules, parameters and hooks stay the objects that they were. A
     call that our kernels do not take, or are not known to win on its card, runs the original

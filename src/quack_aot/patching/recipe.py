@@ -68,7 +68,8 @@ class Ungated(NamedTuple):
 
 class Recipe(NamedTuple):
     kind: str
-    """`linear`, `transposed`, `mlp`, `ungated`, `rmsnorm`, `layernorm`, `decoder` or `loss`."""
+    """`linear`, `transposed`, `mlp`, `ungated`, `rmsnorm`, `layernorm`, `decoder`, `loss`,
+    `experts` or `router`."""
     keyword: str | None
     """The name of the forward's input."""
     bindings: tuple[Binding, ...]
@@ -78,7 +79,7 @@ class Recipe(NamedTuple):
     """An MLP's children: (down, gate, up) or (down, gate_up)."""
     norm: Norm | None = None
     whole: Any = None
-    """A `DecoderLayer` or a `LanguageModel`, whose `run` takes all the forward's arguments."""
+    """For the last four kinds: an object whose `run` takes all the forward's arguments."""
     ungated: Ungated | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Recipe":

@@ -54,7 +54,8 @@ class PatchReport:
             return
         cards.told.add(gpu)
         if recipe.whole:
-            self.swapped[name] = f"{text}, on the sizes where its parts run our kernels"
+            sizes = ", on the sizes where its parts run our kernels"
+            self.swapped[name] = text + sizes * (recipe.kind not in ("experts", "router"))
             return
         work = work_of(module, recipe, like.dtype)
         if work is None:
@@ -72,12 +73,16 @@ class PatchReport:
 def describe(module: nn.Module, recipe: Recipe) -> str:
     if recipe.kind == "loss":
         return "cross-entropy loss" + ", with no logits" * (NO_LOGITS in vars(module))
+    if recipe.kind == "router":
+        return f"{recipe.whole.routing.scoring} router"
     if recipe.norm:
         offset = next(iter(recipe.norm.plans.values())).formula.weight_offset
         text = "LayerNorm" if recipe.kind == "layernorm" else "RMSNorm"
         return f"{text}, scaled by {offset:g} + {recipe.norm.weight}" if offset else text
     names = {"linear": "linear", "transposed": "transposed linear", "decoder": "decoder layer"}
     text = names.get(recipe.kind, f"{recipe.activation} MLP")
+    if recipe.kind == "experts":
+        text = f"{recipe.activation} experts"
     if recipe.ungated and len(recipe.ungated.layers) == 1:
         text = f"linear and {recipe.activation}"
     if recipe.ungated and any(module.get_submodule(x).p for x in recipe.ungated.inner_dropouts):

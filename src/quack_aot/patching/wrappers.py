@@ -11,6 +11,24 @@ from .recipe import ORIGINAL
 
 BOUND_FORWARDS = "forward", "_old_forward"
 """accelerate keeps a module's own forward as the second, and when it goes, as the first."""
+PARALLEL_FORWARDS = "tp_forward", "ep_forward"
+
+
+class WithChild:
+    """A module with one child replaced, as its own forward sees it.
+
+    The module itself, which threads share, is unchanged.
+    """
+
+    def __init__(self, module: Any, name: str, child: Any) -> None:
+        object.__setattr__(self, "_module", module)
+        object.__setattr__(self, name, child)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._module, name, value)
 
 
 def is_sharded_class(kind: type) -> bool:
@@ -38,11 +56,11 @@ def is_own_forward(module: nn.Module, method: Any) -> bool:
 
 
 def parallel_forward(module: nn.Module) -> CellType | None:
-    """Where transformers' tensor parallelism keeps the module's own forward, which it wraps."""
+    """Where transformers' tensor or expert parallelism keeps the module's own forward."""
     forward = vars(module).get("forward")
     while type(forward) is FunctionType and str(forward.__module__).startswith("transformers."):
         cells = dict(zip(forward.__code__.co_freevars, forward.__closure__ or (), strict=True))
-        if forward.__name__ != "tp_forward" or not (cell := cells.get("original_forward")):
+        if forward.__name__ not in PARALLEL_FORWARDS or not (cell := cells.get("original_forward")):
             break
         if is_own_forward(module, forward := cell.cell_contents):
             return cell

@@ -4,6 +4,17 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 
+class Sparse(NamedTuple):
+    """The block that stands in an MLP's place. It has a child called `experts`."""
+
+    router: str = "gate"
+    shared: str | None = None
+    """The MLP that every token goes through."""
+    noise: str | None = None
+    """The attribute that says how much noise it multiplies its input by in training."""
+    returns_pair: bool = False
+
+
 class Family(NamedTuple):
     """Each mapping goes from a name of `nn/blocks/spec.py` to the child that plays the part."""
 
@@ -20,6 +31,14 @@ class Family(NamedTuple):
     """`cos` may be narrower than a head."""
     dropouts: tuple[str, ...] = ()
     """The children that act on each branch before its residual is added."""
+    holds_half_angles: bool = False
+    """`cos` has each angle once, and so is half as wide as a head."""
+    keeps_attention: Callable[[Any], bool] = lambda attention: False
+    """Whether the attention must run its own forward, up to its output layer."""
+    sparse: Sparse | None = None
+    """For those of its layers that have experts."""
+    heads_fill_hidden: bool = False
+    """It runs only if all the heads together are as wide as the residual stream."""
 
 
 def window_of_config(attention: Any) -> dict[str, Any]:
@@ -32,6 +51,14 @@ def own_window(attention: Any) -> dict[str, Any]:
 
 def window_and_softcap(attention: Any) -> dict[str, Any]:
     return {"sliding_window": attention.sliding_window, "softcap": attention.attn_logit_softcapping}
+
+
+def window_and_sinks(attention: Any) -> dict[str, Any]:
+    return {"sliding_window": attention.sliding_window, "s_aux": attention.sinks}
+
+
+def clips_qkv(attention: Any) -> bool:
+    return attention.config.clip_qkv is not None
 
 
 QK_NORMS = "q_norm", "k_norm"
@@ -57,6 +84,26 @@ FAMILIES = {
         activation="activation_fn",
         rotates_part=True,
         dropouts=("resid_attn_dropout", "resid_mlp_dropout"),
+    ),
+    "qwen3_moe.Qwen3MoeDecoderLayer": Family(
+        BEFORE, own_window, qk_norms=QK_NORMS, norms_each_head=True, sparse=Sparse()
+    ),
+    "mixtral.MixtralDecoderLayer": Family(
+        BEFORE, window_of_config, sparse=Sparse(noise="jitter_noise")
+    ),
+    "olmoe.OlmoeDecoderLayer": Family(
+        BEFORE,
+        window_of_config,
+        qk_norms=QK_NORMS,
+        keeps_attention=clips_qkv,
+        sparse=Sparse(),
+        heads_fill_hidden=True,
+    ),
+    "gpt_oss.GptOssDecoderLayer": Family(
+        BEFORE, window_and_sinks, holds_half_angles=True, sparse=Sparse("router", returns_pair=True)
+    ),
+    "deepseek_v3.DeepseekV3DecoderLayer": Family(
+        BEFORE, keeps_attention=lambda attention: True, sparse=Sparse(shared="shared_experts")
     ),
 }
 

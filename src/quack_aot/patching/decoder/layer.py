@@ -1,4 +1,7 @@
-"""A decoder layer as two fused halves, with the model's own attention and cache between them."""
+"""A decoder layer as two fused halves, with the model's own attention and cache between them.
+
+In a layer that has experts, those follow the second half; see `sparse.py`.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -17,15 +20,17 @@ from ...planning.launch import MAX_ARGUMENTS
 from ..cards import fuses_layers, takes_all, takes_over
 from ..forwards import gemm_dtype, needs_pytorchs_ops
 from ..recipe import NAME
-from ..wrappers import only_runs_forward, own_class
+from ..wrappers import WithChild, only_runs_forward, own_class
 from .families import Family
 from .observers import (
+    ATTENTION_WEIGHTS,
     checkpoint_notes,
     is_in_backward_pass,
     needs_separate_ops,
-    only_captures_weights,
+    only_captures,
 )
 from .parts import Parts, dropout_rate
+from .sparse import BLOCK, HALVES, ROUTER, UNFUSED, SparseBlock
 
 Compute = Callable[[Half, dict[str, Tensor]], Sequence[Tensor]]
 MAX_INPUTS = MAX_ARGUMENTS - 30
@@ -42,14 +47,30 @@ class Calls(NamedTuple):
     cache_takes_kwargs: bool
 
 
+class Halves(NamedTuple):
+    first: Parts | None
+    """None if the attention runs its own forward."""
+    second: Parts
+    level: int
+    """How much of the layer they take in; see `sparse.py`."""
+
+
+class Mlp(NamedTuple):
+    """A dense layer's MLP, or a shared expert."""
+
+    kind: type
+    activation_kind: type
+    activation: str
+
+
 @dataclass(frozen=True)
 class DecoderLayer:
     family: Family
     home: Any
     """The Python module of the model."""
-    kinds: tuple[type, type, type]
-    """The classes of the attention, the MLP and its activation."""
-    activation: str
+    attention_kind: type
+    mlp: Mlp | None
+    sparse: SparseBlock | None
     calls: Calls
 
     def run(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
@@ -61,10 +82,9 @@ class DecoderLayer:
             return None
         # In a graph, the name would make each layer one to compile anew.
         label = "" if is_dynamo_compiling() else layer.__dict__.get(NAME, "")
-        compute = functools.partial(half_layer, label=label)
-        return self.forward(layer, halves[0], halves[1], kwargs, compute)
+        return self.forward(layer, halves, kwargs, functools.partial(half_layer, label=label))
 
-    def choose(self, layer: Any, h: Tensor, kwargs: dict[str, Any]) -> tuple[Parts, Parts] | None:
+    def choose(self, layer: Any, h: Tensor, kwargs: dict[str, Any]) -> Halves | None:
         """The halves, if the call is to be fused. A checkpoint's recomputation does as it did."""
         rotation = kwargs.get("position_embeddings")
         if (
@@ -74,73 +94,95 @@ class DecoderLayer:
         ):
             return None
         notes = None if is_dynamo_compiling() else checkpoint_notes(rotation[0])
-        was_fused = notes.get(id(layer)) if notes and is_in_backward_pass() else None
-        may_fuse = (
-            not (needs_separate_ops() or has_global_hooks()) if was_fused is None else was_fused
-        )
-        halves = self.read_if_ours(layer, h, kwargs) if may_fuse else None
-        if notes is not None and was_fused is None:
-            notes[id(layer)] = halves is not None
+        most = noted = notes.get(id(layer)) if notes and is_in_backward_pass() else None
+        if most is None:
+            most = UNFUSED if needs_separate_ops() or has_global_hooks() else ROUTER
+        halves = None if most == UNFUSED else self.read_if_ours(layer, h, kwargs, most)
+        if notes is not None and noted is None:
+            notes[id(layer)] = UNFUSED if halves is None else halves.level
         return halves
 
     def read_if_ours(
-        self, layer: Any, h: Tensor, kwargs: dict[str, Any]
-    ) -> tuple[Parts, Parts] | None:
+        self, layer: Any, h: Tensor, kwargs: dict[str, Any], most: int
+    ) -> Halves | None:
         if needs_pytorchs_ops() or not h.numel() or not fuses_layers(h):
             return None
         if (dtype := gemm_dtype(h)) is None or h.dtype not in (dtype, torch.float32):
             return None
-        halves = self.read(layer, h, kwargs, dtype)
-        if halves is None or any([len(x.tensors) + len(x.adapters) > MAX_INPUTS for x in halves]):
+        if (halves := self.read(layer, h, kwargs, dtype, most)) is None:
             return None
-        return halves if takes_all(h) or all([self.wins(parts, h) for parts in halves]) else None
+        parts = [x for x in (halves.first, halves.second) if x is not None]
+        if any([len(x.tensors) + len(x.adapters) > MAX_INPUTS for x in parts]):
+            return None
+        return halves if takes_all(h) or all([self.wins(x, h) for x in parts]) else None
 
     def read(
-        self, layer: Any, h: Tensor, kwargs: dict[str, Any], dtype: torch.dtype
-    ) -> tuple[Parts, Parts] | None:
+        self, layer: Any, h: Tensor, kwargs: dict[str, Any], dtype: torch.dtype, most: int
+    ) -> Halves | None:
         """Both halves, before anything runs: an update of the cache could not be undone."""
         family, children, device = self.family, layer._modules, h.device
-        attention, mlp = children["self_attn"], children["mlp"]
-        if not self.are_as_checked(attention, mlp, device):
+        attention = children["self_attn"]
+        if own_class(attention) is not self.attention_kind or not (
+            only_runs_forward(attention, device) or only_captures(attention, ATTENTION_WEIGHTS)
+        ):
             return None
         if any([dropout_rate(children[name], device) != 0 for name in family.dropouts]):
             return None
         if self.calls.cache == "cache" and "past_key_values" in kwargs:  # a deprecated name
             return None
         autocast = torch.is_autocast_enabled(device.type)
-        first, second = Parts(h, dtype, autocast), Parts(h, dtype, autocast)
-        added = [self.add_rotation(first, attention, kwargs["position_embeddings"])]
+        first = None if family.keeps_attention(attention) else Parts(h, dtype, autocast)
+        if first is not None and not self.add_first(first, layer, kwargs["position_embeddings"]):
+            return None
+        second = Parts(h, dtype, autocast)
         for name, child in family.norms.items():
-            added.append(
-                (first if name == "input_norm" else second).add_norm(name, children[child])
-            )
-        inner = attention._modules
+            if name != "input_norm" and not second.add_norm(name, children[child]):
+                return None
+        if not second.add_layer("o", attention._modules["o_proj"]):
+            return None
+        level = self.add_feed_forward(second, children["mlp"], most)
+        return None if level == UNFUSED else Halves(first, second, level)
+
+    def add_first(self, first: Parts, layer: Any, embeddings: Any) -> bool:
+        family, attention = self.family, layer._modules["self_attn"]
+        added, inner = [self.add_rotation(first, attention, embeddings)], attention._modules
+        if "input_norm" in family.norms:
+            added.append(first.add_norm("input_norm", layer._modules[family.norms["input_norm"]]))
         added += [first.add_norm(name, inner[name]) for name in family.qk_norms]
         added += [first.add_layer(name, inner[child]) for name, child in family.qkv.items()]
-        added.append(second.add_layer("o", inner["o_proj"]))
-        inner = mlp._modules
-        added += [second.add_layer(name, inner[child]) for name, child in family.gate_up.items()]
-        added.append(second.add_layer("down", inner["down_proj"]))
-        if not all(added) or not self.has_usual_heads(first):
-            return None
-        return first, second
+        return all(added) and self.has_usual_heads(first)
 
-    def are_as_checked(self, attention: Any, mlp: Any, device: torch.device) -> bool:
-        activation = mlp._modules.get(self.family.activation)
-        for module, kind in zip((attention, mlp, activation), self.kinds, strict=True):
-            if own_class(module) is not kind:
+    def add_feed_forward(self, second: Parts, block: Any, most: int) -> int:
+        """The level to which the layer can be fused."""
+        sparse = self.sparse
+        if sparse is None:
+            return HALVES if self.add_mlp(second, block) else UNFUSED
+        if own_class(block) is not sparse.kind:
+            return UNFUSED
+        if most == HALVES or not sparse.can_open(block, second.device):
+            return HALVES
+        if sparse.layout.shared is not None:
+            shared = Parts(second.tensors["h"], second.dtype, second.autocast)
+            if not self.add_mlp(shared, block._modules[sparse.layout.shared]):
+                return HALVES
+            second.take(shared)
+        return ROUTER if most == ROUTER and sparse.add_router(second, block) else BLOCK
+
+    def add_mlp(self, parts: Parts, mlp: Any) -> bool:
+        assert self.mlp is not None
+        inner = mlp._modules
+        activation = inner.get(self.family.activation)
+        for module, kind in (mlp, self.mlp.kind), (activation, self.mlp.activation_kind):
+            if own_class(module) is not kind or not only_runs_forward(module, parts.device):
                 return False
-        return (
-            (only_runs_forward(attention, device) or only_captures_weights(attention))
-            and only_runs_forward(mlp, device)
-            and only_runs_forward(activation, device)
-        )
+        added = [parts.add_layer(name, inner[child]) for name, child in self.family.gate_up.items()]
+        return all(added) and parts.add_layer("down", inner["down_proj"])
 
     def add_rotation(self, first: Parts, attention: Any, embeddings: Any) -> bool:
         (cos, sin), (batch, length, _) = embeddings, first.tensors["h"].shape
         if not (first.add_tensor("cos", cos, 3, True) and first.add_tensor("sin", sin, 3, True)):
             return False
-        head_dim, rotated = attention.head_dim, cos.shape[2]
+        head_dim, rotated = attention.head_dim, cos.shape[2] * (1 + self.family.holds_half_angles)
         return (
             not (cos.requires_grad or sin.requires_grad)
             and (cos.shape, cos.dtype) == (sin.shape, sin.dtype)
@@ -163,36 +205,67 @@ class DecoderLayer:
     def wins(self, parts: Parts, h: Tensor) -> bool:
         """A card's timings may leave some of the layer's GEMMs to PyTorch."""
         tensors = parts.tensors
+        names = ("o",) if "o.weight" in tensors else self.family.qkv
+        shapes = [tensors[f"{name}.weight"].shape for name in names]
+        if not all([takes_over(h, "linear", parts.dtype, *shape) for shape in shapes]):
+            return False
         if "down.weight" not in tensors:
-            shapes = [tensors[f"{name}.weight"].shape for name in self.family.qkv]
-            return all([takes_over(h, "linear", parts.dtype, *shape) for shape in shapes])
+            return True
         hidden, width = tensors["down.weight"].shape
-        return takes_over(h, "linear", parts.dtype, *tensors["o.weight"].shape) and takes_over(
-            h, "mlp", parts.dtype, hidden, hidden, width
-        )
+        return takes_over(h, "mlp", parts.dtype, hidden, hidden, width)
 
     def forward(
-        self, layer: Any, first: Parts, second: Parts, kwargs: dict[str, Any], compute: Compute
+        self, layer: Any, halves: Halves, kwargs: dict[str, Any], compute: Compute
     ) -> Tensor:
-        attention, key_weight = layer._modules["self_attn"], first.tensors.get("k.weight")
-        head_dim = attention.head_dim
+        second = halves.second
+        h = second.tensors["h"]
+        if halves.first is None:
+            attended = self.own_attention(layer, h, kwargs)
+        else:
+            h, attended = self.fused_attention(layer, halves.first, kwargs, compute)
+        second.tensors["h"] = h
+        second.tensors["attended"] = in_type(second.dtype, attended)
+        second.draw_masks()
+        activation = self.mlp.activation if self.mlp and "down.weight" in second.tensors else ""
+        half = second.half(False, activation=activation, feeds_experts=self.sparse is not None)
+        outputs = compute(half, second.tensors)
+        if self.sparse is None:
+            return outputs[0]
+        return self.sparse.finish(layer._modules["mlp"], halves.level, h, outputs)
+
+    def own_attention(self, layer: Any, h: Tensor, kwargs: dict[str, Any]) -> Tensor:
+        """The input of its output layer."""
+        attention = layer._modules["self_attn"]
+        attended, weights = type(attention).forward(
+            WithChild(attention, "o_proj", unchanged),
+            hidden_states=layer._modules[self.family.norms["input_norm"]](h),
+            **{"attention_mask": None, **self.calls.defaults, **kwargs},
+        )
+        show_weights(attention, weights)
+        return attended
+
+    def fused_attention(
+        self, layer: Any, first: Parts, kwargs: dict[str, Any], compute: Compute
+    ) -> tuple[Tensor, Tensor]:
+        """The residual stream, and the input of the attention's output layer."""
+        attention, tensors = layer._modules["self_attn"], first.tensors
+        head_dim, key_weight = attention.head_dim, tensors.get("k.weight")
         kv_heads = (
             attention.num_key_value_heads if key_weight is None else len(key_weight) // head_dim
         )
         half = first.half(
             True, head_dim=head_dim, kv_heads=kv_heads, norms_each_head=self.family.norms_each_head
         )
+        for name in ("cos", "sin") if self.family.holds_half_angles else ():
+            tensors[name] = tensors[name].repeat(1, 1, 2)
         first.draw_masks()
-        query, key, value, *residual = compute(half, first.tensors)
+        query, key, value, *residual = compute(half, tensors)
 
         attended = self.attend(attention, query, key, value, kwargs)
-        h = residual[0] if residual else first.tensors["h"]
-        second.tensors["h"] = h
+        h = residual[0] if residual else tensors["h"]
         if attended.ndim != 4:  # paged attention has no dimension for the batch
             attended = attended.reshape(h.shape[0], h.shape[1], -1, head_dim)
-        second.tensors["attended"] = in_type_of(query, attended)
-        second.draw_masks()
-        return compute(second.half(False, activation=self.activation), second.tensors)[0]
+        return h, attended
 
     def attend(
         self, attention: Any, query: Tensor, key: Tensor, value: Tensor, kwargs: dict[str, Any]
@@ -204,7 +277,7 @@ class DecoderLayer:
         if cache is not None:
             more = {"kwargs": kwargs} if self.calls.cache_takes_kwargs else {}
             key, value = cache.update(key, value, attention.layer_idx, **more)
-            key, value = in_type_of(query, key), in_type_of(query, value)
+            key, value = in_type(query.dtype, key), in_type(query.dtype, value)
         function = self.home.ALL_ATTENTION_FUNCTIONS.get_interface(
             attention.config._attn_implementation, self.home.eager_attention_forward
         )
@@ -219,11 +292,20 @@ class DecoderLayer:
             **self.family.attention_options(attention),
             **kwargs,
         )
-        for hook in attention._forward_hooks.values():
-            hook(attention, (), (None, weights))
+        show_weights(attention, weights)
         return attended
 
 
-def in_type_of(query: Tensor, x: Tensor) -> Tensor:
+def show_weights(attention: Any, weights: Tensor | None) -> None:
+    """To the hooks by which transformers collects them."""
+    for hook in attention._forward_hooks.values():
+        hook(attention, (), (None, weights))
+
+
+def unchanged(x: Tensor) -> Tensor:
+    return x
+
+
+def in_type(dtype: torch.dtype, x: Tensor) -> Tensor:
     """Under autocast, an fp32 cache is cast for flash attention only if the query is fp32 too."""
-    return x.to(query.dtype) if x.dtype == torch.float32 else x
+    return x.to(dtype) if x.dtype == torch.float32 else x

@@ -12,29 +12,31 @@ from ...ops.routing import constant
 from ...ops.saved import saving_through_hooks
 
 CAPTURING_HOOK = "output_capturing_hook"
-"""transformers leaves one on each attention once any call has asked for a layer's outputs."""
+"""transformers leaves one on each attention and router once a call has asked for their outputs."""
+ROUTER_LOGITS, ATTENTION_WEIGHTS = 0, 1
+"""Their places among the outputs."""
 
 _notes = WeakIdKeyDictionary()
 
 
-def only_captures_weights(attention: Any) -> bool:
-    """Its only hooks are those by which transformers collects the attention weights."""
-    others = attention._forward_pre_hooks, attention._backward_hooks, attention._backward_pre_hooks
-    if any([len(x) > 0 for x in others]) or "forward" in attention.__dict__:
+def only_captures(module: Any, output: int) -> bool:
+    """Its only hooks are those by which transformers collects this one of its outputs."""
+    others = module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    if any([len(x) > 0 for x in others]) or "forward" in module.__dict__:
         return False
-    return all([captures_weights(hook) for hook in attention._forward_hooks.values()])
+    return all([captures(hook, output) for hook in module._forward_hooks.values()])
 
 
 @constant
-def captures_weights(hook: Any) -> bool:
+def captures(hook: Any, output: int) -> bool:
     if getattr(hook, "__name__", "") != CAPTURING_HOOK:
         return False
     cells = dict(zip(hook.__code__.co_freevars, hook.__closure__, strict=True))
-    return "index" in cells and cells["index"].cell_contents == 1
+    return "index" in cells and cells["index"].cell_contents == output
 
 
-def checkpoint_notes(cos: Tensor) -> dict[int, bool] | None:
-    """Under a checkpoint: by each layer's id, whether it was fused in this call of the model.
+def checkpoint_notes(cos: Tensor) -> dict[int, int] | None:
+    """Under a checkpoint: by each layer's id, how much of it was fused in this call of the model.
 
     A recomputation must save the same tensors, though a hook or a mode may have come or gone. It is
     given the same `cos`, which so stands for the call.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ...nn.blocks.spec import AdapterSpec, Half, NormSpec
-from ...nn.children import LINEAR_FORWARDS, is_plain
+from ...nn.children import forward_only_multiplies, is_plain
 from ..recipe import RECIPE, still_holds
 from ..wrappers import only_runs_forward
 from .lora import applied_adapters, is_lora
@@ -24,10 +24,19 @@ class Parts:
         self.tensors = {"h": h}
         self.norms: list[NormSpec] = []
         self.adapters: list[AdapterSpec] = []
+        self.logits_dtype: torch.dtype | None = None
 
     def half(self, is_first: bool, **fields: Any) -> Half:
-        dtype = str(self.dtype).removeprefix("torch.")
-        return Half(is_first, dtype, tuple(self.norms), tuple(self.adapters), **fields)
+        dtype, logits = str(self.dtype).removeprefix("torch."), ""
+        if self.logits_dtype is not None:
+            logits = str(self.logits_dtype).removeprefix("torch.")
+        norms, adapters = tuple(self.norms), tuple(self.adapters)
+        return Half(is_first, dtype, norms, adapters, logits_dtype=logits, **fields)
+
+    def take(self, other: "Parts") -> None:
+        """Add another's linear layers."""
+        self.tensors.update(other.tensors)
+        self.adapters += other.adapters
 
     def add_tensor(self, name: str, x: Any, dimensions: int, may_be_fp32: bool) -> bool:
         self.tensors[name] = x
@@ -74,11 +83,7 @@ class Parts:
         )
 
     def is_bare_linear(self, module: Any) -> bool:
-        return (
-            any([type(module).forward is forward for forward in LINEAR_FORWARDS])
-            and "bias" in module._parameters
-            and only_runs_forward(module, self.device)
-        )
+        return forward_only_multiplies(module) and only_runs_forward(module, self.device)
 
     def add_adapters(self, layer: str, module: Any) -> bool:
         if (applied := applied_adapters(module)) is None:

@@ -5,6 +5,7 @@ with its classes and its config but tiny sizes, runs once as written and once as
 fp32 on the CPU. Results, gradients, and all that the cache and the attention are given must agree.
 """
 
+import contextlib
 import copy
 import dataclasses
 import inspect
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 
 from ...core.activations import activate
 from ...nn.blocks.definition import define
+from ..experts.router import find_router, is_router
 from ..match import find_linear
 from ..norm_match import find_norm
 from ..probing import apart_from_caller, is_same
@@ -23,20 +25,24 @@ from ..recipe import RECIPE, Binding, Recipe
 from ..trace import UnsupportedPattern
 from ..wrappers import own_class
 from .families import Family
-from .layer import Calls, DecoderLayer
+from .layer import Calls, DecoderLayer, Mlp
+from .sparse import BLOCK, HALVES, ROUTER, SparseBlock
 
 BATCH, LENGTH, HEAD_DIM = 2, 3, 32
 SIZES = {
     "hidden_size": 24,
     "intermediate_size": 40,
+    "moe_intermediate_size": 8,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "head_dim": HEAD_DIM,
 }
 ACTIVATIONS = "swiglu", "geglu", "reglu", "glu"
+ROTARY_FUNCTIONS = "apply_rotary_pos_emb", "rotate_half", "_apply_rotary_emb"
 ATTENTION = "quack_aot_twin"
 """The twin's attention implementation, which is registered only while it runs."""
 READ_BY_US = "self", "hidden_states", "attention_mask", "position_embeddings", "kwargs"
+DIFFERS = "on a tiny twin, its forward differs from its family's"
 
 known: dict[Any, Recipe | str] = {}
 """What each check found, or why it failed."""
@@ -44,24 +50,31 @@ known: dict[Any, Recipe | str] = {}
 
 def find_decoder_layer(layer: Any, family: Family) -> Recipe:
     try:
-        attention, mlp = layer.self_attn, layer.mlp
-        activation = mlp.get_submodule(family.activation)
-        kinds, config = (own_class(attention), own_class(mlp), type(activation)), attention.config
-        home = sys.modules[kinds[0].__module__]
-        names = [(kind, "forward") for kind in (own_class(layer), *kinds)]
-        names += [(home, "apply_rotary_pos_emb"), (home, "rotate_half")]
+        attention, mlp, sparse, activation = layer.self_attn, layer.mlp, None, None
+        if family.sparse and "experts" in mlp._modules:
+            sparse = SparseBlock(family.sparse, own_class(mlp))
+            mlp = mlp.get_submodule(family.sparse.shared) if family.sparse.shared else None
+        modules = [layer, attention, layer.mlp]
+        if mlp is not None:
+            modules += [mlp, activation := mlp.get_submodule(family.activation)]
+        home, config = sys.modules[own_class(attention).__module__], attention.config
+        names = [(kind, "forward") for kind in dict.fromkeys(map(own_class, modules))]
+        names += [(home, name) for name in ROTARY_FUNCTIONS if hasattr(home, name)]
         bindings = tuple(Binding(owner, name, getattr(owner, name)) for owner, name in names)
         layer_type = (getattr(config, "layer_types", None) or {attention.layer_idx: None})[
             attention.layer_idx
         ]
     except (AttributeError, LookupError) as error:
         raise UnsupportedPattern(f"it is not built as its family's layers are: {error}") from error
-    key = bindings, repr(vars(config)), layer_type, repr(vars(activation))
+    key = bindings, repr(vars(config)), layer_type, repr(activation and vars(activation))
     if key not in known:
         try:
             with apart_from_caller():
-                name = activation_of(activation)
-                ours = DecoderLayer(family, home, kinds, name, calls_of(own_class(layer)))
+                dense = None
+                if activation is not None:
+                    dense = Mlp(own_class(mlp), type(activation), activation_of(activation))
+                calls = calls_of(own_class(layer))
+                ours = DecoderLayer(family, home, own_class(attention), dense, sparse, calls)
                 known[key] = Recipe("decoder", None, bindings, whole=checked(ours, layer))
         except UnsupportedPattern as reason:
             known[key] = str(reason)
@@ -96,8 +109,10 @@ def calls_of(kind: Any) -> Calls:
 
 def checked(ours: DecoderLayer, layer: Any) -> DecoderLayer:
     twin, witness = tiny_twin(layer, ours), Witness()
-    h = torch.randn(BATCH, LENGTH, SIZES["hidden_size"], dtype=torch.float32, requires_grad=True)
-    width = HEAD_DIM // 2 if ours.family.rotates_part else HEAD_DIM
+    hidden = twin.self_attn.config.hidden_size
+    h = torch.randn(BATCH, LENGTH, hidden, dtype=torch.float32, requires_grad=True)
+    width = HEAD_DIM // 2 if ours.family.rotates_part or ours.family.holds_half_angles else HEAD_DIM
+    width = getattr(twin.self_attn, "qk_rope_head_dim", width)
     kwargs = {
         "position_embeddings": tuple(torch.randn(2, BATCH, LENGTH, width, dtype=torch.float32)),
         "attention_mask": torch.randn(BATCH, 1, LENGTH, LENGTH, dtype=torch.float32),
@@ -111,11 +126,13 @@ def checked(ours: DecoderLayer, layer: Any) -> DecoderLayer:
             ours = dataclasses.replace(
                 ours, calls=ours.calls._replace(cache_takes_kwargs=witness.cache_took_kwargs)
             )
-            if (halves := ours.read(twin, h, kwargs, torch.float32)) is None:
-                raise UnsupportedPattern("its parts are not those of its family")
-            found = witness.account(twin, h, ours.forward(twin, *halves, kwargs, define))
-            if not agree(found, theirs):
-                raise UnsupportedPattern("on a tiny twin, its forward differs from its family's")
+            for most in (HALVES, BLOCK, ROUTER) if ours.sparse else (HALVES,):
+                halves = ours.read(twin, h, kwargs, torch.float32, most)
+                if halves is None or halves.level < min(most, BLOCK):
+                    raise UnsupportedPattern("its parts are not those of its family")
+                found = witness.account(twin, h, ours.forward(twin, halves, kwargs, define))
+                if not agree(found, theirs):
+                    raise UnsupportedPattern(DIFFERS)
     finally:
         del ours.home.ALL_ATTENTION_FUNCTIONS[ATTENTION]
     return ours
@@ -125,18 +142,25 @@ def tiny_twin(layer: Any, ours: DecoderLayer) -> Any:
     config = copy.deepcopy(layer.self_attn.config)
     for name, size in SIZES.items():
         setattr(config, name, size)
-    config._attn_implementation = ATTENTION
+    if ours.family.heads_fill_hidden:
+        config.hidden_size = config.num_attention_heads * HEAD_DIM
+    config._attn_implementation, config._experts_implementation = ATTENTION, "eager"
     twin = own_class(layer)(config, layer.self_attn.layer_idx).to_empty(device="cpu").float()
     twin.self_attn.attention_dropout = 0.25  # which the witness only notes
     for name in ours.family.dropouts:  # a layer is fused only while they do nothing
         twin.get_submodule(name).p = 0.0
+    if ours.sparse and ours.sparse.layout.noise:
+        setattr(twin.mlp, ours.sparse.layout.noise, 0.0)
+    for x in *twin.parameters(), *twin.buffers():
+        x.detach().normal_(std=x.shape[-1] ** -0.5 if x.ndim > 1 else 1.0)
     for module in twin.modules():
-        if own := list(module.parameters(recurse=False)):
-            for x in own:
-                x.detach().normal_(std=x.shape[-1] ** -0.5 if x.ndim == 2 else 1.0)
-            vars(module)[RECIPE] = (find_linear if isinstance(module, nn.Linear) else find_norm)(
-                module
-            )
+        if isinstance(module, nn.Linear):
+            vars(module)[RECIPE] = find_linear(module)
+        elif is_router(module):
+            with contextlib.suppress(UnsupportedPattern):  # it is then called as a module
+                vars(module)[RECIPE] = find_router(module)
+        elif "weight" in module._parameters:
+            vars(module)[RECIPE] = find_norm(module)
     return twin
 
 
@@ -157,7 +181,7 @@ class Witness:
     def attend(
         self, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, **kwargs: Any
     ) -> tuple[Tensor, None]:
-        self.seen.append([module, query, key, value, mask, kwargs])
+        self.seen.append([getattr(module, "_module", module), query, key, value, mask, kwargs])
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
         weights = (query @ key.mT / HEAD_DIM + mask).softmax(-1)
         return (weights @ value).transpose(1, 2), None
@@ -165,7 +189,8 @@ class Witness:
     def account(self, twin: nn.Module, h: Tensor, out: Any) -> list[Any]:
         """All that a run showed."""
         seen, self.seen = self.seen, []
-        gradients = torch.autograd.grad(out, (h, *twin.parameters()), h.detach().cos())
+        inputs = h, *twin.parameters()
+        gradients = torch.autograd.grad(out, inputs, h.detach().cos(), allow_unused=True)
         return [seen, out, list(gradients)]
 
 

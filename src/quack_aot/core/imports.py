@@ -1,4 +1,4 @@
-"""Running a function once a module of PyTorch's is loaded, without being the one to load it."""
+"""Running a function once another library's module is loaded, without being the one to load it."""
 
 import importlib.abc
 import importlib.util

@@ -91,3 +91,16 @@ def test_buffers_that_live_together_never_overlap(drawn):
     for (at, x), (other_at, other) in itertools.combinations(placed, 2):
         if max(x.first_step, other.first_step) <= min(x.last_step, other.last_step):
             assert min(at + x.size_bytes, other_at + other.size_bytes) <= max(at, other_at)
+
+
+def test_a_scalar_follows_each_call_and_makes_no_new_plan(make):
+    def scaled(steps, tensors, _):
+        return {"y": product(steps, tensors["x"], tensors["w"], tensors["factor"])}
+
+    chain, x, w = Chain(scaled, ("factor",)), make.ints(8, 16), make.ints(16, 8)
+    plans = set()
+    for factor in 2.0, -1.0, 0.5:
+        y = run(chain, {"x": x, "w": w, "factor": factor}, None)["y"]
+        assert_exact(y, factor * x.double() @ w.double())
+        plans.add(launch.prepare.cache_info().misses)
+    assert len(plans) == 1

@@ -46,6 +46,7 @@ class Chain:
     """It takes the inputs and the options. It returns results under new names, each of them the
     whole of a tensor that it or an op allocated. All its other tensors lie in the scratch."""
     scalars: tuple[str, ...] = ()
+    """Floats that every call gives, and no plan depends on. The function only passes them on."""
 
     def prepare(self, layouts: dict[str, Layout], options: Any, invariant: bool) -> Prepared:
         (first, x), *others = layouts.items()
@@ -58,13 +59,14 @@ class Chain:
         if (device := device_at(x.device, first)) is None:
             return stepwise
         recorder = Recorder(x.device, invariant)
+        inputs = recorder.stand_ins(layouts) | {name: Scalar(name) for name in self.scalars}
         try:
-            results = self.function(recorder, recorder.stand_ins(layouts), options)
+            results = self.function(recorder, inputs, options)
         except NeedsCopy as needed:
             return Prepared(copies=needed.args)
-        if len(layouts) + len(results) > MAX_ARGUMENTS:
+        if len(layouts) + len(self.scalars) + len(results) > MAX_ARGUMENTS:
             return stepwise
-        slots = slots_for((*layouts, *results))
+        slots = slots_for((*layouts, *self.scalars, *results))
         steps, scratch_bytes = recorder.joined(results, slots)
         prepared = Prepared(
             allocators=allocators({name: recorder.layout(y) for name, y in results.items()})
@@ -76,6 +78,13 @@ class Chain:
         """Autograd must not take a result for a view, which could not be changed in place."""
         results = self.function(steps, arguments, options)
         arguments.update({name: x.detach() for name, x in results.items()})
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """Stands for one of a chain's `scalars` while it is planned."""
+
+    name: str
 
 
 class NeedsCopy(Exception):
@@ -137,6 +146,8 @@ class Recorder(Steps):
         def base(x: Any) -> int:
             if isinstance(x, Tensor):
                 return bases[x.untyped_storage()] + offset_bytes(x)
+            if isinstance(x, Scalar):
+                return slots[x.name]
             return 0 if x is None else float_bits(x)
 
         steps = (relocated(plan, [0, *map(base, values)]) for plan, values in self.calls)

@@ -1,0 +1,1 @@
+"""A decoder layer on one new token of each sequence."""

@@ -1,0 +1,163 @@
+"""The launches of attention on one new token a sequence. Tensors go by the op's names."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ...core.attention import (
+    HEAD_TILES,
+    MAX_HOST_INTEGER,
+    MAX_TERMS,
+    TILE_KEYS,
+    AttentionOptions,
+    HeadTile,
+)
+from ...core.gpu import Gpu
+from ...core.rounding import ceil_div
+from ...core.rows import UNIT
+from ...dispatch.dispatcher import Dispatcher
+from ...packs.pack import Kernel
+from ..heads.layout import MAX_INDEX, HeadPlan, divisor_values, has_vectors
+from ..launch import SCRATCH, Launch, float_bits
+from ..tensors import Layout, type_name
+
+VECTOR_TENSORS = ("qkv", "keys", "values", "cos", "sin", "q_weight", "k_weight")
+INVARIANT_CLUSTER = 4
+"""The blocks that share a head's keys inside `batch_invariant()`."""
+LEAST_KEYS_FOR_PARTS = 4096
+"""With fewer, a second launch costs more than the further SMs gain."""
+CACHE_PREFETCH_BYTES = 8 << 20
+"""The most of the keys and values that is drawn into the L2 before the previous kernel ends."""
+
+Layouts = Mapping[str, Layout]
+Values = dict[str, Any]
+
+
+def obstacle(dispatcher: Dispatcher, layouts: Layouts, half_tables: bool) -> str | None:
+    """Why the kernels cannot take a valid call, if they cannot."""
+    _, _, capacity, head_dim = layouts["keys"].shape
+    if HEAD_TILES[0].kernel("bf16") not in dispatcher.pack.kernels:
+        return f"{dispatcher.gpu.name} has no kernel for attention"
+    if head_dim % UNIT or head_dim > (most := HEAD_TILES[-1].head_dim):
+        return f"a head's size must be a multiple of {UNIT} up to {most}, got {head_dim}"
+    if (pairs := pairs_of(layouts, half_tables)) % UNIT:
+        return f"the number of rotated pairs must be a multiple of {UNIT}, got {pairs}"
+    if capacity > MAX_HOST_INTEGER or math.prod(layouts["qkv"].shape) > MAX_INDEX:
+        return f"a cache of {tuple(layouts['keys'].shape)} is too large for one call"
+    for name, x in layouts.items():
+        if name in VECTOR_TENSORS and not has_vectors(x):
+            return f"{name} must have contiguous rows that start at multiples of 16 bytes"
+        if name in ("keys", "values") and capacity > 1 and x.strides[2] != head_dim:
+            return f"a head's {name} must be contiguous, but have strides {x.strides[2:]}"
+    return None
+
+
+def pairs_of(layouts: Layouts, half_tables: bool) -> int:
+    return layouts["cos"].shape[1] // (2 - half_tables) if "cos" in layouts else 0
+
+
+class AttentionCall(NamedTuple):
+    dispatcher: Dispatcher
+    layouts: Layouts
+    slots: Mapping[str, int]
+    options: AttentionOptions
+
+    def tensor_values(self, name: str, *dimensions: str) -> Values:
+        """Its address, the size of its elements, and the strides of its first dimensions."""
+        x = self.layouts.get(name)
+        values = {name: self.slots.get(name, 0), f"{name}_bytes": x.dtype.itemsize if x else 0}
+        for i, dimension in enumerate(dimensions):
+            stride = x.strides[i] * x.dtype.itemsize * (x.shape[i] > 1) if x else 0
+            values[f"{name}_{dimension}"] = stride
+        return values
+
+    def input_values(self) -> Values:
+        options, mask = self.options, self.layouts.get("mask")
+        pairs, softcap = pairs_of(self.layouts, options.half_tables), options.softcap
+        values = dict(self.slots)
+        for name in "keys", "values":
+            values |= self.tensor_values(name, "batch", "head")
+        for name in "qkv", "cos", "sin":
+            values |= self.tensor_values(name, "batch")
+        for name in "q_weight", "k_weight", "length", "mask":
+            values |= self.tensor_values(name)
+        return values | {
+            **self.tensor_values("sinks", "head"),
+            "mask_adds": mask is not None and mask.dtype.is_floating_point,
+            "pairs": pairs,
+            "second_column": 0 if options.half_tables else pairs,
+            "norm_over_heads": options.norm_over_heads and "q_weight" in self.layouts,
+            "window": min(options.window or MAX_INDEX, MAX_INDEX),
+            "scale": float_bits(options.scale),
+            "softcap": float_bits(softcap or 0),
+            "per_softcap": float_bits(1 / softcap if softcap else 0),
+            "eps": float_bits(options.eps),
+            "weight_offset": float_bits(options.weight_offset),
+            "clip": float_bits(options.clip or math.inf),
+        }
+
+
+def tile_for(head_dim: int, group: int) -> HeadTile:
+    """The smallest that holds all query heads of a KV head, or else the most of them."""
+    width = min(x.head_dim for x in HEAD_TILES if x.head_dim >= head_dim)
+    tiles = [x for x in HEAD_TILES if x.head_dim == width]
+    return next((x for x in tiles if x.queries >= group), tiles[-1])
+
+
+class KeySplit(NamedTuple):
+    """A head's keys go to `parts` clusters of `cluster` blocks. A second launch sums the parts."""
+
+    cluster: int
+    parts: int = 1
+
+
+def key_split(gpu: Gpu, kernel: Kernel, jobs: int, keys: int, invariant: bool) -> KeySplit:
+    """A job is one sequence's KV head, and has at most `keys` keys."""
+    sizes = [x for x in gpu.cluster_sizes if x <= MAX_TERMS]
+    if invariant:
+        return KeySplit(max(x for x in sizes if x <= INVARIANT_CLUSTER))
+    useful = ceil_div(keys, TILE_KEYS * kernel.threads // 32)
+    fitting = (x for x in sizes if x <= useful and jobs <= gpu.resident(kernel.blocks_per_sm, x))
+    cluster = max(fitting, default=1)
+    if keys < LEAST_KEYS_FOR_PARTS or 2 * jobs * cluster > gpu.sms:
+        return KeySplit(cluster)
+    parts = gpu.resident(kernel.blocks_per_sm, cluster) // jobs
+    return KeySplit(cluster, max(1, min(parts, MAX_TERMS, useful // cluster)))
+
+
+def plan(call: AttentionCall, invariant: bool) -> HeadPlan:
+    qkv, (batch, kv_heads, capacity, head_dim) = call.layouts["qkv"], call.layouts["keys"].shape
+    if batch == 0:
+        return HeadPlan([])
+    heads, dtype = qkv.shape[1] // head_dim - 2 * kv_heads, type_name(qkv.dtype)
+    tile, kernels = tile_for(head_dim, group := heads // kv_heads), call.dispatcher.pack.kernels
+    kernel, subgroups = kernels[tile.kernel(dtype)], ceil_div(group, tile.queries)
+    jobs, queries = batch * kv_heads * subgroups, ceil_div(group, subgroups)
+    keys = min(capacity, call.options.window or capacity)
+    split = key_split(call.dispatcher.gpu, kernel, jobs, keys, invariant)
+    over_heads = call.options.norm_over_heads
+    values = call.input_values() | {
+        **divisor_values("kv_heads", kv_heads),
+        **divisor_values("subgroups", subgroups),
+        **divisor_values("cluster", split.cluster),
+        **divisor_values("parts", split.parts),
+        **divisor_values("units", head_dim // UNIT),
+        "partials": SCRATCH if split.parts > 1 else 0,
+        "rows": batch * heads,
+        "heads": heads,
+        "group": group,
+        "queries": queries,
+        "head_dim": head_dim,
+        "capacity": capacity,
+        "q_mean": float_bits(1 / (head_dim * (heads if over_heads else 1))),
+        "k_mean": float_bits(1 / (head_dim * (kv_heads if over_heads else 1))),
+        "prefetch_steps": min(keys, CACHE_PREFETCH_BYTES // (4 * jobs * head_dim)),
+    }
+    blocks, smem_bytes = jobs * split.parts * split.cluster, tile.smem_bytes(queries, split.cluster)
+    launches = [Launch(kernel.name, blocks, split.cluster, values, smem_bytes)]
+    if split.parts == 1:
+        return HeadPlan(launches)
+    merge = kernels[f"attention_merge_{dtype}"]
+    blocks = ceil_div(batch * heads * head_dim // UNIT, merge.threads)
+    launches.append(Launch(merge.name, blocks, 1, values))
+    return HeadPlan(launches, batch * heads * split.parts * (4 * head_dim + 16))

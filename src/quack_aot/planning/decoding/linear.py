@@ -1,0 +1,212 @@
+"""The launch of a decode layer's GEMM. `generator/spaces/linear.py` defines each parameter."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ...core import linear as core
+from ...core.gpu import Gpu
+from ...core.rounding import ceil_div
+from ...dispatch.dispatcher import Dispatcher
+from ..heads.layout import MAX_INDEX, has_vectors
+from ..launch import Launch, fast_divisor, float_bits
+from ..tensors import Layout, type_name
+from .prefetch import PREFETCH_BYTES, prefetch_values
+
+WEIGHTS = tuple(f"weight{i}" for i in range(core.MAX_WEIGHTS))
+BIASES = tuple(f"bias{i}" for i in range(core.MAX_WEIGHTS))
+NORM_INPUTS = "x", "branch", "norm_weight", "branch_weight"
+NOMINAL_TOKENS = 16
+"""Tiles are chosen as if for so many, as they set the order of the sums."""
+
+Layouts = Mapping[str, Layout]
+
+
+class Schedule(NamedTuple):
+    """What trades one cost against another. The defaults are an H100's."""
+
+    most_tokens: int = 32
+    """With more, the ordinary GEMMs are quicker."""
+    folded_bytes: int = 32 << 10
+    """The most of x that every block normalises for itself. More takes a launch of its own."""
+    smem_bytes: int = 113 << 10
+    """Half an SM's, so that the next kernel can be resident."""
+    early_bytes: int = PREFETCH_BYTES
+    """Of its own weights, prefetched while the previous kernel runs."""
+    next_bytes: int = PREFETCH_BYTES
+    next_lead_bytes: int = 6 << 20
+    """What is left to multiply when the next step's weights are prefetched."""
+    start_lead_bytes: int = 7 << 20
+    """What is left when the next kernel starts. If negative, it starts before this one's wait."""
+    evict_first: bool = False
+    row_warps: int = 0
+    """0 leaves it to `tiling`."""
+    least_columns: int = 4
+    """Of a block."""
+
+
+class LinearOptions(NamedTuple):
+    activation: str | None = None
+    limit: float | None = None
+    out_fp32: bool = False
+    schedule: Schedule = Schedule()
+    eps: float = 0.0
+    weight_offset: float = 0.0
+    branch_eps: float = 0.0
+    branch_weight_offset: float = 0.0
+    store_normed: bool = False
+
+
+def has_kernels(dispatcher: Dispatcher) -> bool:
+    return core.linear_kernel(core.TOKEN_TILES[0], "bf16") in dispatcher.pack.kernels
+
+
+def can_read(layouts: Layouts) -> bool:
+    """Whether these tensors of a call have types and strides that the kernels take."""
+    dtype, (tokens, k) = layouts["x"].dtype, layouts["x"].shape
+    copied = [layouts[x] for x in (*NORM_INPUTS, *WEIGHTS) if x in layouts]
+    added = [layouts[x] for x in (*BIASES, "residual") if x in layouts]
+    rows = sum(layouts[x].shape[0] for x in WEIGHTS if x in layouts)
+    return (
+        type_name(dtype) in ("bf16", "fp16")
+        and all(x.dtype == dtype and all(x.shape) and has_vectors(x) for x in copied)
+        and all(x.dtype == dtype or type_name(x.dtype) == "fp32" for x in added)
+        and all(x.strides[-1] == 1 or x.shape[-1] == 1 for x in added)
+        and len({layouts[x].dtype for x in BIASES if x in layouts}) <= 1
+        and k % core.UNIT == 0
+        and max(tokens, rows, k) <= MAX_INDEX >> 8
+    )
+
+
+class Tiling(NamedTuple):
+    """It depends on the card and the weights, and never on the number of tokens."""
+
+    blocks: int = 1
+    waves: int = 0
+    """The tiles of each block."""
+    row_warps: int = core.MAX_ROW_WARPS
+
+    @property
+    def depth(self) -> int:
+        """Of a k-tile."""
+        return core.WARPS // self.row_warps * core.WARP_DEPTH
+
+
+def tiling(gpu: Gpu, columns: int, options: LinearOptions) -> Tiling:
+    """All blocks get equal shares. A taller tile reads x less often, but may be partly empty."""
+    if not columns:
+        return Tiling()
+    blocks = min(gpu.sms, ceil_div(columns, options.schedule.least_columns))
+    warp_columns = core.WARP_ROWS // (2 if options.activation else 1)
+    forced = options.schedule.row_warps
+    sizes = [forced] if forced else [1 << x for x in range(core.MAX_ROW_WARPS.bit_length())]
+    tilings = (Tiling(blocks, ceil_div(columns, blocks * x * warp_columns), x) for x in sizes)
+    return min(tilings, key=lambda x: x.waves * (x.row_warps * core.WARP_ROWS + NOMINAL_TOKENS))
+
+
+class LinearPlan:
+    """A call with no weights only normalises, with a block for each token."""
+
+    def __init__(self, gpu: Gpu, layouts: Layouts, options: LinearOptions) -> None:
+        self.gpu, self.layouts, self.options = gpu, layouts, options
+        self.tokens, self.k = layouts["x"].shape
+        self.heights = [layouts[x].shape[0] for x in WEIGHTS if x in layouts]
+        self.columns = sum(self.heights) // (2 if options.activation else 1)
+        self.tiling = tiling(gpu, self.columns, options)
+        self.k_tiles = ceil_div(self.k, self.tiling.depth)
+        self.steps = self.tiling.waves * self.k_tiles
+        self.keeps_rows = "norm_weight" in layouts or "branch" in layouts
+        most = core.TOKEN_TILES[-1] if self.heights else 1
+        self.block_tokens = ceil_div(self.tokens, ceil_div(self.tokens, most))
+
+    def shared_memory(self) -> dict[str, int]:
+        """The pipeline, and after it what the norms need."""
+        tokens, has_branch = self.block_tokens, "branch" in self.layouts
+        line = 2 * self.tiling.depth * (self.k_tiles if self.keeps_rows else 1) + core.LINE_PADDING
+        sizes = {
+            "rows_at": tokens * line * self.keeps_rows,
+            "branch_at": tokens * line * has_branch,
+            "norm_weight_at": line * ("norm_weight" in self.layouts),
+            "branch_weight_at": line * has_branch,
+            "squares_at": 2 * 4 * core.WARPS * tokens * self.keeps_rows,
+        }
+        staged = 0 if self.keeps_rows else 128 * ceil_div(tokens * line, 128)
+        stage = core.WARPS * core.PIECE_BYTES + staged
+        room = min(self.options.schedule.smem_bytes, self.gpu.block_smem_bytes) - sum(
+            sizes.values()
+        )
+        stages = min(max(2, room // stage), core.MAX_STAGES, self.steps + 1)
+        starts = itertools.accumulate(sizes.values(), initial=stages * stage * bool(self.steps))
+        places = dict(zip((*sizes, "smem_bytes"), starts, strict=True))
+        return places | {"line_bytes": line, "stage_bytes": stage, "stages": stages}
+
+    @property
+    def fits(self) -> bool:
+        return self.shared_memory()["smem_bytes"] <= self.gpu.block_smem_bytes
+
+    @property
+    def folds(self) -> bool:
+        """Whether the norms should be the GEMM's own."""
+        size = 2 * self.tokens * self.k * (1 + ("branch" in self.layouts))
+        return self.fits and size <= self.options.schedule.folded_bytes
+
+    def tensor_values(self, layouts: Layouts, slots: Mapping[str, int]) -> dict[str, int]:
+        names = *NORM_INPUTS, *WEIGHTS, *BIASES, "residual", "advance", "out", "hidden", "normed"
+        values = {}
+        for name in names:
+            x = layouts.get(name)
+            values[name] = slots.get(name, 0)
+            values[f"{name}_row"] = x.strides[0] * x.dtype.itemsize if x and x.shape else 0
+            values[f"{name}_fp32"] = x is not None and type_name(x.dtype) == "fp32"
+        values["bias_fp32"] = any(values[f"{x}_fp32"] for x in BIASES)
+        values["advance_int64"] = "advance" in layouts and layouts["advance"].dtype.itemsize == 8
+        return values
+
+    def overlap_values(self, slots: Mapping[str, int]) -> dict[str, int]:
+        schedule = self.options.schedule
+        step_bytes = max(1, 2 * sum(self.heights) * self.k // max(1, self.steps))
+
+        def step_with(left_bytes: int) -> int:
+            return max(0, self.steps - max(1, round(left_bytes / step_bytes)))
+
+        start = schedule.start_lead_bytes
+        return {
+            **prefetch_values("own", self.gpu, self.layouts, slots, schedule.early_bytes, WEIGHTS),
+            **prefetch_values("next", self.gpu, self.layouts, slots, schedule.next_bytes),
+            "prefetch_step": step_with(schedule.next_lead_bytes),
+            "start_step": -1 if start < 0 or not self.steps else step_with(start),
+            "evict_first": schedule.evict_first,
+        }
+
+    def launch(self, results: Layouts, slots: Mapping[str, int]) -> Launch:
+        options, (blocks, waves) = self.options, (self.tiling.blocks, self.tiling.waves)
+        height, taller = divmod(self.columns, max(1, blocks * waves))
+        values = {
+            **self.tensor_values({**self.layouts, **results}, slots),
+            **self.shared_memory(),
+            **self.overlap_values(slots),
+            "tokens": self.tokens,
+            "block_tokens": self.block_tokens,
+            "k": self.k,
+            "first_row1": sum(self.heights[:1]),
+            "first_row2": sum(self.heights[:2]),
+            "blocks": blocks,
+            "per_blocks": fast_divisor(blocks),
+            "waves": waves,
+            "k_tiles": self.k_tiles,
+            "tile_columns": height,
+            "wider_tiles": taller,
+            "parts_log2": (core.WARPS // self.tiling.row_warps).bit_length() - 1,
+            "activation": core.ACTIVATIONS.index(options.activation),
+            "limit": float_bits(options.limit or math.inf),
+            "inverse_k": float_bits(1 / self.k),
+            "norm_eps": float_bits(options.eps),
+            "norm_offset": float_bits(options.weight_offset),
+            "branch_eps": float_bits(options.branch_eps),
+            "branch_offset": float_bits(options.branch_weight_offset),
+        }
+        tile = next(x for x in core.TOKEN_TILES if x >= self.block_tokens)
+        kernel = core.linear_kernel(tile, type_name(self.layouts["x"].dtype))
+        grid = blocks * ceil_div(self.tokens, self.block_tokens)
+        return Launch(kernel, grid, 1, values, max(16, values["smem_bytes"]))

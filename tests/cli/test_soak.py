@@ -55,10 +55,20 @@ def test_every_op_is_right_in_the_emulator(emulated, soaked):
     printed, complaints = soaked("--calls 402", largest=200)
     assert not complaints and printed.endswith("every call was right\n")
     counts = dict(re.findall(r"(\w+) (\d+)", re.search("402 of 402: (.*)", printed)[1]))
-    assert counts.keys() == {"gemm", "fused", "grouped", "gather", "scaled", "rows", "untuned"}
+    assert counts.keys() == {*run.SHARES, "fused"}
     assert sum(map(int, counts.values())) == 402
     assert "cases    81, of which at least 81 are distinct" in printed
     assert "not judged" in printed
+
+
+def test_the_layer_of_experts_is_right_and_a_fault_in_its_last_step_is_noticed(
+    emulated, driver, soaked, monkeypatch
+):
+    only(monkeypatch, "experts")
+    printed, complaints = soaked("--calls 15")
+    assert not complaints and "experts 15" in printed
+    damage_after(driver, "routing_sum_choices", lambda out: ctypes.memset(out, 0x7B, 2))
+    assert re.search(r"(out|d_x) is wrong in 1 of", soaked("--calls 15")[1])
 
 
 @pytest.mark.parametrize("card", ["a100", "4090", "b200", "5090"])

@@ -27,6 +27,7 @@ from ..checks import BuiltCase
 from ..gemm_operands import build_gemm
 from ..row_case import build_rows
 from .draws import Draw
+from .experts import draw_experts
 from .gemms import draw_gemm
 from .memory import FEWEST, WARM_UP, Growth, MemoryMeter
 from .rows import draw_rows
@@ -39,7 +40,9 @@ FORCING, ALLOCATING = (1, 3), 4
 """The turns that force a kernel or a split, and the one that lets the op allocate its results."""
 UNTUNED = "untuned"
 """It stands for an op, to which all kernels belong that are in no table."""
-SHARES = dict.fromkeys(OPS, 8) | {"gemm": 56, "rows": 24, "grouped": 12, UNTUNED: 8}
+EXPERTS = "experts"
+"""It stands for an op too: the whole layer, which runs where the `grouped` op does."""
+SHARES = dict.fromkeys(OPS, 8) | {"gemm": 56, "rows": 24, "grouped": 12, UNTUNED: 8, EXPERTS: 4}
 """Each op's weight in the draw."""
 MOST_FAULTS = 100
 """The round that reaches so many is the last."""
@@ -119,6 +122,8 @@ def kernels_by_op(device: Device) -> dict[str, list[str]]:
         op = UNTUNED if untuned_family(name) else name.partition("_")[0]
         if op in SHARES and dispatcher.may_choose(kernel):
             found[op].append(name)
+        if op == "grouped" and EXPERTS in SHARES and dispatcher.may_choose(kernel):
+            found[EXPERTS].append(name)
     return found
 
 
@@ -132,6 +137,8 @@ def draw_calls(
         kernel = draw.choice(kernels[op])
         if op == UNTUNED:
             heading, built = op, draw_untuned(draw, kernel).build(CALLS)
+        elif op == EXPERTS:
+            heading, built = op, draw_experts(draw).build(CALLS)
         elif OPS[op].problem_type is RowProblem:
             heading, built = op, build_rows(draw_rows(draw, kernel), CALLS)
         else:

@@ -18,6 +18,7 @@ WHERE_PRESENT = {
     "head_dim": 64,
     "moe_intermediate_size": 32,
     "num_experts": 2,  # both are always chosen, so a near tie moves no token
+    "num_local_experts": 2,
     "num_experts_per_tok": 2,
 }
 

@@ -20,6 +20,7 @@ from quack_aot.generator.tuning.stages.check import check
 from quack_aot.generator.tuning.stages.space import space_of
 from quack_aot.generator.tuning.tune import report, run
 from quack_aot.packs.table import Provenance
+from quack_aot.workloads.experts import ExpertsShape
 
 DECODE, MID = "gemm_bf16_nt_16x4096x4096", "gemm_bf16_nt_640x2048x1024"
 OTHERS = (
@@ -54,6 +55,13 @@ def test_every_kind_of_shape_gets_a_checked_pin_and_a_rerun_measures_nothing(tun
     assert tuner(DECODE, *OTHERS) == []
     assert tuner.table() == table
     assert tuner(DECODE, cold=True) and tuner.table().pins.keys() == table.pins.keys()
+
+
+def test_a_layer_of_experts_gets_a_pin_for_each_of_its_gemms(tuner):
+    shapes = list(map(str, ExpertsShape(512, 512, 128, 8, 2).problems().values()))
+    tuner.simulate(gpu=replace(packs.h100(), name="NVIDIA H800"))
+    tuner(*shapes)
+    assert tuner.rows().keys() == set(shapes) and len(tuner.table().pins) == 6
 
 
 def test_the_pruned_winner_is_near_the_whole_spaces_for_a_tenth_of_its_measurements(

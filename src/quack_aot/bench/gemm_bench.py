@@ -26,7 +26,7 @@ from .report import Report
 
 COLUMNS = (
     "m n k batch dtype layout epilogue config right cublas_us our_us "
-    "best_config best_us compiled_us compiled_first_s store grouped gather fp8"
+    "best_config best_us compiled_us compiled_first_s store grouped gather fp8 form"
 )
 LT_COLUMNS = "cublaslt_us cublaslt_rank cublaslt_exact cublaslt_offered"
 COMPILED, CUBLASLT = "compiled", "cublaslt"
@@ -65,6 +65,7 @@ class GemmResult(NamedTuple):
         """By the names in `COLUMNS`, and in `LT_COLUMNS` if they are wanted."""
         known = self.problem._asdict() | self._asdict() | self.problem.form_options
         known["store"] = "plain" if self.problem.plain_store else "general"
+        known["form"] = self.problem.form if self.problem.variant.always_gathers else None
         lt = {f"cublaslt_{name}": x for name, x in self.lt._asdict().items() if with_lt}
         return {name: known[name] for name in COLUMNS.split()} | lt
 
@@ -90,14 +91,10 @@ def bench(problem: GemmProblem, conditions: Conditions) -> GemmResult:
         return run(trial_of(problem), conditions)
 
 
-def run(trial: GemmTrial, conditions: Conditions) -> GemmResult:
-    problem = trial.problem
-    options: Any = {"dynamic_scheduler": conditions.dynamic_scheduler}
-    right = trial.is_right(None, **options)
-    candidates = lt_candidates(trial) if conditions.cublaslt and is_plain_gemm(problem) else None
-    del trial.exact
-    release_memory()
-    # The layout may be read as another, or be repacked.
+def as_dispatched(problem: GemmProblem) -> GemmProblem:
+    """The layout may be read as another, or be repacked, but not by the kernels made to gather."""
+    if problem.variant.always_gathers:
+        return problem
     seen = explain(
         problem.m,
         problem.n,
@@ -109,7 +106,17 @@ def run(trial: GemmTrial, conditions: Conditions) -> GemmResult:
         **problem.form_options,
     ).problem
     assert isinstance(seen, GemmProblem)
-    seen = seen._replace(plain_store=seen.plain_store and problem.plain_store)
+    return seen._replace(plain_store=seen.plain_store and problem.plain_store)
+
+
+def run(trial: GemmTrial, conditions: Conditions) -> GemmResult:
+    problem = trial.problem
+    options: Any = {"dynamic_scheduler": conditions.dynamic_scheduler}
+    right = trial.is_right(None, **options)
+    candidates = lt_candidates(trial) if conditions.cublaslt and is_plain_gemm(problem) else None
+    del trial.exact
+    release_memory()
+    seen = as_dispatched(problem)
     config = str(dispatcher_for(None).choose(seen, invariant=conditions.invariant).config)
     baselines = {BASELINE: trial.baseline(), **trial.other_baselines()}
     calls = {**baselines, config: trial.ours(None, **options)}

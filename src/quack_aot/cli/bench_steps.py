@@ -1,4 +1,4 @@
-"""What `bench` prints for the loss, and for the host's times."""
+"""What `bench` prints for the loss, the experts, and the host's times."""
 
 from collections.abc import Sequence
 
@@ -8,6 +8,14 @@ from ..core.errors import QuackError
 def run_steps(suites: Sequence[str], compiled: bool) -> None:
     if "linear-loss" in suites:
         print_linear_loss(compiled)
+    if "experts" in suites:
+        from .bench_experts import print_training
+
+        print_training()
+    if "experts-decode" in suites:
+        from .bench_experts import print_decoding
+
+        print_decoding()
     if "all" in suites or "host" in suites:
         print_host_times(compiled)
 

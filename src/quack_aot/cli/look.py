@@ -132,20 +132,25 @@ def explain(
     fp8: options.Fp8Option = None,
     split_k: Annotated[int | None, typer.Option(min=1, help="Force this many parts of K.")] = None,
     op: Annotated[options.RowKind | None, typer.Option(help="An op on M rows of N.")] = None,
+    top_k: Annotated[
+        int | None,
+        typer.Option(
+            min=1, help="A layer of --batch experts of width N, so many for each of M tokens of K."
+        ),
+    ] = None,
     gpu: options.GpuName = None,
 ) -> None:
-    """Show which kernel a GEMM or an op on rows gets, why, and the runners-up."""
+    """Show which kernel a GEMM, an op on rows or a layer of experts gets, and why."""
     from ..ops.explain import explain
     from ..testing.tensors import TORCH_DTYPES
 
-    if op and (not (m and n) or k or layout or epilogue or split_k or batch > 1):
+    if op and (not (m and n) or k or layout or epilogue or split_k or top_k or batch > 1):
         raise ValueError("the shape of an --op is just --M and --N")
     shape: Any = (m, n) if op else options.sizes(m, n, k)
     if gpu is None:
         options.require_gpu("explain without --gpu")
     kind: Any = {"dtype": TORCH_DTYPES[dtype.value], "epilogue": epilogue and epilogue.value}
-    kind.update(
-        op=op.value if op else "gemm", grouped=grouped, gather=gather, fp8=fp8 and fp8.value
-    )
+    kind.update(op=op.value if op else "experts" if top_k else "gemm", top_k=top_k)
+    kind.update(grouped=grouped, gather=gather, fp8=fp8 and fp8.value)
     order = options.layout_for(layout, epilogue)
     print(explain(*shape, batch=batch, layout=order, split_k=split_k, gpu=gpu, **kind))

@@ -1,5 +1,7 @@
 """`explain`: what an op would run, and why."""
 
+from typing import Any, Literal, overload
+
 import torch
 
 from ..core.config import GemmConfig, SplitKMode
@@ -11,6 +13,7 @@ from ..core.rows import KINDS
 from ..planning.gemm.normalise import normalise
 from ..planning.gemm.plan import plan_gemm
 from ..planning.tensors import Layout, dense_strides
+from .explain_experts import ExpertsExplanation, explain_experts
 from .explain_rows import explain_rows
 from .explanation import (
     RUNNERS_UP,
@@ -56,7 +59,13 @@ def arguments_of(problem: GemmProblem, dtype: torch.dtype) -> dict[str, Layout]:
     return found
 
 
+@overload
 def explain(
+    m: int, n: int, k: int, *, op: Literal["experts"], **options: Any
+) -> ExpertsExplanation: ...
+@overload
+def explain(m: int, n: int, k: int | None = None, **options: Any) -> Explanation: ...
+def explain(  # type: ignore[misc]
     m: int,
     n: int,
     k: int | None = None,
@@ -74,8 +83,9 @@ def explain(
     split_k: int | None = None,
     split_k_mode: SplitKMode = SplitKMode.SERIAL,
     config: GemmConfig | None = None,
+    top_k: int | None = None,
     gpu: str | None = None,
-) -> Explanation:
+) -> Explanation | ExpertsExplanation:
     """What `gemm` runs for dense operands of these sizes. Print the result.
 
     `layout` is A's order, then B's: `n` is row-major and `t` a transposed view. `gpu` names a card
@@ -89,17 +99,24 @@ def explain(
     `A_idx`. `fp8` is `gemm_scaled`, with scales by "rows" or by "blocks"; `dtype` is its output's.
 
     With an `op` such as "softmax" or "rmsnorm_backward", it is that op on `m` rows of `n`, which
-    takes only `dtype` and `gpu`.
+    takes only `dtype` and `gpu`. With "experts", it is a training step of `experts_func` on `m`
+    tokens: `n` is the width, `k` the hidden size, and each token takes `top_k` of `batch` experts.
     """
     given = dict(locals())
     if op != "gemm":
-        if op not in KINDS:
-            raise ValueError(f"op must be one of {('gemm', *KINDS)}, got {op!r}")
+        if op not in (*KINDS, "experts"):
+            raise ValueError(f"op must be one of {('gemm', 'experts', *KINDS)}, got {op!r}")
+        taken = "m", "n", *("k", "batch", "top_k") * (op == "experts"), "dtype"
         defaults = {"k": None, **(explain.__kwdefaults__ or {})}
         for name, value in given.items():
-            if name not in ("m", "n", "op", "dtype", "gpu") and value != defaults[name]:
-                raise ValueError(f"{name} is {value!r}, but {op} takes only m, n, dtype and gpu")
+            if name not in (*taken, "op", "gpu") and value != defaults[name]:
+                only = ", ".join(taken)
+                raise ValueError(f"{name} is {value!r}, but {op} takes only {only} and gpu")
+        if op == "experts":
+            return explain_experts(m, n, k, batch, top_k, dtype, gpu)
         return explain_rows(op, m, n, dtype, gpu)
+    if top_k is not None:
+        raise ValueError(f'top_k is {top_k!r}, but only op="experts" takes it')
     check_sizes(m=m, n=n, k=k, batch=batch)
     assert k is not None
     if layout not in LAYOUTS:

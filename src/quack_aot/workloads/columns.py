@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ..core.messages import quoted
 
 DIMENSIONS = ("m", "n", "k", "rows")
-SIZES = (*DIMENSIONS, "batch")
+SIZES = (*DIMENSIONS, "batch", "top_k")
 COLUMNS = (*SIZES, "dtype", "layout", "epilogue", "store", "op", "form", "grouped", "gather", "fp8")
 SYNONYMS = {
     "batch": "b l bs bsz batchsize batchsz batchcount batchdim batches nbatch nbatches numbatches",

@@ -10,12 +10,13 @@ from pathlib import Path
 from ..core import rows
 from ..core.epilogue import Epilogue, Kind
 from ..core.epilogues import EPILOGUES, GATHER_ONLY
-from ..core.formats import DENSE, GATHER
+from ..core.formats import DENSE, FORMS, GATHER, GATHER
 from ..core.messages import clipped, quoted
 from ..core.ops import OPS, Problem
 from ..core.problem import DTYPES, FP8_SCALES, LAYOUTS, GemmProblem
 from ..core.rows import KINDS, RowProblem
 from .columns import NOTHING, word_of
+from .experts import ExpertsShape, check_experts
 from .notes import Notes, error_at
 from .sheet import DELIMITERS, SheetRow, read_sheet
 
@@ -25,6 +26,7 @@ MAX_LINES = 3_000_000
 MAX_GEMM_SIZE = 2**31 - 2**12
 MAX_OPERAND_BYTES = 2**40
 YES, NO = ("true", "yes", "1"), ("false", "no", "0")
+GATHER_FORMS = tuple(name for name, x in FORMS.items() if x.op == GATHER.op)
 GEMM_DEFAULTS = {
     "batch": ("1", "1.0"),
     "layout": (),
@@ -136,7 +138,11 @@ def recorded(text: str, line: int, is_unended: bool, notes: Notes) -> Problem | 
 def read_csv(path: Path | str, lines: list[str], notes: Notes) -> Iterator[Problem]:
     for row in read_sheet(path, lines, notes):
         try:
-            yield check_problem(problem_of(row, notes))
+            is_layer = word_of(row.cells.get("op", "")) == "experts"
+            if holds(row, "top_k") and not is_layer:
+                notes.add(row.line, "ignored the column 'top_k', as the op is not experts")
+            problems = experts_problems(row, notes) if is_layer else [problem_of(row, notes)]
+            yield from map(check_problem, problems)
         except ValueError as error:
             raise error_at(path, row.line, error) from None
 
@@ -169,6 +175,20 @@ def problem_of(row: SheetRow, notes: Notes) -> Problem:
     return gemm_problem(row, m, n, dtype, notes)
 
 
+def experts_problems(row: SheetRow, notes: Notes) -> Iterable[Problem]:
+    """The GEMMs of a training step of a layer of experts."""
+    columns = "m", "k", "n", "batch", "top_k"
+    if not all(holds(row, x) for x in columns):
+        raise ValueError("a layer of experts needs M, N, K, batch and top_k")
+    tokens, hidden, width, experts, top_k = map(row.size, columns)
+    for column, defaults in GEMM_DEFAULTS.items():
+        if column != "batch" and holds(row, column, defaults):
+            notes.add(row.line, f"ignored the column {column!r}, which experts do not take")
+    dtype = word(row, "dtype", DTYPES) or "bf16"
+    shape = check_experts(ExpertsShape(tokens, hidden, width, experts, top_k, dtype))
+    return shape.problems().values()
+
+
 def row_problem(row: SheetRow, m: int, n: int, dtype: str, notes: Notes) -> RowProblem:
     if not (kind := word(row, "op", KINDS)):
         raise ValueError(f"op is empty; it takes {', '.join(KINDS)}")
@@ -183,7 +203,7 @@ def row_problem(row: SheetRow, m: int, n: int, dtype: str, notes: Notes) -> RowP
 
 
 def gemm_problem(row: SheetRow, m: int, n: int, dtype: str, notes: Notes) -> GemmProblem:
-    for column, harmless in (("op", ("gemm", "matmul", "mm")), ("form", ("gemm",))):
+    for column, harmless in (("op", ("gemm", "matmul", "mm")), ("form", ("gemm", *GATHER_FORMS))):
         if column in row.cells and holds(row, column, harmless):
             notes.add(row.line, f"ignored the column {column!r}, as a row with a K is a GEMM")
     batch = row.size("batch") if holds(row, "batch") else 1
@@ -192,7 +212,10 @@ def gemm_problem(row: SheetRow, m: int, n: int, dtype: str, notes: Notes) -> Gem
     problem = dense_problem(m, n, row.size("k"), batch, dtype, layout, epilogue)
     grouped, gather = word(row, "grouped", YES + NO), word(row, "gather", YES + NO)
     forms = grouped in YES, gather in YES, word(row, "fp8", FP8_SCALES)
-    problem = problem.formed(*forms) if any(forms) else problem
+    if (form := row.cells.get("form", "").lower()) in GATHER_FORMS:
+        problem = problem._replace(form=form)
+    elif any(forms):
+        problem = problem.formed(*forms)
     general = word(row, "store", ("plain", "general")) == "general"
     return problem._replace(plain_store=False) if general else problem
 

@@ -5,6 +5,7 @@ from importlib import resources
 
 from ..core.problem import GemmProblem
 from ..core.rows import KINDS, RowProblem
+from .experts import ExpertsShape
 
 ROW_SHAPES = (
     *((65_536, 768), (32_768, 1024), (32_768, 1537), (16_384, 2880), (16_384, 4096)),
@@ -12,6 +13,10 @@ ROW_SHAPES = (
     *((2048, 50_257), (1024, 65_536), (1024, 128_256), (512, 151_936), (512, 262_144)),
 )
 GROUPED_ROWS = (256, 1024, 4096, 16_384, 65_536)
+FINE_EXPERTS = ExpertsShape(24_576, 1536, 256, 128, 8), ExpertsShape(32_768, 4096, 1024, 64, 4)
+"""Many narrow experts, at sizes for which SonicMoE publishes its speed."""
+TRAINING_TOKENS, DECODING_TOKENS = 16_384, (1, 2, 4, 8, 16)
+MOST_EXPERTS_BYTES = 8 * 2**30
 FEW_ROW_SHAPES = ((1, 4096), (8, 768), (16, 8192), (64, 4096), (1, 128_256), (32, 50_257))
 
 
@@ -56,6 +61,26 @@ def expert_sizes() -> list[tuple[int, int, int]]:
     rows, columns = read_rows("models.csv"), ("experts", "moe_intermediate", "hidden")
     sizes = ([int(x[y]) for y in columns] for x in rows)
     return sorted({(count, width, hidden) for count, width, hidden in sizes if count})
+
+
+def models_experts(tokens: int) -> list[ExpertsShape]:
+    """Each model's layer. One whose weights are too large keeps a half or a quarter of them."""
+    shapes, columns = [], ("hidden", "moe_intermediate", "experts", "top_k")
+    for row in read_rows("models.csv"):
+        hidden, width, experts, top_k = (int(row[x]) for x in columns)
+        shape = ExpertsShape(tokens, hidden, width, experts, top_k)
+        while shape.experts * shape.expert_bytes > MOST_EXPERTS_BYTES:
+            shape = shape._replace(experts=shape.experts // 2)
+        shapes += [shape] if shape.experts else []
+    return shapes
+
+
+def experts_suite() -> list[ExpertsShape]:
+    return [*FINE_EXPERTS, *models_experts(TRAINING_TOKENS)]
+
+
+def experts_decode_suite() -> list[ExpertsShape]:
+    return [x._replace(tokens=tokens) for x in models_experts(1) for tokens in DECODING_TOKENS]
 
 
 def grouped_suite() -> list[tuple[str, GemmProblem]]:

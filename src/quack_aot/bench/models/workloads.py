@@ -89,6 +89,20 @@ MOE = Model(  # a 24th of Qwen3-30B-A3B
     },
     has_liger=False,  # its experts tune for minutes, and then lose to the compiler
 )
+MIXTRAL = Model(  # a 16th of Mixtral-8x7B
+    family="Mixtral",
+    config={
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+        "num_hidden_layers": 2,
+        "vocab_size": 2000,
+    },
+    has_liger=False,
+)
 BERT = Model(  # all of BERT-base. With dropout, no two sides' results could be compared.
     family="Bert",
     config={"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
@@ -102,6 +116,7 @@ WORKLOADS = {
         Workload(name="train_llama", model=LLAMA, job=Job.TRAIN, batch=4, length=2048),
         Workload(name="train_qwen", model=QWEN, job=Job.TRAIN, batch=4, length=2048),
         Workload(name="train_moe", model=MOE, job=Job.TRAIN, batch=4, length=2048),
+        Workload(name="train_mixtral", model=MIXTRAL, job=Job.TRAIN, batch=4, length=2048),
         Workload(name="train_lora", model=LLAMA, job=Job.LORA, batch=4, length=2048),
         Workload(name="small_batch", model=DEEP_QWEN, job=Job.TRAIN, length=512),
         Workload(name="train_bert", model=BERT, job=Job.TRAIN, batch=8, length=128),

@@ -10,7 +10,7 @@ from pathlib import Path
 from ..core import rows
 from ..core.epilogue import Epilogue, Kind
 from ..core.epilogues import EPILOGUES, GATHER_ONLY
-from ..core.formats import DENSE, FORMS, GATHER, GATHER
+from ..core.formats import DENSE, FORMS, GATHER
 from ..core.messages import clipped, quoted
 from ..core.ops import OPS, Problem
 from ..core.problem import DTYPES, FP8_SCALES, LAYOUTS, GemmProblem

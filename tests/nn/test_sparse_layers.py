@@ -127,6 +127,7 @@ def test_an_fp32_router_is_not_rounded(device, passes, served):
     models = sides(original)
     assert_steps_as_accurate(models)
     assert served == FUSED and not routed_in_halves(passes)
+    assert patch(models[0]).swapped["model.layers.0"] == "decoder layer"
     x = torch.randn(5, 64, device=device).bfloat16()
     assert_identical(*(routers(model)[0](x)[0] for model in models[:2]))
 

@@ -44,7 +44,7 @@ def build(family="qwen3_moe", device="cpu", dtype=torch.bfloat16, **options):
     is_chosen = torch.rand(VOCABULARY, EXPERTS).argsort(1) < TOP_K
     with torch.no_grad():
         code = (0.15 + 0.15 * torch.rand(VOCABULARY, EXPERTS)) * (2 * is_chosen - 1)
-        model.model.embed_tokens.weight[:, :EXPERTS] = code
+        model.model.embed_tokens.weight[:VOCABULARY, :EXPERTS] = code
         for name, x in model.named_parameters():
             if name.endswith("_proj_bias"):
                 x.normal_(std=0.2)

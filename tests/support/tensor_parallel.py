@@ -36,6 +36,38 @@ launched = []
 """The shapes of the tensors, by name, of each call that has reached this rank's launch path."""
 
 
+def check_expert_parallelism(patched, mesh, folder):
+    """The same sharded model runs with transformers' experts, and with ours."""
+    transformers = pytest.importorskip("transformers")
+    from . import decoders, sparse_models  # noqa: PLC0415  (they need transformers)
+
+    exact, path = sparse_models.build(vocab_size=68), folder / f"experts {patched}"
+    exact.save_pretrained(path)
+    distributed.barrier()
+    tokens, found = decoders.tokens(), []
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        served = sparse_models.count_experts(monkeypatch)
+        for is_ours in True, False:
+            plan = {"tp_size": 2, "enable_expert_parallel": True}
+            model = transformers.AutoModelForCausalLM.from_pretrained(
+                path,
+                distributed_config=transformers.distributed.DistributedConfig(**plan),
+                experts_implementation="quack_aot" if is_ours else "grouped_mm",
+            ).train()
+            assert isinstance(sparse_models.experts_of(model)[0].down_proj, DTensor)
+            if is_ours and patched:
+                quack_aot.patch(model)
+            found.append(gradients(model, model(tokens).logits))
+    assert len(served) == decoders.LAYERS
+    found.append(gradients(exact.float(), exact(tokens).logits))
+    for triple in zip(*found, strict=True):
+        assert_as_accurate(*triple)
+
+
+CASES["expert parallelism"] = functools.partial(check_expert_parallelism, False)
+CASES["expert parallelism, patched"] = functools.partial(check_expert_parallelism, True)
+
+
 def on_a_rank(rank, folder):
     """It writes each case's traceback, or nothing, to a file."""
     os.environ.update(GLOO_SOCKET_IFNAME="lo", WORLD_SIZE="2", RANK=str(rank), LOCAL_RANK=str(rank))

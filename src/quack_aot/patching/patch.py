@@ -12,6 +12,7 @@ from ..nn.mlp import MLP
 from ..nn.norm import LayerNorm, RMSNorm
 from .classes import restore, swap
 from .decoder.families import family_of
+from .experts.match import is_experts
 from .judge import judge, looks_swappable
 from .loss import NO_LOGITS, can_leave_out_logits, has_loss
 from .recipe import RECIPE, Recipe, still_holds
@@ -110,7 +111,8 @@ def find(module: nn.Module) -> Recipe:
     if not (
         reaches_class_forward(module) or parallel_forward(module) or has_loss(own_class(module))
     ):
-        raise UnsupportedPattern("the instance has a forward of its own")
+        remedy = '; experts_implementation="quack_aot" reaches inside it' * is_experts(module)
+        raise UnsupportedPattern(f"the instance has a forward of its own{remedy}")
     if type(module) in (Linear, MLP, LayerNorm, RMSNorm):
         raise UnsupportedPattern("it runs quack_aot's kernels already")
     return judge(module)

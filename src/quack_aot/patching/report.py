@@ -87,7 +87,8 @@ def describe(module: nn.Module, recipe: Recipe) -> str:
         text = f"linear and {recipe.activation}"
     if recipe.ungated and any(module.get_submodule(x).p for x in recipe.ungated.inner_dropouts):
         text += ", unfused in training, which has dropout between its layers"
-    if any(p.dtype is torch.float32 for p in module.parameters()):
+    judged = module.get_submodule("self_attn.o_proj") if recipe.kind == "decoder" else module
+    if any(p.dtype is torch.float32 for p in judged.parameters()):
         text += ", only under autocast: it is fp32"
     children = [module.get_submodule(x.name) for x in recipe.watches if x.name]
     if (recipe.layers or recipe.ungated) and any(map(has_hooks, children)):

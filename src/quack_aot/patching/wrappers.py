@@ -11,7 +11,6 @@ from .recipe import ORIGINAL
 
 BOUND_FORWARDS = "forward", "_old_forward"
 """accelerate keeps a module's own forward as the second, and when it goes, as the first."""
-PARALLEL_FORWARDS = "tp_forward", "ep_forward"
 
 
 class WithChild:
@@ -56,11 +55,11 @@ def is_own_forward(module: nn.Module, method: Any) -> bool:
 
 
 def parallel_forward(module: nn.Module) -> CellType | None:
-    """Where transformers' tensor or expert parallelism keeps the module's own forward."""
+    """Where transformers' tensor parallelism keeps the module's own forward, which it wraps."""
     forward = vars(module).get("forward")
     while type(forward) is FunctionType and str(forward.__module__).startswith("transformers."):
         cells = dict(zip(forward.__code__.co_freevars, forward.__closure__ or (), strict=True))
-        if forward.__name__ not in PARALLEL_FORWARDS or not (cell := cells.get("original_forward")):
+        if forward.__name__ != "tp_forward" or not (cell := cells.get("original_forward")):
             break
         if is_own_forward(module, forward := cell.cell_contents):
             return cell

@@ -85,8 +85,8 @@ def test_offsets_of_over_32_bits(on_cpu, name):
     case = edge_cases(name)[2 if name.startswith("loss") else 0]
     call = case.call()
     dims = max(x.dim() for x in call.inputs.values() if x is not None)
-    # A wide kernel takes no stride between columns.
-    for dim in range(dims - ("wide" in name)):
+    # Some kernels take no stride between columns.
+    for dim in range(dims - ("wide" in name or name.startswith("linear"))):
         built = case.build()
         given = built.arguments(0)
         moved = {

@@ -144,7 +144,7 @@ def normalise(
 
 
 def rows_in(found: Arguments) -> Rows:
-    hidden = found.get("hidden", found["x"])
+    hidden = found["hidden" if "hidden" in found else "x"]
     return Rows(hidden, found.get("normed", hidden))
 
 

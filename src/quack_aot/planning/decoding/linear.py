@@ -39,7 +39,6 @@ class Schedule(NamedTuple):
     """What is left to multiply when the next step's weights are prefetched."""
     start_lead_bytes: int = 7 << 20
     """What is left when the next kernel starts. If negative, it starts before this one's wait."""
-    evict_first: bool = False
     row_warps: int = 0
     """0 leaves it to `tiling`."""
     least_columns: int = 4
@@ -176,7 +175,6 @@ class LinearPlan:
             **prefetch_values("next", self.gpu, self.layouts, slots, schedule.next_bytes),
             "prefetch_step": step_with(schedule.next_lead_bytes),
             "start_step": -1 if start < 0 or not self.steps else step_with(start),
-            "evict_first": schedule.evict_first,
         }
 
     def launch(self, results: Layouts, slots: Mapping[str, int]) -> Launch:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from ...core.untuned import untuned_family
-from . import decode, head_norm, joined, loss, masked_add, qkv, rotary, routing, topk
+from . import decode, head_norm, joined, linear, loss, masked_add, qkv, rotary, routing, topk
 from .case import UntunedCase
 
 
@@ -32,6 +32,7 @@ EDGES: dict[str | None, Callable[[str], Sequence[UntunedCase]]] = {
     "decode": decode.edge_cases,
     "joined": joined.edge_cases,
     "heads": heads_edges,
+    "linear": linear.edge_cases,
     "loss": loss.edge_cases,
     "masked_add": masked_add.edge_cases,
     "routing": routing_edges,

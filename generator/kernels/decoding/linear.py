@@ -1,0 +1,87 @@
+"""A GEMM of a decode layer, with the norms before it. All but x is optional:
+
+    hidden = x + rmsnorm(branch)        normed = rmsnorm(hidden)
+    out = activation(normed @ cat(weights).T + cat(biases)) + residual
+
+There is a block for each SM, and all have equal shares of the weights' rows, in tiles of up to 16,
+32 or 64. Each warp takes 16 rows and a part of each k-tile; the weight is the 16-row operand of
+`mma.sync`. All warps copy and all multiply. The norms run while the first k-tiles are on their way.
+
+Only the block's barrier is used. At the one before a k-tile, its copies have landed and the last
+k-tile's stage is free. At the one after a tile, and in each norm, the warps' sums meet.
+
+A block leaves half of its SM to the next kernel's, which prefetches its weights while it waits.
+"""
+
+import cutlass.cute as cute
+from cutlass import Constexpr, Int32, Int64
+
+from quack_aot.core.linear import MAX_STAGES, WARPS
+
+from ...spaces.linear import LinearArgs, LinearGeometry
+from ...spaces.prefetch import PrefetchArgs
+from ..common import ptx
+from ..common.flow import Registers, loop, when
+from ..common.target import start_next, wait_for_previous
+from .linear_epilogue import Epilogue
+from .linear_norms import Norms
+from .linear_pipeline import Loader, Multiplier, commit, wait_for_copies
+from .linear_tiles import Share, share_of_block
+from .prefetch import prefetch_weights
+
+
+@cute.kernel
+def kernel(args: LinearArgs, g: Constexpr) -> None:
+    ptx.keep(*args)
+    run(g, args, share_of_block(args))
+
+
+def run(g: LinearGeometry, args: LinearArgs, share: Share) -> None:
+    with when(args.start_step < 0):
+        start_next()
+    norms = Norms(g, args, share)
+    norms.prefetch_weights()
+    prefetch_weights(PrefetchArgs.of(args, "own"), WARPS)
+    loader = Loader(g, args, share, norms.are_present)
+    multiplier = Multiplier(g, args, share, norms.are_present)
+
+    # Outside a loop, the assembler would move the wait up, before all that is prepared above.
+    for group in loop(0, args.stages, 1):
+        wait_for_previous()
+        with when(group == 0):
+            with when(norms.are_present):
+                norms.request()
+            commit()
+        with when(group > 0):
+            loader.request()
+            loader.move_on()
+    overlap_next(args, Int32(0))
+    advance(args)
+    with when(norms.are_present):
+        wait_for_copies(args.stages - 1, MAX_STAGES - 1)
+        norms.apply()
+
+    for wave in loop(0, args.waves, 1):
+        epilogue, sums = Epilogue(g, args, share, wave), Registers(*[0] * (g.tokens // 2))
+        for k_tile in loop(0, args.k_tiles, 1):
+            wait_for_copies(args.stages - 2, MAX_STAGES - 2)
+            cute.arch.sync_threads()
+            loader.request()
+            sums.set(*multiplier.multiply(k_tile, sums.get()))
+            loader.move_on()
+            overlap_next(args, wave * args.k_tiles + k_tile + 1)
+        epilogue.finish(loader.stage.get()[0], sums.get())
+
+
+def overlap_next(args: LinearArgs, steps_done: Int32) -> None:
+    with when(steps_done == args.start_step):
+        start_next()
+    with when(steps_done == args.prefetch_step):
+        prefetch_weights(PrefetchArgs.of(args, "next"), WARPS)
+
+
+def advance(args: LinearArgs) -> None:
+    is_first = (cute.arch.thread_idx()[0] == 0) & (cute.arch.block_idx()[0] == 0)
+    with when(is_first & (args.advance != 0)):
+        ptx.store("red.global.add.u64", args.advance, [Int64(1)], args.advance_int64 != 0)
+        ptx.store("red.global.add.u32", args.advance, [Int32(1)], args.advance_int64 == 0)

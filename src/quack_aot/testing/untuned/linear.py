@@ -1,0 +1,156 @@
+"""The edge cases of the kernels of a decode layer's GEMMs.
+
+With no norm and no smooth activation, the operands are integers and the results are exact.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ...core.activations import GATED, activate
+from ...ops.decoding.linear_op import LINEAR
+from ...planning.decoding.linear import BIASES, WEIGHTS, LinearOptions, Schedule
+from ...planning.decoding.prefetch import prefetch_arguments
+from ..checks import Expected
+from ..tensors import TensorSpec
+from ..views import DENSE
+from .case import PADDED, OpCall, Result, UntunedCase, normal
+
+OPTIONS = LinearOptions(eps=0.25, weight_offset=1.0, branch_eps=0.5, branch_weight_offset=-0.5)
+LIMIT = 3.0
+
+
+@dataclass(frozen=True)
+class LinearCase(UntunedCase):
+    dtype: str
+    tokens: int
+    k: int
+    heights: tuple[int, ...]
+    """Of the weights."""
+    given: tuple[str, ...] = ()
+    """Any of the biases, `residual`, `norm` and `branch`."""
+    fp32: tuple[str, ...] = ()
+    """Any of `bias`, `residual` and `out`."""
+    activation: str | None = None
+    padded: bool = False
+    row_warps: int = 0
+    block_columns: int = 16
+    smem_kib: int = 113
+
+    @property
+    def work(self) -> int:
+        return (sum(self.heights) + self.tokens) * self.k
+
+    def inputs(self) -> dict[str, Tensor]:
+        view, rows = PADDED if self.padded else DENSE, (self.tokens, self.k)
+        has_norms = "norm" in self.given or "branch" in self.given
+        found = {"x": (normal(rows, self.dtype, view) if has_norms else self.integers(rows))}
+        if "norm" in self.given:
+            found["norm_weight"] = normal((self.k,), self.dtype)
+        if "branch" in self.given:
+            found["branch"] = normal(rows, self.dtype, view)
+            found["branch_weight"] = normal((self.k,), self.dtype)
+        for weight, bias, height in zip(WEIGHTS, BIASES, self.heights, strict=False):
+            found[weight] = self.integers((height, self.k), padded=weight != "weight1")
+            if bias in self.given:
+                found[bias] = self.integers((height,), "bias" in self.fp32)
+        if "residual" in self.given:
+            shape = self.tokens, sum(self.heights)
+            found["residual"] = self.integers(shape, "residual" in self.fp32)
+        return found
+
+    def integers(self, shape: tuple[int, ...], fp32: bool = False, padded: bool = True) -> Tensor:
+        return TensorSpec(PADDED if padded and self.padded else DENSE, fp32).make(shape, self.dtype)
+
+    def call(self) -> OpCall:
+        inputs = self.inputs()
+        schedule = Schedule(
+            row_warps=self.row_warps,
+            least_columns=self.block_columns,
+            smem_bytes=self.smem_kib << 10,
+        )
+        options = OPTIONS._replace(
+            activation=self.activation,
+            limit=LIMIT,
+            out_fp32="out" in self.fp32,
+            store_normed="norm" in self.given,
+            schedule=schedule,
+        )
+        prefetch = prefetch_arguments([inputs[x] for x in WEIGHTS if x in inputs])
+        return OpCall(LINEAR, inputs | prefetch, options, reference(inputs, options), True)
+
+
+def reference(inputs: dict[str, Tensor], options: LinearOptions) -> dict[str, Result]:
+    """`slack` bounds what the roundings before a value can have changed it by."""
+    dtype, results = inputs["x"].dtype, {}
+    x, half_eps = inputs["x"].double(), torch.finfo(dtype).eps / 2
+    slack = torch.zeros_like(x)
+
+    def factors(rows: Tensor, weight: str, eps: float, offset: float) -> Tensor:
+        scale = (rows.square().mean(1, keepdim=True) + eps).rsqrt()
+        return scale * (inputs[weight].double() + offset)
+
+    if "branch" in inputs:
+        branch, formula = (
+            inputs["branch"].double(),
+            (options.branch_eps, options.branch_weight_offset),
+        )
+        x = x + branch * factors(branch, "branch_weight", *formula)
+        results["hidden"], slack = Result(x, dtype), half_eps * x.abs() + 1e-5
+    if "norm_weight" in inputs:
+        factor = factors(x, "norm_weight", options.eps, options.weight_offset)
+        x, slack = x * factor, 2 * slack * factor.abs() + 1e-5
+        results["normed"] = Result(Expected(x, slack), dtype)
+        slack = slack + half_eps * x.abs()
+    pairs = [
+        (inputs[w].double(), inputs.get(b, 0))
+        for w, b in zip(WEIGHTS, BIASES, strict=True)
+        if w in inputs
+    ]
+    if not pairs:
+        return results
+
+    def times(rows: Tensor, weight: Tensor) -> Tensor:
+        return torch.stack([(weight * row).sum(1) for row in rows])
+
+    sums = [times(x, weight) + bias for weight, bias in pairs]
+    if options.activation:
+        assert not results, "the slack does not pass through an activation"
+        out = activate(options.activation, sums, LIMIT)
+        expected = Expected(out, None if options.activation == "reglu" else 1e-5 * (1 + out.abs()))
+    else:
+        out = torch.cat(sums, 1) + inputs.get("residual", 0)
+        slacks = torch.cat([times(slack, weight.abs()) for weight, _ in pairs], 1)
+        expected = Expected(out, slacks if results else None)
+    return {"out": Result(expected, torch.float32 if options.out_fp32 else dtype), **results}
+
+
+def edge_cases(kernel: str) -> list[LinearCase]:
+    _, size, dtype = kernel.split("_")
+    most = int(size)
+    least, case = 1 if most == 8 else most // 2 + 1, functools.partial(LinearCase, dtype)
+    norms, addends = ("norm", "branch"), (*BIASES, "residual")
+    cases = [
+        case(most - 1, 136, (9, 5, 7), (*norms, *addends), padded=True, row_warps=4),
+        case(least, 8, (1,)),
+        case(most, 1160, (17, 3), ("bias1", "residual"), ("bias", "residual", "out"), padded=True),
+        case(least, 520, (21, 21), ("bias0", "bias1"), activation="reglu", row_warps=2),
+        case(most, 264, (70, 33, 30), addends, row_warps=4, smem_kib=40, block_columns=133),
+        case(least, 72, (50, 50), activation="reglu", row_warps=1, block_columns=50),
+        case(least, 2056, (5,), ("norm",), ("out",)),
+        case(most, 328, (40,), ("branch",), row_warps=2, block_columns=40),
+    ]
+    smooth = (x for x in GATED if x != "reglu")
+    cases += [case(least, 16, (3, 3), ("bias0",), activation=x) for x in smooth]
+    if most == 8:
+        cases += [case(3, 2120, (), norms, padded=True), case(2, 8, (), ("norm",))]
+    if most == 32:
+        cases += [case(67, 72, (20,), ("residual",)), case(35, 24, (9,), norms)]
+    return [
+        *cases,
+        case(least, 1032, (2048, 520, 520), BIASES, block_columns=4),
+        case(most, 264, (4500, 4500), activation="reglu", block_columns=4),
+        case(most - 3, 14344, (150,), ("residual",), ("out",), block_columns=4),
+    ]

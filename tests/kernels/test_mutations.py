@@ -29,7 +29,7 @@ def row_kernel(kind):
 
 SOFTMAX, NORM, LOSS = map(row_kernel, ("softmax", "layernorm_backward", "cross_entropy"))
 ORDER, TOPK, GROUP_SUMS = "routing_order", "routing_topk_any", "routing_group_sums_wide"
-UP, DOWN = "decode_up_nt_bf16", "decode_down_nn_bf16"
+UP, DOWN, LINEAR = "decode_up_nt_bf16", "decode_down_nn_bf16", "linear_16_bf16"
 
 
 @pytest.fixture(autouse=True)
@@ -82,7 +82,7 @@ CHECKS = {
     "reduce_bf16": gemm_case(SPLIT, SEPARATE),
     "clear": gemm_case(SPLIT, PARALLEL),
     "repack": unaligned_gemm,
-    **{x: untuned_case(x) for x in (ORDER, TOPK, GROUP_SUMS, UP, DOWN)},
+    **{x: untuned_case(x) for x in (ORDER, TOPK, GROUP_SUMS, UP, DOWN, LINEAR)},
 }
 """What looks at each kernel."""
 
@@ -118,6 +118,9 @@ MUTATIONS = {
     "decode up: no barrier": (UP, without("bar.sync"), "race|nothing wrote"),
     "decode down: K too short": (DOWN, off("k", -8), WRONG),
     "decode down: no cluster barrier": (DOWN, without("barrier.cluster"), "race|nothing wrote"),
+    "linear: K too short": (LINEAR, off("k", -8), WRONG),
+    "linear: no barrier": (LINEAR, without("bar.sync"), "race|nothing wrote"),
+    "linear: no wait for its loads": (LINEAR, without("cp.async.wait_group"), "cp.async pending"),
     "softmax: a column too few": (SOFTMAX, off("n", -1), WRONG),
     "softmax: a row too many": (SOFTMAX, off("rows", 1), STRAY),
     "softmax: the input's stride": (SOFTMAX, off("x_row", -16), WRONG),

@@ -144,8 +144,8 @@ def normalise(
 
 
 def rows_in(found: Arguments) -> Rows:
-    hidden = found["hidden" if "hidden" in found else "x"]
-    return Rows(hidden, found.get("normed", hidden))
+    hidden = "hidden" if "hidden" in found else "x"
+    return Rows(found[hidden], found["normed" if "normed" in found else hidden])
 
 
 def with_norms(

@@ -134,6 +134,8 @@ def expert_problem(rng: random.Random, variant: Variant) -> GemmProblem:
         n, k = rng.choice(((2 * width, hidden), (hidden, width)))
         rows = size_between(rng, 16 if layout == "nt" else 256, MAX_ROUTED_ROWS)
         sizes = {"nt": (rows, n, k), "nn": (rows, k, n), "tn": (n, k, rows)}[layout]
+        if variant.always_gathers:  # along K, what is gathered is always a token's hidden state
+            sizes = hidden, n if k == hidden else k, rows
         if variant.epilogue:
             sizes = rows, *fused_sizes(fusion, width, hidden)
         alone = not variant.epilogue or (fusion.has_plain_store and rng.random() < 0.5)

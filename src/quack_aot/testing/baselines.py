@@ -1,5 +1,6 @@
 """A GEMM problem as a PyTorch user writes it, for timing. A gated weight holds [gate; up]."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -47,12 +48,20 @@ def swiglu_backward(grad: Tensor, x: Operands) -> tuple[Tensor, Tensor]:
     return torch.ops.aten.silu_backward(grad * up, gate), grad * kept
 
 
+def with_row_scales(backward: Callable[[Tensor, Operands], Any], grad: Tensor, x: Operands) -> Any:
+    grad, kept = grad.view(x["A"].dtype), x["postact_out"]
+    scale = x["colvec_scale"].to(grad.dtype)[:, None]
+    return backward(grad * scale, x), kept * scale, (grad * kept).sum(-1, dtype=torch.float32)
+
+
 HAND_WRITTEN: dict[Epilogue, Callable[[Tensor, Operands], Any]] = {
     epilogues.LINEAR: lambda sums, x: sums.to(x["out"].dtype),
     epilogues.ACT: lambda sums, _: gelu(sums),
     epilogues.GATED: lambda sums, _: swiglu(sums),
     epilogues.DACT: gelu_backward,
     epilogues.DGATED: swiglu_backward,
+    epilogues.COLVEC_DACT: functools.partial(with_row_scales, gelu_backward),
+    epilogues.COLVEC_DGATED: functools.partial(with_row_scales, swiglu_backward),
 }
 """Any other epilogue runs its definition."""
 

@@ -24,11 +24,11 @@ def hooks(g: Geometry) -> StoreHooks:
 
     So an epilogue that has one cannot have a row vector for each group.
     """
-    if not g.fusion.reductions:
-        return fused_store.HOOKS
-    return fused_store.HOOKS._replace(
-        first_place=lambda _, row, col: Place(Int32(0), row, col), store=store
-    )
+    found = fused_store.HOOKS
+    if g.fusion.reductions:
+        found = found._replace(first_place=lambda _, row, col: Place(Int32(0), row, col))
+    is_heavy = g.fusion.reductions or any(x.width > 1 for x in g.fusion.inputs)
+    return found._replace(store=store) if is_heavy else found
 
 
 def store(
@@ -55,7 +55,7 @@ def lower(rows: BlockRows, down: int) -> BlockRows:
 def store_in_halves(
     g: Geometry, args: PersistentGemmArgs, scales: AlphaBeta, acc: Tensor, at: Place
 ) -> None:
-    """As `store_packed`, two of a lane's rows at a time: the sums stay live for the reduction."""
+    """As `store_packed`, two of a lane's rows at a time, which takes fewer registers."""
     lane, epilogue = ptx.pin(arch.lane_idx()), g.fusion
     fetched = [packed.make_words(epilogue, 2) for _ in HALVES]
     for down, words in zip(HALVES, fetched, strict=True):

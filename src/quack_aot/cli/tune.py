@@ -43,7 +43,7 @@ def tune(
         Path | None, path_option("In a checkout: write the table here, and no pack.")
     ] = None,
     op: Annotated[
-        list[str] | None, typer.Option(help="Only this op: gemm, rows, grouped or scaled.")
+        list[str] | None, typer.Option(help="Only this op: gemm, rows, grouped, gather or scaled.")
     ] = None,
     budget: Annotated[str, typer.Option(help="The whole command's time: 90s, 10m, 1h.")] = "10m",
     objective: ObjectiveOption = Objective["time"],

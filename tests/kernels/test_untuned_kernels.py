@@ -73,7 +73,7 @@ def test_each_case_launches_its_kernel_and_fails_if_that_writes_nothing(
 
 def spread(x, dim):
     """A copy whose last entry along `dim` lies past 2^32 bytes. Little of its memory is touched."""
-    if x is None or x.dim() < max(2, dim + 1) or x.shape[dim] == 1:
+    if not torch.is_tensor(x) or x.dim() < max(2, dim + 1) or x.shape[dim] == 1:
         return x
     strides = list(x.contiguous().stride())
     strides[dim] = (2**32 // x.itemsize // (x.shape[dim] - 1) + x.numel() + 256) & -256
@@ -84,13 +84,16 @@ def spread(x, dim):
 def test_offsets_of_over_32_bits(on_cpu, name):
     case = edge_cases(name)[2 if name.startswith("loss") else 0]
     call = case.call()
-    dims = max(x.dim() for x in call.inputs.values() if x is not None)
-    # Some kernels take no stride between columns.
-    for dim in range(dims - ("wide" in name or name.startswith("linear"))):
+    dims = max(x.dim() for x in call.inputs.values() if torch.is_tensor(x))
+    # Some kernels take no stride between columns, and attention's only those between sequences.
+    dims -= "wide" in name or name.startswith(("linear", "prologue"))
+    for dim in range(1 if name.startswith("attention") else dims):
         built = case.build()
         given = built.arguments(0)
         moved = {
-            x: spread(y, dim) for x, y in given.items() if x in call.inputs or not call.allocates
+            x: spread(y, dim)
+            for x, y in given.items()
+            if x in call.inputs or not (call.allocates or name.startswith("attention"))
         }
         with interpreted.gemms():
             built.call(given | moved)

@@ -19,7 +19,18 @@ from quack_aot.testing.untuned.case import OpCall
 
 from .ptx import Program
 
-PREFIXES = ("rows_", "sum_", "loss_", "heads_", "masked_", "decode_", "routing_", "linear_")
+PREFIXES = (
+    "rows_",
+    "sum_",
+    "loss_",
+    "heads_",
+    "masked_",
+    "decode_",
+    "routing_",
+    "linear_",
+    "attention_",
+    "prologue_",
+)
 KEPT = Path(__file__).parents[2] / "build/cubins/ptx"
 """Where a build in this checkout left the PTX. That of a wheel from elsewhere is traced again."""
 
@@ -108,7 +119,7 @@ def interpret(launch) -> None:
     kernel, readable, memory.launched = launch.kernel, memory.inputs, True
     if kernel.name.startswith(PREFIXES) or "_warpcp_" in kernel.name:  # they load whole vectors
         readable = [(start & -16, end + 15 & -16) for start, end in readable if start < end]
-    outputs = [launch.params.get(name) for name in ("out", "post", "advance")]
+    outputs = [launch.params.get(name) for name in ("out", "post", "advance", "keys", "values")]
     writable = memory.results + [x for x in memory.inputs if x[0] in outputs]
     grid = launch.blocks, kernel.threads, launch.cluster, launch.smem_bytes
     params = list(launch.params.values())

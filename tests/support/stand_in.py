@@ -23,6 +23,16 @@ def is_cpu(x) -> bool:
     return isinstance(x, torch.device) and x.type == "cpu"
 
 
+def is_mask_origin(name, x) -> bool:
+    """Attention takes a mask as its first element, so that no plan depends on its length."""
+    return "mask" in name and isinstance(x, torch.Tensor) and x.dim() == 0
+
+
+def whole_storage(x) -> tuple[int, int]:
+    storage = x.untyped_storage()
+    return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+
+
 class StandIn:
     def __init__(self, monkeypatch) -> None:
         self.ordinal = 0
@@ -39,6 +49,9 @@ class StandIn:
             if memory.launched:
                 memory.forget()
             memory.inputs += [extent(x) for x in arguments.values() if isinstance(x, torch.Tensor)]
+            memory.inputs += [
+                whole_storage(x) for name, x in arguments.items() if is_mask_origin(name, x)
+            ]
         place = torch.device("cuda", self.ordinal)
         return tuple(place if is_cpu(x) else x for x in describe(arguments))
 

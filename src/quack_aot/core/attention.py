@@ -6,8 +6,12 @@ TILE_KEYS = 16
 """A warp takes so many keys at once."""
 MAX_TERMS = 8
 """The most warps of a block, blocks of a cluster, and parts of a head's keys."""
+TERM_UNIT = 4
+"""The elements of a head that one thread sums over those."""
 MAX_HOST_INTEGER = 2**24
 """An integer that changes from call to call reaches a kernel as fp32, which is exact up to here."""
+FAR = 2**30
+"""A position beyond any cache, which leaves room for arithmetic in 32 bits."""
 HIDING_BIAS = -65504.0
 """An additive mask hides a key with this or less. It is fp16's least."""
 
@@ -53,12 +57,16 @@ class HeadTile(NamedTuple):
         return (self.queries + 2) * self.head_pitch
 
     @property
-    def terms_start(self) -> int:
+    def barrier_start(self) -> int:
         return self.squares_start + 8 * MAX_TERMS
 
+    @property
+    def terms_start(self) -> int:
+        return self.barrier_start + 16
+
     def smem_bytes(self, queries: int, cluster: int) -> int:
-        """With a term from each warp for each query, and from each block for each owned query."""
-        terms = queries * self.warps + -(-queries // cluster) * cluster
+        """A query has a term for each warp; an owned one, also for the token and each block."""
+        terms = queries * self.warps + -(-queries // cluster) * (cluster + 1)
         return self.terms_start + terms * self.term_pitch
 
 

@@ -1,6 +1,16 @@
 """The kernels that are in no table, and that no tuned kernel's call launches on the way."""
 
-UNTUNED_FAMILIES = ("joined", "linear", "heads", "loss", "masked_add", "decode", "routing")
+UNTUNED_FAMILIES = (
+    "joined",
+    "linear",
+    "heads",
+    "loss",
+    "masked_add",
+    "decode",
+    "routing",
+    "attention",
+    "prologue",
+)
 """Each one's kernels have names that start with it, and edge cases in `testing/untuned`."""
 
 

@@ -108,7 +108,7 @@ def memory(m, space, threads, addresses):
     return m.shared, addresses, (space == "shared::cluster",)
 
 
-@rule(rf"ld(?:\.acquire\.gpu)?{SPACE}{CACHING}{VECTOR}")
+@rule(rf"ld(?:\.acquire\.gpu|\.volatile)?{SPACE}{CACHING}{VECTOR}")
 def load(c, operands, space, count, kind):
     vector, address = operands
     writes, addresses = c.vector(vector, count, kind, c.target), c.address(address, space)

@@ -28,6 +28,7 @@ from torch import Tensor
 
 from ...core.attention import MAX_HOST_INTEGER, AttentionOptions
 from ...planning.decoding import attention as planner
+from ...planning.decoding.prefetch import prefetch_arguments
 from ...planning.launch import slots_for
 from ...planning.tensors import Layout
 from ...runtime.chain import Steps
@@ -50,7 +51,7 @@ def attend(
     """The result is (B, heads * D). `tensors` may also hold `position`, and `mask_arguments`."""
     arguments = {name: tensors[name] for name in TENSORS if tensors.get(name) is not None}
     arguments |= {name: tensors.get(name, 0.0) for name in SCALARS}
-    return steps.run(ATTENTION, arguments, options)["out"]
+    return steps.run(ATTENTION, arguments | prefetch_arguments(prefetch), options)["out"]
 
 
 def can_attend(steps: Steps, tensors: Mapping[str, Any], options: AttentionOptions) -> bool:
@@ -113,6 +114,7 @@ def fault_of(layouts: Mapping[str, Layout], options: AttentionOptions) -> str | 
 
     cache, over_heads = (batch, kv_heads, capacity, head_dim), options.norm_over_heads
     shapes = {"keys": cache, "values": cache, "sinks": (heads,), "mask": ()}
+    shapes["out"] = batch, heads * head_dim
     shapes["q_weight"] = (head_dim * (heads if over_heads else 1),)
     shapes["k_weight"] = (head_dim * (kv_heads if over_heads else 1),)
     if cos := layouts.get("cos"):
@@ -128,7 +130,7 @@ def fault_of(layouts: Mapping[str, Layout], options: AttentionOptions) -> str | 
             return f"{name} is on {x.device}, but qkv is on {qkv.device}"
         if tuple(x.shape) != shapes.get(name, tuple(x.shape)):
             return f"{name} must have shape {shapes[name]}, got {tuple(x.shape)}"
-        if name in TENSORS and not has_right_type(name, x, qkv.dtype):
+        if name in (*TENSORS, "out") and not has_right_type(name, x, qkv.dtype):
             return f"{name} cannot be {x.dtype} of shape {tuple(x.shape)} when qkv is {qkv.dtype}"
     return None
 
@@ -138,10 +140,12 @@ def has_right_type(name: str, x: Layout, dtype: torch.dtype) -> bool:
         return x.dtype in (torch.int32, torch.int64) and math.prod(x.shape) == 1
     if name == "mask" and not x.dtype.is_floating_point:
         return not x.dtype.is_complex
-    return x.dtype == dtype or (x.dtype == torch.float32 and name not in ("keys", "values"))
+    return x.dtype == dtype or (x.dtype == torch.float32 and name not in ("keys", "values", "out"))
 
 
 class Attention:
+    """It allocates `out`, unless that is an argument."""
+
     scalars: tuple[str, ...] = SCALARS
 
     def prepare(
@@ -151,7 +155,7 @@ class Attention:
             raise ValueError(fault)
         qkv, (batch, kv_heads, _, head_dim) = layouts["qkv"], layouts["keys"].shape
         shape = batch, qkv.shape[1] - 2 * kv_heads * head_dim
-        results = {"out": Layout.dense(shape, qkv.dtype, qkv.device)}
+        results = {} if "out" in layouts else {"out": Layout.dense(shape, qkv.dtype, qkv.device)}
         prepared = Prepared(allocators=allocators(results))
         if (device := device_at(qkv.device, "qkv")) is None:
             prepared.definition = functools.partial(define, options)

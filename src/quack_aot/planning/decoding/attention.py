@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ...core.attention import (
+    FAR,
     HEAD_TILES,
     MAX_HOST_INTEGER,
     MAX_TERMS,
+    TERM_UNIT,
     TILE_KEYS,
     AttentionOptions,
     HeadTile,
@@ -20,13 +22,14 @@ from ...packs.pack import Kernel
 from ..heads.layout import MAX_INDEX, HeadPlan, divisor_values, has_vectors
 from ..launch import SCRATCH, Launch, float_bits
 from ..tensors import Layout, type_name
+from .prefetch import prefetch_values
 
-VECTOR_TENSORS = ("qkv", "keys", "values", "cos", "sin", "q_weight", "k_weight")
+VECTOR_TENSORS = ("qkv", "keys", "values", "cos", "sin", "q_weight", "k_weight", "out")
 INVARIANT_CLUSTER = 4
 """The blocks that share a head's keys inside `batch_invariant()`."""
 LEAST_KEYS_FOR_PARTS = 4096
 """With fewer, a second launch costs more than the further SMs gain."""
-CACHE_PREFETCH_BYTES = 8 << 20
+CACHE_PREFETCH_BYTES = 4 << 20
 """The most of the keys and values that is drawn into the L2 before the previous kernel ends."""
 
 Layouts = Mapping[str, Layout]
@@ -38,7 +41,7 @@ def obstacle(dispatcher: Dispatcher, layouts: Layouts, half_tables: bool) -> str
     _, _, capacity, head_dim = layouts["keys"].shape
     if HEAD_TILES[0].kernel("bf16") not in dispatcher.pack.kernels:
         return f"{dispatcher.gpu.name} has no kernel for attention"
-    if head_dim % UNIT or head_dim > (most := HEAD_TILES[-1].head_dim):
+    if head_dim > (most := HEAD_TILES[-1].head_dim) or head_dim % UNIT:
         return f"a head's size must be a multiple of {UNIT} up to {most}, got {head_dim}"
     if (pairs := pairs_of(layouts, half_tables)) % UNIT:
         return f"the number of rotated pairs must be a multiple of {UNIT}, got {pairs}"
@@ -49,6 +52,8 @@ def obstacle(dispatcher: Dispatcher, layouts: Layouts, half_tables: bool) -> str
             return f"{name} must have contiguous rows that start at multiples of 16 bytes"
         if name in ("keys", "values") and capacity > 1 and x.strides[2] != head_dim:
             return f"a head's {name} must be contiguous, but have strides {x.strides[2:]}"
+        if name == "out" and not x.is_dense:
+            return f"out must be contiguous, but has strides {x.strides}"
     return None
 
 
@@ -87,7 +92,7 @@ class AttentionCall(NamedTuple):
             "pairs": pairs,
             "second_column": 0 if options.half_tables else pairs,
             "norm_over_heads": options.norm_over_heads and "q_weight" in self.layouts,
-            "window": min(options.window or MAX_INDEX, MAX_INDEX),
+            "window": min(options.window or math.inf, FAR + 1),
             "scale": float_bits(options.scale),
             "softcap": float_bits(softcap or 0),
             "per_softcap": float_bits(1 / softcap if softcap else 0),
@@ -95,6 +100,17 @@ class AttentionCall(NamedTuple):
             "weight_offset": float_bits(options.weight_offset),
             "clip": float_bits(options.clip or math.inf),
         }
+
+    def prefetch_values(self, keys: int) -> Values:
+        """A cache whose length is on the device is prefetched whole or not at all."""
+        batch, kv_heads, capacity, head_dim = self.layouts["keys"].shape
+        fitting = CACHE_PREFETCH_BYTES // (4 * batch * kv_heads * head_dim)
+        if "length" in self.layouts:
+            early = capacity if capacity <= fitting else 0
+        else:
+            early = min(keys, fitting)
+        values = prefetch_values("next", self.dispatcher.gpu, self.layouts, self.slots)
+        return values | {"prefetch_steps": early, "prefetches_late": keys > fitting}
 
 
 def tile_for(head_dim: int, group: int) -> HeadTile:
@@ -141,7 +157,7 @@ def plan(call: AttentionCall, invariant: bool) -> HeadPlan:
         **divisor_values("subgroups", subgroups),
         **divisor_values("cluster", split.cluster),
         **divisor_values("parts", split.parts),
-        **divisor_values("units", head_dim // UNIT),
+        **divisor_values("units", head_dim // TERM_UNIT),
         "partials": SCRATCH if split.parts > 1 else 0,
         "rows": batch * heads,
         "heads": heads,
@@ -151,13 +167,13 @@ def plan(call: AttentionCall, invariant: bool) -> HeadPlan:
         "capacity": capacity,
         "q_mean": float_bits(1 / (head_dim * (heads if over_heads else 1))),
         "k_mean": float_bits(1 / (head_dim * (kv_heads if over_heads else 1))),
-        "prefetch_steps": min(keys, CACHE_PREFETCH_BYTES // (4 * jobs * head_dim)),
+        **call.prefetch_values(keys),
     }
     blocks, smem_bytes = jobs * split.parts * split.cluster, tile.smem_bytes(queries, split.cluster)
     launches = [Launch(kernel.name, blocks, split.cluster, values, smem_bytes)]
     if split.parts == 1:
         return HeadPlan(launches)
     merge = kernels[f"attention_merge_{dtype}"]
-    blocks = ceil_div(batch * heads * head_dim // UNIT, merge.threads)
+    blocks = ceil_div(batch * heads * head_dim // TERM_UNIT, merge.threads)
     launches.append(Launch(merge.name, blocks, 1, values))
     return HeadPlan(launches, batch * heads * split.parts * (4 * head_dim + 16))

@@ -10,6 +10,7 @@ from ..heads.layout import MAX_INDEX, divisor_values, has_vectors
 from ..launch import Launch, float_bits
 from ..rows.plan import dtype_of
 from ..tensors import Layout
+from .prefetch import prefetch_values
 
 Layouts = Mapping[str, Layout]
 
@@ -47,8 +48,9 @@ def launches(
         return {param: slots.get(name, 0), f"{param}_bytes": element, f"{param}_step": step}
 
     values: dict[str, Any] = {"position": slots["position"], "vocabulary": size("embedding")}
-    for name in "ids", "position_ids", "length", "embedding", "hidden":
+    for name in "ids", "position_ids", "length", "embedding":
         values |= tensor_values(name, name)
+    values["out"] = slots.get("hidden", 0)
     values |= divisor_values("units", size("hidden", 1) // UNIT)
     values["embedding_scale"] = float_bits(scales[0])
     counts = {"row_threads": size("hidden") * size("hidden", 1) // UNIT}
@@ -63,5 +65,6 @@ def launches(
         raise ValueError(f"{max(size('ids'), size('position_ids'))} tokens are too many for a call")
     floats = (x for x in layouts.values() if x.dtype.is_floating_point)
     kernel = dispatcher.pack.kernels[f"prologue_{dtype_of(floats)}"]
-    blocks = ceil_div(threads, kernel.threads)
+    values |= prefetch_values("next", dispatcher.gpu, layouts, slots)
+    blocks = max(ceil_div(threads, kernel.threads), dispatcher.gpu.sms * bool(values["next_bytes"]))
     return [Launch(kernel.name, blocks, 1, values | counts)] if blocks else []

@@ -3,7 +3,20 @@
 from collections.abc import Callable, Sequence
 
 from ...core.untuned import untuned_family
-from . import decode, head_norm, joined, linear, loss, masked_add, qkv, rotary, routing, topk
+from . import (
+    attention,
+    decode,
+    head_norm,
+    joined,
+    linear,
+    loss,
+    masked_add,
+    prologue,
+    qkv,
+    rotary,
+    routing,
+    topk,
+)
 from .case import UntunedCase
 
 
@@ -36,6 +49,8 @@ EDGES: dict[str | None, Callable[[str], Sequence[UntunedCase]]] = {
     "loss": loss.edge_cases,
     "masked_add": masked_add.edge_cases,
     "routing": routing_edges,
+    "attention": attention.edge_cases,
+    "prologue": prologue.edge_cases,
 }
 
 

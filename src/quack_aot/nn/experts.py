@@ -30,8 +30,7 @@ from ..ops.invariance import batch_invariant, is_invariant
 from ..ops.quack_arguments import own_activation
 from ..ops.registration import composite
 from ..ops.routing import autocast_dtype, autocasting, cast, needs_gradient, no_autocast
-from ..ops.saved import saved_tensors, watch_first_saved
-from .blocks.half_layer import is_batched, may_be_recomputed
+from ..ops.saved import is_batched, may_be_recomputed, saved_tensors, watch_first_saved
 from .weight_grad import fused_total
 
 Tensors = dict[str, Tensor]

@@ -4,10 +4,13 @@ Autograd raises if such a tensor has changed. But it does not look at one that w
 hooks, as checkpointing and offloading save them.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _len_torch_dispatch_stack
+from torch._C._functorch import is_legacy_batchedtensor
 
 CHANGED = "modified by an inplace operation"
 VIEW_CHANGED = "has been modified inplace"
@@ -22,6 +25,16 @@ def saving_through_hooks() -> bool:
             return False
     except RuntimeError:
         return True
+
+
+def may_be_recomputed() -> bool:
+    """By a checkpoint, or in a graph that is being traced."""
+    return saving_through_hooks() or _len_torch_dispatch_stack() > 0
+
+
+def is_batched(grads: Sequence[Tensor]) -> bool:
+    """As by `is_grads_batched`, or `vmap` over a backward pass."""
+    return torch._C._are_functorch_transforms_active() or any(map(is_legacy_batchedtensor, grads))
 
 
 def watch_first_saved(ctx: Any, x: Tensor) -> None:

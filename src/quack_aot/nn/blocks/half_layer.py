@@ -7,14 +7,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _len_torch_dispatch_stack
-from torch._C._functorch import is_legacy_batchedtensor
 from torch.compiler import is_dynamo_compiling
 
 from ...core.files import digest
 from ...ops.registration import composite
 from ...ops.routing import constant, needs_gradient, no_autocast
-from ...ops.saved import blame_module, saved_tensors, saving_through_hooks, watch_first_saved
+from ...ops.saved import (
+    blame_module,
+    is_batched,
+    may_be_recomputed,
+    saved_tensors,
+    watch_first_saved,
+)
 from .context import GRADIENT, UNSAVED
 from .definition import Tensors, define
 from .passes import run_pass
@@ -47,11 +51,6 @@ def run_half(
         return outputs
     ending = Pass(half, (*names, *started), kind=END)
     return [EndFunction.apply(outputs[0], ending, (*tensors, *started.values()))]
-
-
-def may_be_recomputed() -> bool:
-    """By a checkpoint, or in a graph that is being traced."""
-    return saving_through_hooks() or _len_torch_dispatch_stack() > 0
 
 
 def through_operator(half: Half, tensors: Tensors) -> list[Tensor]:
@@ -171,11 +170,6 @@ def unstacked(results: Tensors, inputs: Tensors) -> Tensors:
         parts = x.split_with_sizes([inputs[y].shape[0] for y in names]) if names[1:] else [x]
         gradients.update(zip(names, parts, strict=True))
     return gradients
-
-
-def is_batched(grads: Sequence[Tensor]) -> bool:
-    """As by `is_grads_batched`, or `vmap` over a backward pass."""
-    return torch._C._are_functorch_transforms_active() or any(map(is_legacy_batchedtensor, grads))
 
 
 def gradients_by_definition(call: Pass, inputs: Tensors, grads: Sequence[Tensor]) -> Tensors:

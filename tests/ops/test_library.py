@@ -135,6 +135,8 @@ def half_layer_samples(make):
         0,
         False,
         "swiglu",
+        False,
+        "",
     )
     return {
         "half_layer": ([leaf(x) for x in tensors], "", *described),

@@ -89,6 +89,7 @@ _WITH_OPERATORS = (
     "nn.linear",
     "nn.mlp",
     "nn.experts",
+    "nn.decoding.operator",
     "nn.linear_cross_entropy",
 )
 _OTHERS = (

@@ -34,3 +34,9 @@ def served(monkeypatch):
     from support.sparse_models import count_experts  # noqa: PLC0415  (it needs transformers)
 
     return count_experts(monkeypatch)
+
+
+@pytest.fixture
+def no_decode_path(monkeypatch):
+    """A step on one token then runs the two halves, as where the decode kernels do not take it."""
+    monkeypatch.setattr("quack_aot.patching.generation.layer.MAX_SEQUENCES", 0)

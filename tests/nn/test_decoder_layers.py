@@ -119,7 +119,7 @@ def test_masks_and_positions(batch, attention, device, passes):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("family", ["qwen3", "mistral"])
-def test_decoding_with_a_cache(family, cache, device, passes):
+def test_decoding_with_a_cache(family, cache, device, passes, no_decode_path):
     def decode(model):
         own = transformers.DynamicCache(config=model.config)
         own = (

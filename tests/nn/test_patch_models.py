@@ -11,6 +11,7 @@ import pytest
 import torch
 from support.decoders import count_passes
 from support.patching import DEVICES, assert_as_accurate, count_calls, traces_transformers
+from support.pretrained import load_pretrained
 
 from quack_aot import patch
 from quack_aot.patching.decoder.layer import DecoderLayer
@@ -18,7 +19,6 @@ from quack_aot.patching.decoder.layer import DecoderLayer
 transformers = pytest.importorskip("transformers")
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 67
 SIZES = {
     "vocab_size": VOCABULARY,
@@ -178,29 +178,9 @@ def test_gradient_checkpointing_gives_the_same_gradients():
     assert torch.equal(train(model, "cpu", 1)[0], train(twin, "cpu", 1)[0])
 
 
-@pytest.fixture
-def pretrained():
-    """A real tokenizer and model, by name: their files may lie in different snapshots."""
-    hub = pytest.importorskip("huggingface_hub")
-    try:
-        # One request with no retries: a download would wait long for a hub that is not there.
-        hub.get_session().head(hub.hf_hub_url(PRETRAINED, "config.json"), timeout=3)
-        offline = False
-    except Exception:  # its class depends on which HTTP library the hub's client uses
-        offline = True
-    try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            PRETRAINED, dtype=torch.bfloat16, local_files_only=offline
-        )
-        tokenizer = transformers.AutoTokenizer.from_pretrained(PRETRAINED, local_files_only=offline)
-    except OSError as error:
-        pytest.skip(f"{PRETRAINED} cannot be fetched: {error}")
-    return tokenizer, model
-
-
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_pretrained_model(pretrained, device):
-    tokenizer, original = pretrained
+def test_a_pretrained_model(device):
+    tokenizer, original = load_pretrained()
     models = model, original, _ = sides(original.to(device))
     report = patch(model)
     assert len(report.swapped) == 30 * 11 + 3 and not report.skipped

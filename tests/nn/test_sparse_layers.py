@@ -252,7 +252,7 @@ def test_a_whole_model_compiles_with_its_auxiliary_loss():
 
 @each_device
 @each_family
-def test_generating(family, device, served):
+def test_generating(family, device, served, no_decode_path):
     model, *others = (x.eval() for x in sides(build(family, device)))
     options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     out = model.generate(tokens(device, (1, 6)), max_new_tokens=4, **options)

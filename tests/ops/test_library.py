@@ -1,5 +1,6 @@
 """The operators in eager mode: opcheck, modes, autocast, and the calls that go around them."""
 
+import json
 import re
 import subprocess
 import sys
@@ -16,6 +17,7 @@ import quack_aot
 from quack_aot import GemmConfig, SplitKMode, gemm, gemm_act, gemm_add, gemm_add_inplace, gemm_dact
 from quack_aot.nn.blocks import half_layer, passes  # noqa: F401  (each declares operators)
 from quack_aot.nn.blocks.spec import END, START, Half, NormSpec, Pass
+from quack_aot.nn.decoding.spec import LayerOptions, LayerSpec
 from quack_aot.ops.gemm.encoding import decode_request, encode_request
 from quack_aot.planning.gemm.call import Request
 
@@ -142,7 +144,18 @@ def half_layer_samples(make):
         "half_layer": ([leaf(x) for x in tensors], "", *described),
         "half_layer_pass": (tensors, start.to_text()),
         "half_layer_end": ([*tensors, *started.values()], end.to_text()),
+        "decode_layer": decode_sample(make),
     }
+
+
+def decode_sample(make):
+    shapes = {"h": (2, 1, K), "cos": (1, 1, 64), "sin": (1, 1, 64), "qkv.weight": (3 * 64, K)}
+    shapes |= {"o.weight": (K, 64), "gate_up.weight": (2 * N, K), "down.weight": (K, N)}
+    tensors = [make.normal(*x).clone() for x in shapes.values()]
+    cache = [make.normal(2, 1, 5, 64).clone() for _ in range(2)]
+    spec = LayerSpec((), "swiglu", None, 64, 0.125, None, False, False, False)
+    length, options = torch.tensor(3, device=make.device), json.dumps(LayerOptions(spec, None))
+    return tensors, *cache, length, None, " ".join(shapes), options
 
 
 def registered():
@@ -152,7 +165,11 @@ def registered():
 
 @pytest.mark.parametrize("name", registered())
 def test_opcheck(real, name):
-    if real.device == "cuda" and packs.ARCH != "sm_90a" and re.search("grouped|scaled", name):
+    if (
+        real.device == "cuda"
+        and packs.ARCH != "sm_90a"
+        and re.search("grouped|scaled|decode", name)
+    ):
         pytest.skip("only Hopper has its kernels")
     checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
     checks += ["test_schema"] * ("scaled" not in name)  # it calls `allclose`, which takes no FP8

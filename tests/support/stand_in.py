@@ -3,6 +3,7 @@
 import torch
 
 from quack_aot._launcher import describe
+from quack_aot.nn.decoding.calls import Call
 from quack_aot.patching import cards
 from quack_aot.runtime import device, driver, launch, takeover, tensors
 
@@ -40,9 +41,20 @@ class StandIn:
         self.streams = {0: 0, 1: 0}
         """Each GPU's current stream."""
         monkeypatch.setattr(launch, "describe", self._describe)
+        monkeypatch.setattr(Call, "run", self._noting(Call.run))
         monkeypatch.setattr(cards, "gpu_of", lambda x: self.ordinal if x.is_cpu else None)
         monkeypatch.setattr(tensors, "allocator", self._allocator)
         monkeypatch.setattr(tensors, "stream_getter", lambda x: lambda: self.streams[x.index])
+
+    def _noting(self, run):
+        """A decode step describes all its calls before it runs the first."""
+
+        def noted(call, **alike):
+            memory.forget()
+            self._describe(call.arguments | alike)
+            return run(call, **alike)
+
+        return noted
 
     def _describe(self, arguments):
         if "A" not in arguments or memory.errors is not None:  # the interpreter will run it

@@ -20,6 +20,7 @@ from ..ops.rows.cross_entropy import cross_entropy
 from .cards import fuses_layers
 from .deferred import DeferredLogits
 from .forwards import FLOATS, gemm_dtype, needs_pytorchs_ops
+from .generation.model import decode_model
 from .probing import apart_from_caller, is_same, names_in
 from .recipe import RECIPE, Binding, Recipe, still_holds
 from .trace import UnsupportedPattern
@@ -103,7 +104,11 @@ class LanguageModel:
 
     def run(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """None for a call that the original forward must take as it is."""
-        if NO_LOGITS not in model.__dict__ or self.head is None or kwargs.get("labels") is None:
+        if self.head is None:
+            return None
+        if kwargs.get("labels") is None:
+            return decode_model(model, self.head, args, kwargs)
+        if NO_LOGITS not in model.__dict__:
             return None
         if model.loss_function is not causal_lm_loss:
             return None

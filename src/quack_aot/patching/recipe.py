@@ -14,6 +14,10 @@ from ..ops.rows.norm import Formula
 
 RECIPE, NAME = "_quack_aot_recipe", "_quack_aot_name"
 """The attributes of a swapped module: its `Recipe`, and its name in the model."""
+MEMO = "_quack_aot_memo"
+"""The attribute in which a decoder layer or a model keeps what its decode steps have read."""
+FORWARDS: list[Any] = []
+"""The forward of each patched class."""
 ORIGINAL = "_quack_aot_original"
 """The attribute of a patched class that holds the class that it stands for."""
 

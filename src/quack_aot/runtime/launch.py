@@ -90,14 +90,21 @@ def run(
 
     `into` stands for the results that would be allocated: contiguous and aligned, and not checked.
     """
-    prepared = prepare(
-        op, describe(arguments), options, not invariant_scopes, expects_collectives()
-    )
+    prepared = look_up(op, arguments, options)
     if prepared.copies:
         for name in prepared.copies:
             x = arguments[name]
             arguments[name] = x.new_empty(x.shape).copy_(x)
         return run(op, arguments, options, into)
+    return fire(prepared, arguments, into)
+
+
+def look_up(op: Launchable, arguments: Arguments, options: Hashable) -> Prepared:
+    return prepare(op, describe(arguments), options, not invariant_scopes, expects_collectives())
+
+
+def fire(prepared: Prepared, arguments: Arguments, into: Arguments | None = None) -> Arguments:
+    """The rest of `run`, for a plan that needs no copies."""
     if prepared.claim:
         prepared.claim(arguments)
     for name, allocate, _ in prepared.allocators:

@@ -19,6 +19,7 @@ from ...ops.heads.qkv import takes_heads
 from ...planning.launch import MAX_ARGUMENTS
 from ..cards import fuses_layers, takes_all, takes_over
 from ..forwards import gemm_dtype, needs_pytorchs_ops
+from ..generation.layer import decode_layer
 from ..recipe import NAME
 from ..wrappers import WithChild, only_runs_forward, own_class
 from .families import Family
@@ -77,6 +78,8 @@ class DecoderLayer:
         """None for a call that the original forward must take."""
         if len(args) != 1 or not is_plain(h := args[0]) or h.is_nested or h.ndim != 3:
             return None
+        if h.shape[1] == 1 and (out := decode_layer(self, layer, h, kwargs)) is not None:
+            return out
         halves = self.choose(layer, h, kwargs)
         if halves is None:
             return None

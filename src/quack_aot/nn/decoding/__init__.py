@@ -1,0 +1,1 @@
+"""A model's step on one new token a sequence, as a native call for each decoder layer."""

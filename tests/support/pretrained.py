@@ -1,0 +1,27 @@
+"""A small pretrained model. A test that needs it skips where it cannot be had."""
+
+import pytest
+import torch
+
+transformers = pytest.importorskip("transformers")
+
+PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def load_pretrained():
+    """A real tokenizer and model, by name: their files may lie in different snapshots."""
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        # One request with no retries: a download would wait long for a hub that is not there.
+        hub.get_session().head(hub.hf_hub_url(PRETRAINED, "config.json"), timeout=3)
+        offline = False
+    except Exception:  # its class depends on which HTTP library the hub's client uses
+        offline = True
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            PRETRAINED, dtype=torch.bfloat16, local_files_only=offline
+        )
+        tokenizer = transformers.AutoTokenizer.from_pretrained(PRETRAINED, local_files_only=offline)
+    except OSError as error:
+        pytest.skip(f"{PRETRAINED} cannot be fetched: {error}")
+    return tokenizer, model

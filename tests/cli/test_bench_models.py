@@ -93,9 +93,18 @@ def test_the_table_and_the_csv(command, measured):
         "ours 8.000 1.500 1.250 3 0.50 0.0100",  # a wrong rival is not the best one
         "liger 1.000 12.000 10.000 3 0.50 0.5000 wrong",
     ]
-    ours = "train_qwen,ours,NVIDIA H100 80GB HBM3,8.000,1.500,1.250,3,0.50,0.0100,True,"
+    ours = "train_qwen,ours,NVIDIA H100 80GB HBM3,8.000,1.500,1.250,3,0.50,0.0100,True,,,"
     assert ",".join(rows()[1].values()) == ours and len(rows()) == 4
     assert measured.at_once == 9 and measured.tasks[0].args == (WORKLOADS["train_qwen"], True)
+
+
+def test_a_decode_workload_has_its_tokens_a_second_and_its_share_of_the_bandwidth(
+    command, measured
+):
+    measured.results = [WorkloadResult({"eager": side(4)}, {}, reading_ms=3.0)]
+    printed = command("bench --suite decode_batch --csv x.csv")
+    assert "4000 tokens/s, at 75% of the card's bandwidth" in printed
+    assert (rows()[0]["tokens_per_s"], rows()[0]["bandwidth_share"]) == ("4000", "0.75")
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,13 @@ def test_the_sides_of_each_workload_agree(name, device):
     )
 
 
+def test_a_decode_step_reads_its_cache_and_all_weights_but_the_embedding():
+    workload = tiny("decode_batch")
+    model = steps.build_model(workload, CPU)
+    weights, cache = model.num_parameters() - 96 * 128, 2 * 2 * 2 * 14 * 64
+    assert steps.Decoding(workload, model).read_bytes() == 2 * (weights + cache)
+
+
 def test_only_our_sides_are_patched_and_all_share_the_weights():
     workload = tiny("train_llama")
     model = steps.build_model(workload, CPU)

@@ -28,7 +28,9 @@ FIGURES = {
     "error": ("error", ".4f"),
 }
 """By its column in the CSV, each one's title and format."""
-COLUMNS = ("workload", "side", "gpu", *FIGURES, "right", "failure")
+RATES = "tokens_per_s", "bandwidth_share"
+"""Only decode workloads have them."""
+COLUMNS = ("workload", "side", "gpu", *FIGURES, "right", "failure", *RATES)
 SIDE_WIDTH, FIGURE_WIDTH = 16, 13
 
 
@@ -56,7 +58,7 @@ def print_models(workloads: Sequence[Workload], compiles: bool, path: Path | Non
         writer.writeheader()
         for result, workload in zip(results, workloads, strict=True):
             say(heading(workload))
-            for row in rows_of(result):
+            for row in rows_of(result, workload.batch):
                 say(line_of(row))
                 writer.writerow({"workload": workload.name, "gpu": gpu, **row})
                 if not row.get("right") and row["side"] not in RIVALS:
@@ -66,7 +68,7 @@ def print_models(workloads: Sequence[Workload], compiles: bool, path: Path | Non
         raise QuackError("; ".join(faults))
 
 
-def rows_of(result: "WorkloadResult | NotRun") -> Iterator[dict[str, Any]]:
+def rows_of(result: "WorkloadResult | NotRun", batch: int) -> Iterator[dict[str, Any]]:
     if isinstance(result, NotRun):
         yield {"side": "all", "failure": result.reason}
         return
@@ -80,6 +82,9 @@ def rows_of(result: "WorkloadResult | NotRun") -> Iterator[dict[str, Any]]:
             "error": x.error,
         }
         cells = {column: format(figures[column], form) for column, (_, form) in FIGURES.items()}
+        if result.reading_ms:
+            cells["tokens_per_s"] = f"{1000 * batch / x.step_ms:.0f}"
+            cells["bandwidth_share"] = f"{result.reading_ms / x.step_ms:.2f}"
         yield {"side": name, **cells, "right": x.right}
     for name, reason in result.failures.items():
         yield {"side": name, "failure": reason}
@@ -95,4 +100,7 @@ def line_of(row: dict[str, Any]) -> str:
     if "failure" in row:
         return f"{row['side']:<{SIDE_WIDTH}}could not run: {row['failure']}"
     figures = "".join(f"{row[column]:>{FIGURE_WIDTH}}" for column in FIGURES)
+    if "tokens_per_s" in row:
+        share = float(row["bandwidth_share"])
+        figures += f"  {row['tokens_per_s']} tokens/s, at {share:.0%} of the card's bandwidth"
     return f"{row['side']:<{SIDE_WIDTH}}{figures}{'' if row['right'] else '  wrong'}"

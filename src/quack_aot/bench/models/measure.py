@@ -1,5 +1,6 @@
 """Each side's time, memory and error, on one workload."""
 
+import math
 import statistics
 import time
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...core.errors import QuackError
+from ...runtime.device import get_device
 from .processes import described
 from .results import SideResult, WorkloadResult
 from .sides import EAGER, sides_of
@@ -34,6 +36,8 @@ class Benchmark:
         self.failures: dict[str, str] = {}
         model = build_model(workload, torch.device(device))
         steps, results = STEPS[workload.job](workload, model), {}
+        bytes_per_ms = 1e6 * get_device(0).gpu.memory_gbps if self.on_gpu else math.inf
+        self.reading_ms = steps.read_bytes() / bytes_per_ms
         for name, make in sides_of(workload, model, compiles).items():
             try:
                 start = self.now_s()
@@ -61,7 +65,7 @@ class Benchmark:
             )
             for name, x in self.ready.items()
         }
-        return WorkloadResult(sides, self.failures)
+        return WorkloadResult(sides, self.failures, self.reading_ms)
 
     def now_s(self) -> float:
         if self.on_gpu:

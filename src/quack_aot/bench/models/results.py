@@ -29,6 +29,8 @@ class WorkloadResult:
     sides: dict[str, SideResult]
     failures: dict[str, str]
     """Why each other side could not run."""
+    reading_ms: float = 0.0
+    """For a decode step on a GPU: the least time in which memory can deliver what it reads."""
 
     def over_eager(self, side: str) -> float:
         return self.sides[EAGER].step_ms / self.sides[side].step_ms

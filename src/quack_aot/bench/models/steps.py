@@ -56,6 +56,10 @@ class Steps:
     def run(self, side: Any) -> Tensor:
         raise NotImplementedError
 
+    def read_bytes(self) -> int:
+        """What a token must read from memory, where that bounds its time. Otherwise 0."""
+        return 0
+
 
 class Training(Steps):
     """The result is the start of every third weight's gradient. There is no optimizer."""
@@ -113,6 +117,17 @@ class Decoding(Steps):
         self.options = {"cache" if is_renamed else "past_key_values": self.cache}
         model(input_ids=self.tokens, logits_to_keep=1, **self.options)
         self.token = self.tokens[:, :1].clone()
+
+    def read_bytes(self) -> int:
+        """The weights that a token needs, and the cache at its mean length."""
+        model, workload = self.model, self.workload
+        unread = model.get_input_embeddings().weight
+        weights = {*model.parameters()} - {unread} | {model.get_output_embeddings().weight}
+        choices = workload.batch * getattr(model.config, "num_experts_per_tok", 0)
+        dense = sum(x.nbytes for x in weights if x.ndim < 3)
+        experts = sum(x[:choices].nbytes for x in weights if x.ndim == 3)
+        length = workload.length + workload.new_tokens // 2
+        return dense + experts + sum(2 * x.keys[:, :, :length].nbytes for x in self.cache.layers)
 
     def rewind(self) -> None:
         for layer in self.cache.layers:

@@ -58,6 +58,9 @@ LLAMA = Model(  # an eighth of Llama-3.1-8B
         "vocab_size": 16032,
     },
 )
+WHOLE_LLAMA = Model(
+    family="Llama", config={**LLAMA.config, "num_hidden_layers": 32, "vocab_size": 128256}
+)
 QWEN = Model(  # a seventh of Qwen3-1.7B
     family="Qwen3",
     config={
@@ -124,6 +127,10 @@ WORKLOADS = {
         Workload(name="decode_llama", model=LLAMA, job=Job.DECODE, length=512, new_tokens=50),
         Workload(name="decode_qwen", model=QWEN, job=Job.DECODE, length=512, new_tokens=50),
         Workload(name="decode_moe", model=MOE, job=Job.DECODE, length=512, new_tokens=50),
+        Workload(
+            name="decode_batch", model=LLAMA, job=Job.DECODE, batch=16, length=2048, new_tokens=50
+        ),
+        Workload(name="decode_8b", model=WHOLE_LLAMA, job=Job.DECODE, length=512, new_tokens=50),
         Workload(name="generate", model=DEEP_QWEN, job=Job.GENERATE, length=128, new_tokens=50),
     )
 }

@@ -22,6 +22,7 @@ from support.generation import (
     prefilled,
     sides,
     step,
+    with_cache,
 )
 
 from quack_aot.patching.generation import caches
@@ -151,6 +152,13 @@ def test_a_cache_moves_between_inference_mode_and_gradients(make, calls):
     assert not calls.take() and all(x.grad is not None for x in model.parameters())
     step(model, cache, next_ids(model))
     assert calls.take() == WHOLE and not cache.layers[0].keys.requires_grad
+
+
+def test_a_trained_prefix_of_a_frozen_model_gets_its_gradient(make, calls):
+    model = patched("llama", make.device).requires_grad_(False)
+    prefix = (cache := prefilled(model)).layers[1].values.requires_grad_()
+    model(next_ids(model), **with_cache(model, cache)).logits.sum().backward()
+    assert prefix.grad.any() and calls.take()["layer"] == LAYERS - 1
 
 
 @pytest.mark.parametrize("length", [6, 7, 2**40, -1])

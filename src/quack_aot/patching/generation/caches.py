@@ -19,6 +19,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ...core.attention import MAX_HOST_INTEGER
 from ...nn.children import is_plain
+from ...ops.routing import needs_gradient
 
 HOME = "transformers.cache_utils"
 CACHES = "DynamicCache", "StaticCache", "Cache"
@@ -98,6 +99,8 @@ def is_static(layer: Any) -> bool:
 
 
 def find_slot(layer: Any) -> Slot | None:
+    if needs_gradient(layer.keys, layer.values):
+        return None
     return static_slot(layer) if is_static(layer) else dynamic_slot(layer)
 
 

@@ -15,6 +15,8 @@ from .spec import KernelSpec
 
 SMEM_BYTES = 96 * 1024
 """Every card has so much. A launch asks only for what it needs."""
+GROUP_SUM_LANES = 8
+"""A block of `group_sums` takes only 128 bytes of a row, so one large group still fills a GPU."""
 
 
 class TypedArgs(Args):
@@ -46,7 +48,6 @@ class SumChoicesArgs(Args):
     k: I32
     y_rows: I32
     width: I32
-    streams: I32
 
 
 class ChoiceGradientArgs(Args):
@@ -62,7 +63,6 @@ class ChoiceGradientArgs(Args):
 class GroupSumArgs(Args):
     per_pieces: I64
     pieces: I32  # so many blocks share a group's columns
-    lanes_log2: I32  # the threads that share a row
     row_count: I32
     y_rows: I32
     width: I32
@@ -97,6 +97,8 @@ class RoutingGeometry:
     """How many units it takes of each such row."""
     unit: int = UNIT
     """The elements of a unit."""
+    lanes: int = 32
+    """The threads that share a piece of a row."""
     is_narrow: bool = False
     """One batch holds all of a token's logits."""
 
@@ -126,22 +128,22 @@ def specs(arch: str) -> Iterator[KernelSpec]:
             threads=g.threads,
             smem_bytes=smem_bytes,
             blocks_per_sm=blocks_per_sm,
-            metadata={"tensors": tensors.split(), **metadata},
+            metadata={"tensors": tensors.split(), "piece": g.lanes * g.units * g.unit, **metadata},
         )
 
     g, tensors = RoutingGeometry(threads=512, batch=4), "index weights offsets tokens scales rows"
     yield spec("order", "order.kernel", tensors, (OrderArgs,), g, 1, SMEM_BYTES)
 
-    wide, general = RoutingGeometry(), RoutingGeometry(unit=1)
-    forms = {"wide": wide, "few": RoutingGeometry(batch=4, units=2), "general": general}
+    forms = {"wide": RoutingGeometry(batch=4, units=2), "general": RoutingGeometry(unit=1)}
     for form, g in forms.items():
-        name, tensors, columns = f"sum_choices_{form}", "y rows weights plus out", g.units * g.unit
-        yield spec(name, "sums.sum_choices", tensors, (SumChoicesArgs,), g, 3, columns=columns)
+        name, tensors = f"sum_choices_{form}", "y rows weights plus out"
+        yield spec(name, "sums.sum_choices", tensors, (SumChoicesArgs,), g, 3)
 
     name, tensors = "choice_gradients", "row_sums rows dout bias index out"
-    yield spec(name, f"sums.{name}", tensors, (ChoiceGradientArgs,), wide, 4)
+    yield spec(name, f"sums.{name}", tensors, (ChoiceGradientArgs,), RoutingGeometry(), 4)
 
-    for form, g in {"wide": wide, "general": general}.items():
+    for form, unit in {"wide": UNIT, "general": 1}.items():
+        g = RoutingGeometry(unit=unit, lanes=GROUP_SUM_LANES)
         name, tensors, size = f"group_sums_{form}", "y offsets tokens scales out", 4 * g.unit
         yield spec(name, "sums.group_sums", tensors, (GroupSumArgs,), g, 3, size * g.threads)
 

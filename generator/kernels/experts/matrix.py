@@ -61,9 +61,14 @@ class Matrix:
             [x] for x in either(self.holds("fp32"), lambda: of_size(4), lambda: of_size(2), kinds)
         ]
 
-    def load_vectors(self, places: Sequence[Place], skip: int = 0, hint: str = "") -> list[Words]:
-        """16 bytes at each place, which is a whole unit of a 16-bit type."""
-        opcode = f"ld.global{hint}.b32"
+    def load_vectors(
+        self, places: Sequence[Place], skip: int = 0, once: bool = False
+    ) -> list[Words]:
+        """16 bytes at each place, which is a whole unit of a 16-bit type.
+
+        What is read only `once` is the first to leave the L2. That spares what a GEMM left there.
+        """
+        opcode = "ld.global.cs.b32" if once else "ld.global.b32"
         return [ptx.load(opcode, self.address(x) + skip, Int32, 4, x.wanted) for x in places]
 
     def use(

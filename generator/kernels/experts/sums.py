@@ -60,7 +60,7 @@ def add_rows(
     rows: Sequence[Int32],
     factors: Matrix,
     factor_places: Sequence[Place],
-    hint: str = "",
+    once: bool = False,
 ) -> None:
     """Adds the units at `cols` of some rows of y to `totals`, each row times its factor."""
     y, exist = Matrix(args, "y"), [is_below(x, args.y_rows) for x in rows]
@@ -69,7 +69,7 @@ def add_rows(
         for row, exists in zip(rows, exist, strict=True)
         for col in cols
     ]
-    held = y.load(places) if g.unit == 1 else y.load_vectors(places, hint=hint)
+    held = y.load(places) if g.unit == 1 else y.load_vectors(places, once=once)
     wanted = [x._replace(wanted=y) for x, y in zip(factor_places, exist, strict=True)]
     scales = either(
         factors.is_present,
@@ -95,14 +95,10 @@ def sum_token(g: RoutingGeometry, args: SumChoicesArgs) -> None:
     with when(token < args.token_count):
         addends = plus.load([x._replace(wanted=x.wanted & plus.is_present) for x in own], g.unit)
         totals = Registers(*[0.0] * (g.units * g.unit))
-
-        def run(hint: str) -> None:
-            for first in loop(0, args.k, g.batch):
-                choices = [Place(token, first + i, first + i < args.k) for i in range(g.batch)]
-                rows = Matrix(args, "rows").read_integers(choices)
-                add_rows(g, args, totals, cols, rows, Matrix(args, "weights"), choices, hint)
-
-        either(args.streams != 0, lambda: run(".cs"), lambda: run(""))
+        for first in loop(0, args.k, g.batch):
+            choices = [Place(token, first + i, first + i < args.k) for i in range(g.batch)]
+            rows = Matrix(args, "rows").read_integers(choices)
+            add_rows(g, args, totals, cols, rows, Matrix(args, "weights"), choices, once=True)
         totals.add(*plus.floats(addends))
         for i, place in enumerate(own):
             Matrix(args, "out").write(place, totals.get()[i * g.unit : (i + 1) * g.unit])
@@ -111,7 +107,7 @@ def sum_token(g: RoutingGeometry, args: SumChoicesArgs) -> None:
 def sum_group(g: RoutingGeometry, args: GroupSumArgs) -> None:
     expert, piece = ptx.divide(cute.arch.block_idx()[0], args.pieces, args.per_pieces)
     thread, tokens = cute.arch.thread_idx()[0], Matrix(args, "tokens")
-    lanes, teams = Int32(1) << args.lanes_log2, Int32(g.threads) >> args.lanes_log2
+    lanes, teams = g.lanes, g.threads // g.lanes
     first_col, totals = piece * lanes * g.unit, Registers(*[0.0] * g.unit)
     wait_for_previous()
     start_next()
@@ -127,7 +123,7 @@ def sum_group(g: RoutingGeometry, args: GroupSumArgs) -> None:
         )
 
     col = first_col + (thread & lanes - 1) * g.unit
-    for first in loop(start + (thread >> args.lanes_log2), end, teams * g.batch):
+    for first in loop(start + thread // lanes, end, teams * g.batch):
         places = [Place(row := first + i * teams, 0, row < end) for i in range(g.batch)]
         add_rows(g, args, totals, [col], rows_of_y(places), Matrix(args, "scales"), places)
 

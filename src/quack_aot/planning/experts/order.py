@@ -6,11 +6,11 @@ from ..heads.layout import WARP
 from ..launch import SCRATCH, fast_divisor
 from .call import RoutingCall
 
-ONE_BLOCK_CHOICES = 4096
+ONE_BLOCK_CHOICES = 2048
 """Up to so many, one block in one launch is quicker than several in two."""
 BLOCK_CHOICES = 1024
 MOST_BLOCKS = 128
-MOST_COUNTS = 2**17
+MOST_COUNTS = 2**18
 """Each block reads the counts of all blocks, so with many experts there are fewer blocks."""
 
 

@@ -3,37 +3,28 @@
 from typing import Any
 
 from ...core.rounding import ceil_div
-from ...core.rows import UNIT
+from ...packs.pack import Kernel
 from ..heads.layout import WARP
 from ..launch import fast_divisor
 from .call import RoutingCall, blocks_for, checked_count
 
-FEW_CHOICES = 4
-"""With no more, a thread takes two units, to keep as many loads in flight."""
-STREAMS = True
-GROUP_LANES_LOG2 = 3
-"""A block of `group_sums` takes only 128 bytes of a row, so one large group still fills a GPU."""
+
+def form(call: RoutingCall, *others: str) -> str:
+    return "wide" if call.has_units("y", *others) and not call.tensors["y"].is_fp32 else "general"
 
 
-def is_wide(call: RoutingCall, *others: str) -> bool:
-    return call.has_units("y", *others) and not call.tensors["y"].is_fp32
+def shared_columns(kernel: Kernel, width: int, y_rows: int) -> dict[str, int]:
+    """The arguments of a kernel that cuts the rows of y into pieces."""
+    pieces = ceil_div(checked_count(width), kernel.metadata["piece"])
+    sizes = {"width": width, "y_rows": checked_count(y_rows)}
+    return {"pieces": pieces, "per_pieces": fast_divisor(max(pieces, 1)), **sizes}
 
 
 def plan_sum_choices(call: RoutingCall, _: Any) -> None:
     (tokens, k), (y_rows, width) = call.shape("rows"), call.shape("y")
-    form = "general" if not is_wide(call, "plus") else "few" if k <= FEW_CHOICES else "wide"
-    kernel = call.kernel(f"sum_choices_{form}")
-    pieces = ceil_div(width, WARP * kernel.metadata["columns"])
-    values = {
-        "per_pieces": fast_divisor(max(pieces, 1)),
-        "pieces": pieces,
-        "token_count": tokens,
-        "k": k,
-        "y_rows": checked_count(y_rows),
-        "width": checked_count(width),
-        "streams": STREAMS,
-    }
-    call.launch(kernel, blocks_for(tokens * pieces, kernel), values)
+    kernel = call.kernel(f"sum_choices_{form(call, 'plus')}")
+    values = shared_columns(kernel, width, y_rows) | {"token_count": tokens, "k": k}
+    call.launch(kernel, blocks_for(tokens * values["pieces"], kernel), values)
 
 
 def plan_choice_gradients(call: RoutingCall, _: Any) -> None:
@@ -53,15 +44,7 @@ def plan_choice_gradients(call: RoutingCall, _: Any) -> None:
 
 
 def plan_group_sums(call: RoutingCall, _: Any) -> None:
-    (experts, width), y_rows, wide = call.shape("out"), call.shape("y")[0], is_wide(call)
-    pieces = ceil_div(checked_count(width), (UNIT if wide else 1) << GROUP_LANES_LOG2)
-    values = {
-        "per_pieces": fast_divisor(max(pieces, 1)),
-        "pieces": pieces,
-        "lanes_log2": GROUP_LANES_LOG2,
-        "row_count": checked_count(call.shape("tokens")[0] if "tokens" in call.tensors else y_rows),
-        "y_rows": checked_count(y_rows),
-        "width": width,
-    }
-    kernel = call.kernel(f"group_sums_{'wide' if wide else 'general'}")
-    call.launch(kernel, checked_count(experts * pieces), values)
+    kernel, (y_rows, width) = call.kernel(f"group_sums_{form(call)}"), call.shape("y")
+    rows = call.shape("tokens")[0] if "tokens" in call.tensors else y_rows
+    values = shared_columns(kernel, width, y_rows) | {"row_count": checked_count(rows)}
+    call.launch(kernel, checked_count(call.shape("out")[0] * values["pieces"]), values)

@@ -173,7 +173,7 @@ def order_cases() -> list[OrderCase]:
         OrderCase(0, 4, 9),
         OrderCase(3, 2, 0),
         OrderCase(75, 8, 128, view=STRIDED, dtype="fp16", index_dtype=torch.int32),
-        OrderCase(512, 8, 64, Spread.ONE, fp32=("weights",)),
+        OrderCase(256, 8, 64, Spread.ONE, fp32=("weights",)),
         OrderCase(41, 3, 8, Spread.NONE, view=SHIFTED),
         OrderCase(1100, 4, 1024, Spread.EVEN),
         OrderCase(150, 2, 3000),
@@ -184,19 +184,19 @@ def order_cases() -> list[OrderCase]:
 
 
 def sum_choices_cases(form: str) -> list[SumChoicesCase]:
-    odd, ks = int(form == "general"), (4, 1, 3, 2) if form == "few" else (8, 5, 19, 16)
+    odd = int(form == "general")
     case = functools.partial(SumChoicesCase, view=SHIFTED if odd else PADDED)
     cases = [
-        case(7, ks[0], 72 + odd),
-        case(1, ks[1], 8 - 7 * odd, Spread.ONE, absent=("weights", "plus")),
-        case(5, ks[2], 520 + odd, dtype="fp16", fp32=("weights", "plus")),
-        case(3, ks[3], 264 + odd, fp32=("out",), absent=("plus",)),
-        case(2, ks[0], 16 + odd, Spread.NONE, dtype="fp16", absent=("weights",)),
-        case(301, ks[0], 1536 + odd),
+        case(7, 8, 72 + odd),
+        case(1, 1, 8 - 7 * odd, Spread.ONE, absent=("weights", "plus")),
+        case(5, 19, 520 + odd, dtype="fp16", fp32=("weights", "plus")),
+        case(3, 4, 264 + odd, fp32=("out",), absent=("plus",)),
+        case(2, 5, 16 + odd, Spread.NONE, dtype="fp16", absent=("weights",)),
+        case(301, 8, 1536 + odd),
     ]
     if odd:
         cases += [case(5, 2, 40, view=STRIDED), case(3, 9, 64, view=DENSE, fp32=("y", "out"))]
-    return cases if form == "wide" else [*cases, case(2, 0, 8 + odd)]
+    return [*cases, case(2, 0, 8 + odd)]
 
 
 def choice_gradient_cases() -> list[ChoiceGradientCase]:

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from support import layers, packs
+from support import experts_layer, layers, packs
 from support.layers import Seen, activate, assert_near, leaf
 from support.operands import Operands, assert_exact, exact
 from torch.autograd import forward_ad
@@ -18,6 +18,7 @@ from quack_aot import GemmConfig, SplitKMode, gemm, gemm_act, gemm_add, gemm_add
 from quack_aot.nn.blocks import half_layer, passes  # noqa: F401  (each declares operators)
 from quack_aot.nn.blocks.spec import END, START, Half, NormSpec, Pass
 from quack_aot.nn.decoding.spec import LayerOptions, LayerSpec
+from quack_aot.ops.experts import layer_passes, layer_spec
 from quack_aot.ops.gemm.encoding import decode_request, encode_request
 from quack_aot.planning.gemm.call import Request
 
@@ -58,6 +59,7 @@ def samples(make):
         | head_samples(c.view(2, -1, 2, N))
         | half_layer_samples(make)
         | routing_samples(c, bias)
+        | experts_samples(make)
         | gemms
         | {
             **{f"grouped_{name}": (*grouping, *x) for name, x in gemms.items()},
@@ -118,6 +120,21 @@ def routing_samples(logits, bias):
     }
 
 
+def experts_samples(make):
+    given = experts_layer.operands(make, optional=("bias2", "plus"))
+    tensors = {name: given[name].detach().clone() for name in layer_spec.INPUTS if name in given}
+    options, names = layer_spec.ExpertOptions("swiglu"), tuple(tensors)
+    start = layer_spec.ExpertsPass(options, names, layer_spec.START, ("x",))
+    started = tensors | layer_passes.launch(start, tensors)
+    end = layer_spec.ExpertsPass(options, tuple(started), layer_spec.END)
+    leaves = {name: leaf(x) if x.is_floating_point() else x for name, x in tensors.items()}
+    return {
+        "experts": (*map(leaves.get, layer_spec.INPUTS), None, "swiglu", None, True, False),
+        "experts_pass": (list(tensors.values()), start.to_text()),
+        "experts_end": (list(started.values()), end.to_text()),
+    }
+
+
 def half_layer_samples(make):
     shapes = {"h": (2, 3, K), "attended": (2, 3, 2, 8), "o.weight": (K, K), "mlp_norm.weight": (K,)}
     shapes |= {"gate_up.weight": (2 * N, K), "down.weight": (K, N)}
@@ -168,7 +185,7 @@ def test_opcheck(real, name):
     if (
         real.device == "cuda"
         and packs.ARCH != "sm_90a"
-        and re.search("grouped|scaled|decode", name)
+        and re.search("grouped|scaled|decode|experts", name)
     ):
         pytest.skip("only Hopper has its kernels")
     checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]

@@ -187,7 +187,7 @@ def check_operands(form: Form, layouts: Layouts, options: Options) -> torch.dtyp
 
 
 def check_scaled(form: Form, layouts: Layouts, out_dtype: torch.dtype | None) -> torch.dtype:
-    """Scaled operands leave the 16-bit type to the output, and then to the bias."""
+    """Scaled operands leave the 16-bit type to the output, and then to the bias and C."""
     a, b = layouts["A"], layouts["B"]
     if (type_name(a.dtype), type_name(b.dtype)) not in form.type_pairs:
         first = next(iter(form.a.types.values()))
@@ -197,9 +197,9 @@ def check_scaled(form: Form, layouts: Layouts, out_dtype: torch.dtype | None) ->
     if out_dtype not in (None, torch.float32, *DTYPE_NAMES):
         allowed = "torch.bfloat16, torch.float16 or torch.float32"
         raise TypeError(f"out_dtype is {out_dtype!r}; it must be {allowed}")
-    out, bias = (layouts[x].dtype if x in layouts else None for x in ("out", "bias"))
+    out, *addends = (layouts[x].dtype if x in layouts else None for x in ("out", "bias", "C"))
     wanted = out or out_dtype or torch.bfloat16
-    return next(x for x in (wanted, bias, torch.bfloat16) if x and x in DTYPE_NAMES)
+    return next(x for x in (wanted, *addends, torch.bfloat16) if x and x in DTYPE_NAMES)
 
 
 def check_slot(slot: Slot, x: Layout, sums: Shape, groups: Shape, dtype: torch.dtype) -> None:

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from .ops.gemm.scaled import gemm_scaled
     from .ops.heads.rotary import apply_rotary_emb
     from .ops.invariance import batch_invariant
+    from .ops.quantize.fp8 import quantize_fp8
     from .ops.rows.cross_entropy import cross_entropy
     from .ops.rows.norm import layernorm, rmsnorm
     from .ops.rows.softmax import softmax
@@ -69,6 +70,7 @@ __all__ = [
     "mlp_func",
     "patch",
     "preload",
+    "quantize_fp8",
     "rmsnorm",
     "softmax",
     "topk",
@@ -86,6 +88,7 @@ _WITH_OPERATORS = (
     "ops.rows.cross_entropy",
     "ops.heads.rotary",
     "ops.experts.topk",
+    "ops.quantize.fp8",
     "nn.linear",
     "nn.mlp",
     "nn.experts",

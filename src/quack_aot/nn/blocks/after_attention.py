@@ -6,13 +6,15 @@ is not saved: the GEMM that computes its gradient gives it again.
 The gradient that comes back from a layer of experts is added by the router's GEMM.
 """
 
+import functools
+
 import torch
 from torch import Tensor
 
 from ...ops.gemm.joined import Product
+from .choice import projection_of
 from .context import GRADIENT, UNSAVED, Context
 from .norms import norm_gradient, normalise
-from .projection import Projection
 from .spec import GATE_UP, START
 
 BEFORE_MLP = "h", "attended", "o", "attention_norm", "mlp_norm"
@@ -21,21 +23,23 @@ BEFORE_MLP = "h", "attended", "o", "attention_norm", "mlp_norm"
 
 def forward(context: Context) -> None:
     kernels, half, h = context.kernels, context.half, context.rows("h")
-    branch = Projection(context, ("o",)).forward(context.rows("attended"))
+    branch = projection_of(context, ("o",)).forward(context.rows("attended"))
     if half.norm("attention_norm"):
         branch = normalise(context, "attention_norm", context.save("attention_branch", branch))[0]
+    gate_up = projection_of(context, GATE_UP) if half.activation else None
     if half.norm("mlp_norm"):
-        x, h = normalise(context, "mlp_norm", branch, h)
+        norm = gate_up.normalise if gate_up else functools.partial(normalise, context)
+        x, h = norm("mlp_norm", branch, h)
         context.save("middle", h)
     else:
         h = add(context, branch, h)
         x = kernels.rounded(h)
     if half.feeds_experts:
         feed_experts(context, h, x)
-    if not half.activation:
+    if gate_up is None:
         return
 
-    gate_up, down = Projection(context, GATE_UP), Projection(context, ("down",))
+    down = projection_of(context, ("down",))
     if gate_up.trains:
         context.save("normed", x)
     preact, postact = gate_up.forward_gated(x)
@@ -62,12 +66,12 @@ def feed_experts(context: Context, h: Tensor, x: Tensor) -> None:
         results["middle"] = h
     if half.logits_dtype:
         dtype = getattr(torch, half.logits_dtype)
-        results["logits"] = Projection(context, ("router",)).forward_in(dtype, x)
+        results["logits"] = projection_of(context, ("router",)).forward_in(dtype, x)
 
 
 def end(context: Context) -> None:
     """The rest of a forward pass, given the results of its start."""
-    tensors, extra = context.tensors, Projection(context, ("down",)).adapters.saved_product()
+    tensors, extra = context.tensors, projection_of(context, ("down",)).adapters.saved_product()
     h = next(tensors[x] for x in (f"{UNSAVED}middle", "middle", "normed") if x in tensors)
     add_last_branch(context, h, tensors[f"{UNSAVED}last"], extra)
 
@@ -77,7 +81,7 @@ def add_last_branch(context: Context, h: Tensor, last: Tensor, extra: Product | 
     if context.half.norm("down_norm"):
         h = add(context, last, h)
     else:
-        h = Projection(context, ("down",)).added_to(h, last, extra)
+        h = projection_of(context, ("down",)).added_to(h, last, extra)
     context.results["out"] = h if context.half.feeds_experts else h.view(context.tensors["h"].shape)
 
 
@@ -97,7 +101,7 @@ def backward(context: Context) -> None:
     if half.norm("mlp_norm"):
         dh = norm_gradient(context, "mlp_norm", context.tensors["middle"], dx, d_out)
     context.give_gradient("h", dh)
-    output = Projection(context, ("o",))
+    output = projection_of(context, ("o",))
     dy = branch_gradient(context, "attention_norm", "attention_branch", dh)
     d_low = output.adapters.low_gradient(dy)
     if output.trains:
@@ -111,7 +115,7 @@ def router_backward(context: Context) -> Tensor | None:
     dx = context.rows(f"{GRADIENT}normed")
     if not context.half.logits_dtype:
         return dx
-    router = Projection(context, ("router",))
+    router = projection_of(context, ("router",))
     dy = context.kernels.rounded(context.rows(f"{GRADIENT}logits"))
     if router.trains:
         router.parameter_gradients(context.tensors["normed"], dy, None)
@@ -121,8 +125,8 @@ def router_backward(context: Context) -> Tensor | None:
 def mlp_backward(context: Context, d_out: Tensor, addend: Tensor | None) -> Tensor | None:
     """The gradient of the MLP's input plus `addend`, if anything needs it."""
     gate_up, down, saved = (
-        Projection(context, GATE_UP),
-        Projection(context, ("down",)),
+        projection_of(context, GATE_UP),
+        projection_of(context, ("down",)),
         context.tensors,
     )
     dy = branch_gradient(context, "down_norm", "mlp_branch", d_out)

@@ -6,9 +6,9 @@ Its backward pass also takes the gradient that came along the residual connectio
 from torch import Tensor
 
 from ...ops.heads.qkv import QKV_BACKWARD, QKV_FORWARD, HeadOptions
+from .choice import projection_of
 from .context import GRADIENT, Context
 from .norms import norm_gradient, normalise
-from .projection import Projection
 from .spec import QKV
 
 NAMES = "q", "k", "v"
@@ -16,8 +16,8 @@ NAMES = "q", "k", "v"
 
 def forward(context: Context) -> None:
     kernels, half, h = context.kernels, context.half, context.rows("h")
-    projection = Projection(context, QKV)
-    x = normalise(context, "input_norm", h)[0] if half.norm("input_norm") else kernels.rounded(h)
+    projection = projection_of(context, QKV)
+    x = projection.normalise("input_norm", h)[0] if half.norm("input_norm") else kernels.rounded(h)
     if projection.trains and x is not h:
         context.save("normed", x)
     qkv = projection.forward(x)
@@ -37,7 +37,7 @@ def forward(context: Context) -> None:
 
 def backward(context: Context) -> None:
     kernels, tensors, h = context.kernels, context.tensors, context.rows("h")
-    projection = Projection(context, QKV)
+    projection = projection_of(context, QKV)
     d_qkv = kernels.empty(h.shape[0], projection.width)
     unrotate(context, split(context, d_qkv))
 

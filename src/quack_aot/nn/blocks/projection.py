@@ -6,6 +6,7 @@ from torch import Tensor
 from ...ops.gemm.joined import Product
 from .adapters import Adapters
 from .context import Context
+from .norms import normalise
 
 
 class Projection:
@@ -21,6 +22,12 @@ class Projection:
         self.adapters = Adapters(context, self.outputs)
         self.trains = context.call.wants(*layers)
         """A weight, a bias or an adapter needs a gradient."""
+
+    def normalise(
+        self, name: str, x: Tensor, residual: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The norm whose result is these layers' input; see `norms.normalise`."""
+        return normalise(self.context, name, x, residual)
 
     def forward(self, x: Tensor) -> Tensor:
         weights, extra = [weight.T for weight in self.weights()], self.adapters.forward(x)

@@ -19,7 +19,7 @@ from . import forwards
 from .feed_forward import METHOD, feed_forward_for, has_feed_forward
 from .judge import judge
 from .loss import NO_LOGITS, has_loss, loss_property
-from .recipe import FORWARDS, MEMO, NAME, ORIGINAL, RECIPE, Recipe, still_holds
+from .recipe import FORWARDS, FP8, MEMO, NAME, ORIGINAL, RECIPE, Recipe, still_holds
 from .trace import UnsupportedPattern
 from .wrappers import change_class, is_sharded_class, own_class
 
@@ -98,7 +98,7 @@ def swap(module: Any, name: str, recipe: Recipe) -> None:
 def restore(module: Any) -> None:
     if hasattr(type(module), ORIGINAL):
         change_class(module, unpatched_class(type(module)))
-    for attribute in RECIPE, NAME, NO_LOGITS, MEMO:
+    for attribute in RECIPE, NAME, NO_LOGITS, MEMO, FP8:
         vars(module).pop(attribute, None)
 
 

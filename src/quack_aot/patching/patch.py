@@ -12,6 +12,7 @@ from ..nn.mlp import MLP
 from ..nn.norm import LayerNorm, RMSNorm
 from .classes import restore, swap
 from .decoder.families import family_of
+from .decoder.fp8 import check_cards, choose_fp8
 from .experts.match import is_experts
 from .judge import judge, looks_swappable
 from .loss import NO_LOGITS, can_leave_out_logits, has_loss
@@ -21,7 +22,9 @@ from .trace import UnsupportedPattern
 from .wrappers import own_class, parallel_forward, reaches_class_forward
 
 
-def patch(model: nn.Module, *, skip: str | Iterable[str] = (), logits: bool = True) -> PatchReport:
+def patch(
+    model: nn.Module, *, skip: str | Iterable[str] = (), logits: bool = True, fp8: bool = False
+) -> PatchReport:
     """Make a model's decoder layers, loss, experts, linear layers, MLPs and norms run our kernels.
 
     Only their classes change: modules, parameters and hooks stay the objects that they were. A
@@ -33,10 +36,15 @@ def patch(model: nn.Module, *, skip: str | Iterable[str] = (), logits: bool = Tr
             alone, with all that it holds.
         logits: False promises that a call with `labels` reads only the loss. The logits then
             never all exist, and using them raises an error.
+        fp8: The decoder layers' GEMMs run in FP8, forward and backward, on the model's own
+            weights. On a GPU that has no such kernels, it raises an error.
     """
     check_model(model)
-    if not isinstance(logits, bool):
-        raise TypeError(f"logits must be True or False, got {logits!r}")
+    for name, value in ("logits", logits), ("fp8", fp8):
+        if not isinstance(value, bool):
+            raise TypeError(f"{name} must be True or False, got {value!r}")
+    if fp8:
+        check_cards(model.modules())
     left_out, modules, reasons = matching(model, skip), dict(model.named_modules()), {}
     # An MLP is judged by its swapped children, so those go first.
     for name in sorted(
@@ -53,6 +61,7 @@ def patch(model: nn.Module, *, skip: str | Iterable[str] = (), logits: bool = Tr
         except UnsupportedPattern as reason:
             reasons[name] = str(reason)
     choose_logits(modules.values(), logits)
+    choose_fp8(modules.values(), [x for name, x in modules.items() if name not in reasons], fp8)
 
     report, first = PatchReport(), next(model.parameters(), None)
     for name, module in modules.items():

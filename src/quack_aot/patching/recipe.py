@@ -16,6 +16,8 @@ RECIPE, NAME = "_quack_aot_recipe", "_quack_aot_name"
 """The attributes of a swapped module: its `Recipe`, and its name in the model."""
 MEMO = "_quack_aot_memo"
 """The attribute in which a decoder layer or a model keeps what its decode steps have read."""
+FP8 = "_quack_aot_fp8"
+"""The attribute of a decoder layer whose GEMMs run in FP8."""
 FORWARDS: list[Any] = []
 """The forward of each patched class."""
 ORIGINAL = "_quack_aot_original"

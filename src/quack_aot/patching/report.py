@@ -11,6 +11,7 @@ from ..nn.children import has_hooks
 from ..planning.tensors import type_name
 from ..runtime.takeover import MAX_TOKENS, ModelLayer, verdict
 from . import cards
+from .decoder.fp8 import describe_fp8
 from .forwards import HALVES
 from .loss import NO_LOGITS
 from .recipe import RECIPE, Recipe
@@ -80,7 +81,7 @@ def describe(module: nn.Module, recipe: Recipe) -> str:
         text = "LayerNorm" if recipe.kind == "layernorm" else "RMSNorm"
         return f"{text}, scaled by {offset:g} + {recipe.norm.weight}" if offset else text
     names = {"linear": "linear", "transposed": "transposed linear", "decoder": "decoder layer"}
-    text = names.get(recipe.kind, f"{recipe.activation} MLP")
+    text = names.get(recipe.kind, f"{recipe.activation} MLP") + describe_fp8(module)
     if recipe.kind == "experts":
         text = f"{recipe.activation} experts"
     if recipe.ungated and len(recipe.ungated.layers) == 1:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from ...ops.quantize.records import Copies
 from .kernels import Kernels
 from .spec import Pass
 
@@ -17,6 +18,8 @@ class Context:
     def __init__(self, kernels: Kernels, call: Pass, tensors: dict[str, Tensor]) -> None:
         self.kernels, self.call, self.half, self.tensors = kernels, call, call.half, tensors
         self.results: dict[str, Tensor] = {}
+        self.copies: dict[Tensor, Copies] = {}
+        """Of the results that were quantised in this pass; see `fp8_input.py`."""
 
     def save(self, name: str, x: Tensor) -> Tensor:
         """The backward pass finds x among its tensors, if there is to be one."""

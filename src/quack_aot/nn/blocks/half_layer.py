@@ -72,6 +72,7 @@ def through_operator(half: Half, tensors: Tensors) -> list[Tensor]:
         half.activation,
         half.feeds_experts,
         half.logits_dtype,
+        half.fp8,
     )
     return list(outputs)
 
@@ -104,7 +105,7 @@ def from_operator(
 OPERATOR = composite(
     "half_layer(Tensor[] tensors, str source, str names, str norms, str adapters, float[] numbers, "
     "bool is_first, str dtype, int head_dim, int kv_heads, bool norms_each_head, str activation, "
-    "bool feeds_experts, str logits_dtype) -> Tensor[]",
+    "bool feeds_experts, str logits_dtype, bool fp8=False) -> Tensor[]",
     from_operator,
 )
 

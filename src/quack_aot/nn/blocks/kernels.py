@@ -75,16 +75,18 @@ class Kernels:
         return joined.gated_gradient(self.steps, products, preact, activation)
 
 
+class NoSteps(Steps):
+    def run(
+        self, op: Launchable, arguments: Arguments, options: Hashable, into: Arguments | None = None
+    ) -> Arguments:
+        return arguments
+
+
 class ShapesOnly(Kernels):
     """For tracers: it runs nothing, and its results are meta tensors. Sizes may be symbolic."""
 
     def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__(Steps(torch.device("meta"), False), dtype)
-
-    def run(
-        self, op: Launchable, arguments: Arguments, options: Hashable, into: Arguments | None = None
-    ) -> None:
-        return
+        super().__init__(NoSteps(torch.device("meta"), False), dtype)
 
     def side_by_side(self, a: Tensor, weights: Sequence[Tensor], **options: Any) -> Tensor:
         return self.empty(a.shape[0], sum(x.shape[1] for x in weights))

@@ -62,7 +62,12 @@ class Projection:
             whole = kernels.gemm(part.product.a, part.product.b)
             total = kernels.empty(*whole.shape, dtype=dtype)
             addend = kernels.write(total, whole, part.scale, part.mask, addend)
-        return kernels.summed(self.backward_products(dy, d_low), C=addend, out_dtype=dtype)
+        return self.product_gradient(dy, d_low, addend)
+
+    def product_gradient(self, dy: Tensor, d_low: Tensor | None, addend: Tensor | None) -> Tensor:
+        """`input_gradient`, without the shares of adapters that have dropout."""
+        dtype = None if addend is None else addend.dtype
+        return self.kernels.summed(self.backward_products(dy, d_low), C=addend, out_dtype=dtype)
 
     def preact_gradient(
         self, dy: Tensor, d_low: Tensor | None, preact: Tensor
@@ -81,12 +86,15 @@ class Projection:
     def parameter_gradients(self, x: Tensor, dy: Tensor, d_low: Tensor | None) -> None:
         kernels = self.kernels
         for names, columns in self.trained("weight"):
-            kernels.gemm(dy[:, columns].T, x, self.context.new_gradient(names))
+            self.weight_gradient(x, dy, columns, self.context.new_gradient(names))
         for names, columns in self.trained("bias"):
             ones = kernels.write(kernels.empty(1, dy.shape[0]))
             kernels.gemm(ones, dy[:, columns], self.context.new_gradient(names)[None])
         if d_low is not None:
             self.adapters.weight_gradients(x, dy, d_low)
+
+    def weight_gradient(self, x: Tensor, dy: Tensor, columns: slice, out: Tensor) -> None:
+        self.kernels.gemm(dy[:, columns].T, x, out)
 
     def trained(self, kind: str) -> list[tuple[list[str], slice]]:
         """The weights or the biases that need a gradient, in groups that one GEMM computes."""

@@ -60,6 +60,11 @@ class Half(NamedTuple):
     feeds_experts: bool = False
     logits_dtype: str = ""
     """PyTorch's name for the type of the router's result, if there is a router."""
+    fp8: bool = False
+    """The linear layers but the router multiply in FP8; see `fp8_training.py`."""
+
+    def has_adapters(self, layer: str) -> bool:
+        return any(x.layer == layer for x in self.adapters)
 
     def norm(self, name: str) -> NormSpec | None:
         return next((x for x in self.norms if x.name == name), None)

@@ -20,12 +20,14 @@ from ...planning.launch import MAX_ARGUMENTS
 from ..cards import fuses_layers, takes_all, takes_over
 from ..forwards import gemm_dtype, needs_pytorchs_ops
 from ..generation.layer import decode_layer
-from ..recipe import NAME
+from ..recipe import FP8, NAME
 from ..wrappers import WithChild, only_runs_forward, own_class
 from .families import Family
+from .fp8 import note_unfused_call
 from .observers import (
     ATTENTION_WEIGHTS,
     checkpoint_notes,
+    is_exporting,
     is_in_backward_pass,
     needs_separate_ops,
     only_captures,
@@ -77,11 +79,13 @@ class DecoderLayer:
     def run(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
         """None for a call that the original forward must take."""
         if len(args) != 1 or not is_plain(h := args[0]) or h.is_nested or h.ndim != 3:
+            note_unfused_call(layer, args)
             return None
         if h.shape[1] == 1 and (out := decode_layer(self, layer, h, kwargs)) is not None:
             return out
         halves = self.choose(layer, h, kwargs)
         if halves is None:
+            note_unfused_call(layer, args)
             return None
         # In a graph, the name would make each layer one to compile anew.
         label = "" if is_dynamo_compiling() else layer.__dict__.get(NAME, "")
@@ -99,7 +103,9 @@ class DecoderLayer:
         notes = None if is_dynamo_compiling() else checkpoint_notes(rotation[0])
         most = noted = notes.get(id(layer)) if notes and is_in_backward_pass() else None
         if most is None:
-            most = UNFUSED if needs_separate_ops() or has_global_hooks() else ROUTER
+            # A dispatch mode does not turn FP8 off: it is shown each half as one operator.
+            is_apart = needs_separate_ops() and (FP8 not in layer.__dict__ or is_exporting())
+            most = UNFUSED if is_apart or has_global_hooks() else ROUTER
         halves = None if most == UNFUSED else self.read_if_ours(layer, h, kwargs, most)
         if notes is not None and noted is None:
             notes[id(layer)] = UNFUSED if halves is None else halves.level
@@ -117,7 +123,9 @@ class DecoderLayer:
         parts = [x for x in (halves.first, halves.second) if x is not None]
         if any([len(x.tensors) + len(x.adapters) > MAX_INPUTS for x in parts]):
             return None
-        return halves if takes_all(h) or all([self.wins(x, h) for x in parts]) else None
+        if takes_all(h) or FP8 in layer.__dict__:  # the card's timings are of 16-bit GEMMs
+            return halves
+        return halves if all([self.wins(x, h) for x in parts]) else None
 
     def read(
         self, layer: Any, h: Tensor, kwargs: dict[str, Any], dtype: torch.dtype, most: int
@@ -230,7 +238,8 @@ class DecoderLayer:
         second.tensors["attended"] = in_type(second.dtype, attended)
         second.draw_masks()
         activation = self.mlp.activation if self.mlp and "down.weight" in second.tensors else ""
-        half = second.half(False, activation=activation, feeds_experts=self.sparse is not None)
+        is_sparse, fp8 = self.sparse is not None, FP8 in layer.__dict__
+        half = second.half(False, activation=activation, feeds_experts=is_sparse, fp8=fp8)
         outputs = compute(half, second.tensors)
         if self.sparse is None:
             return outputs[0]
@@ -257,7 +266,11 @@ class DecoderLayer:
             attention.num_key_value_heads if key_weight is None else len(key_weight) // head_dim
         )
         half = first.half(
-            True, head_dim=head_dim, kv_heads=kv_heads, norms_each_head=self.family.norms_each_head
+            True,
+            head_dim=head_dim,
+            kv_heads=kv_heads,
+            norms_each_head=self.family.norms_each_head,
+            fp8=FP8 in layer.__dict__,
         )
         for name in ("cos", "sin") if self.family.holds_half_angles else ():
             tensors[name] = tensors[name].repeat(1, 1, 2)

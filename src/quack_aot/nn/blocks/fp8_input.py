@@ -72,11 +72,12 @@ class Fp8Input(Projection):
         self, dy: Tensor, d_low: Tensor | None, preact: Tensor
     ) -> tuple[Tensor, Tensor]:
         d_postact, activation = self.input_gradient(dy, d_low), self.context.half.activation
+        gradient_copies, postact_copies = self.activation_copies()
         found = quantising.gated_gradient(
-            self.kernels.steps, preact, d_postact, activation, *self.activation_copies()
+            self.kernels.steps, preact, d_postact, activation, gradient_copies, postact_copies
         )
         # If nothing reads the activation's result, the tensor that stands for it is never written.
-        postact = self.note(found.postact) if any(found.postact) else d_postact
+        postact = self.note(found.postact) if postact_copies else d_postact
         return self.note(found.d_preact), postact
 
     def activation_copies(self) -> tuple[Wanted, Wanted | None]:

@@ -1,5 +1,6 @@
 """Half a decoder layer as one autograd node."""
 
+import functools
 from collections.abc import Sequence
 from itertools import compress
 from pathlib import Path
@@ -57,7 +58,7 @@ def through_operator(half: Half, tensors: Tensors) -> list[Tensor]:
     """Dynamo does not look into an operator. It may hold a float as a symbol, which has no text."""
     numbers = [y for x in half.norms for y in (x.eps, x.weight_offset)]
     numbers += [y for x in half.adapters for y in (x.scaling, x.dropout)]
-    outputs = OPERATOR(
+    outputs = (FP8_OPERATOR if half.fp8 else OPERATOR)(
         list(tensors.values()),
         source_hash(),
         " ".join(list(tensors)),
@@ -72,7 +73,6 @@ def through_operator(half: Half, tensors: Tensors) -> list[Tensor]:
         half.activation,
         half.feeds_experts,
         half.logits_dtype,
-        half.fp8,
     )
     return list(outputs)
 
@@ -93,21 +93,23 @@ def from_operator(
     is_first: bool,
     dtype: str,
     *other_fields: Any,
+    fp8: bool = False,
 ) -> list[Tensor]:
     number = iter(numbers).__next__
     norm_specs = tuple(NormSpec(name, number(), number()) for name in norms.split())
     named = (x.partition(":") for x in adapters.split())
     adapter_specs = tuple(AdapterSpec(name, layer, number(), number()) for name, _, layer in named)
-    half = Half(is_first, dtype, norm_specs, adapter_specs, *other_fields)
+    half = Half(is_first, dtype, norm_specs, adapter_specs, *other_fields)._replace(fp8=fp8)
     return list(run_half(half, tuple(names.split()), tensors))
 
 
-OPERATOR = composite(
-    "half_layer(Tensor[] tensors, str source, str names, str norms, str adapters, float[] numbers, "
+SIGNATURE = (
+    "(Tensor[] tensors, str source, str names, str norms, str adapters, float[] numbers, "
     "bool is_first, str dtype, int head_dim, int kv_heads, bool norms_each_head, str activation, "
-    "bool feeds_experts, str logits_dtype, bool fp8=False) -> Tensor[]",
-    from_operator,
+    "bool feeds_experts, str logits_dtype) -> Tensor[]"
 )
+OPERATOR = composite(f"half_layer{SIGNATURE}", from_operator)
+FP8_OPERATOR = composite(f"half_layer_fp8{SIGNATURE}", functools.partial(from_operator, fp8=True))
 
 
 class HalfFunction(torch.autograd.Function):

@@ -106,7 +106,9 @@ def test_offsets_of_over_32_bits(on_cpu, name):
 def test_a_write_before_the_result_is_found(on_cpu, driver, name):
     def underrun(launch):
         emulate(launch)
-        for address in filter(None, map(launch.params.get, ("out", "q_out", "loss", "scales"))):
+        for address in filter(
+            None, map(launch.params.get, ("out", "q_out", "out_rows", "loss", "scales"))
+        ):
             ctypes.memset(address - 2, 0, 2)
 
     assert is_right(edge_cases(name)[1])

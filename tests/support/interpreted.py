@@ -30,6 +30,7 @@ PREFIXES = (
     "linear_",
     "attention_",
     "prologue_",
+    "quantize_",
 )
 KEPT = Path(__file__).parents[2] / "build/cubins/ptx"
 """Where a build in this checkout left the PTX. That of a wheel from elsewhere is traced again."""
@@ -120,6 +121,9 @@ def interpret(launch) -> None:
     if kernel.name.startswith(PREFIXES) or "_warpcp_" in kernel.name:  # they load whole vectors
         readable = [(start & -16, end + 15 & -16) for start, end in readable if start < end]
     outputs = [launch.params.get(name) for name in ("out", "post", "advance", "keys", "values")]
+    if kernel.name.startswith("quantize_"):  # all their outputs are arguments
+        written = "out_", "postact_", "total", "statistics"
+        outputs += [x for name, x in launch.params.items() if name.startswith(written)]
     writable = memory.results + [x for x in memory.inputs if x[0] in outputs]
     grid = launch.blocks, kernel.threads, launch.cluster, launch.smem_bytes
     params = list(launch.params.values())

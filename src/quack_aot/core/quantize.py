@@ -21,3 +21,15 @@ SCALINGS = {
     "1x128": Block(1, BLOCK),
     "128x128": Block(BLOCK, BLOCK),
 }
+LARGEST = {"e4m3": 448.0, "e5m2": 57344.0}
+
+THREADS = 256
+SLOT_BYTES = 16 * THREADS
+"""Shared memory for 8 elements of 16 bits from each thread."""
+TILE_BYTES = 2 * BLOCK * BLOCK
+TILE_WORK_BYTES = BLOCK * BLOCK + 4 * THREADS
+"""What the tile kernel needs beside its inputs."""
+
+
+def quantize_kernel(kind: str, dtype: str) -> str:
+    return f"quantize_{kind}_{dtype}"

@@ -10,6 +10,7 @@ UNTUNED_FAMILIES = (
     "routing",
     "attention",
     "prologue",
+    "quantize",
 )
 """Each one's kernels have names that start with it, and edge cases in `testing/untuned`."""
 

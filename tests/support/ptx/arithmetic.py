@@ -272,3 +272,35 @@ def narrow(kind, pair):
     if pair:
         return lambda high, low: one(high).astype("u4") << 16 | one(low), "b32", ["f32"] * 2
     return one, kind, ["f32"]
+
+
+@functools.cache
+def fp8_values(kind):
+    """Of each byte, by the formats' definitions."""
+    mantissa_bits, codes = int(kind[3]), np.arange(128)
+    exponent, fraction = codes >> mantissa_bits, codes % (1 << mantissa_bits) / (1 << mantissa_bits)
+    bias = (1 << int(kind[1]) - 1) - 1
+    values = (fraction + (exponent > 0)) * 2.0 ** (np.maximum(exponent, 1) - bias)
+    special = [np.nan] if kind == "e4m3" else [np.inf, np.nan, np.nan, np.nan]
+    values[-len(special) :] = special
+    return np.concatenate([values, -values])
+
+
+@rule(r"cvt\.rn\.satfinite\.(e4m3|e5m2)x2\.f32")
+def to_fp8(kind):
+    sizes = fp8_values(kind)[:128]
+    sizes = sizes[np.isfinite(sizes)]
+    middles = (sizes[1:] + sizes[:-1]) / 2
+
+    def one(a):
+        down, up = (np.searchsorted(middles, np.abs(a), x) for x in ("left", "right"))
+        code = np.where(down % 2, up, down) | np.signbit(a) * 128
+        return np.where(np.isnan(a), 0x7F, code).astype("u2")
+
+    return lambda high, low: one(high) << 8 | one(low), "b16", ["f32"] * 2
+
+
+@rule(r"cvt\.rn\.f16x2\.(e4m3|e5m2)x2")
+def from_fp8(kind):
+    halves = fp8_values(kind).astype("f2").view("u2").astype("u4")
+    return lambda a: halves[a >> 8] << 16 | halves[a & 255], "b32", ["b16"]

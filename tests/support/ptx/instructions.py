@@ -124,17 +124,18 @@ def load(c, operands, space, count, kind):
 
 
 @rule(rf"(st){SPACE}{CACHING}{VECTOR}")
-@rule(rf"(red){ATOMIC}\.(global)\.add(?:\.v([24]))?\.(f32|[su]32|u64)")
+@rule(rf"red{ATOMIC}\.global\.(add)()(?:\.v([24]))?\.(f32|[su]32|u64)")
+@rule(rf"red{ATOMIC}\.global\.(max)()()\.(u32)")
 def store(c, operands, name, space, count, kind):
-    address, vector = operands
+    (address, vector), space = operands, space if name == "st" else "global"
     reads, addresses = c.vector(vector, count, kind, c.source), c.address(address, space)
 
     def step(m, mask):
         threads = m.active(mask)
         target, at, more = memory(m, space, threads, addresses(m, threads))
         values = np.stack([pick(read(m), threads) for read in reads], axis=1)
-        if name == "red":
-            target.add(threads, at, values)
+        if name != "st":
+            target.add(threads, at, values, arithmetic.PLAIN[name])
         else:
             target.store(threads, at, values.view("u1"), *more)
 

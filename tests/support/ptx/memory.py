@@ -102,7 +102,7 @@ class Global:
         index = self.locate(threads, addresses, size, "writable")
         cells(self.bytes, size)[index] = cells(data, size)[:, 0]
 
-    def add(self, threads, addresses, values):
+    def add(self, threads, addresses, values, join=np.add):
         """Atomically. In global memory that flushes subnormal floats."""
         count, memory = values.shape[1], self.bytes.view(values.dtype)
         index = self.locate(threads, addresses, count * values.itemsize, "writable")
@@ -111,7 +111,7 @@ class Global:
         # Not in place: `memory` spans the process's heap, and numpy would copy all of it.
         index, places = np.unique(index, return_inverse=True)
         sums = settle(memory[index])
-        np.add.at(sums, places, settle(values.ravel()))
+        join.at(sums, places, settle(values.ravel()))
         memory[index] = settle(sums)
 
 

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +12,10 @@ from torch.nn.functional import pad
 from ...core.activations import GATED
 from ...core.quantize import BLOCK
 from ...core.rounding import ceil_div
+from ...planning.launch import slots_for
+from ...planning.quantize.call import NormOptions, QuantizeCall, Strided, TileOptions
+from ...planning.quantize.rows import plan_norm
+from ...planning.quantize.tiles import plan_dequantize, plan_tiles
 from ...planning.tensors import Layout
 from ...runtime.launch import Arguments, Prepared, device_at
 from ..experts.routing_op import FLOATS, check_tensor, check_type
@@ -31,6 +35,7 @@ Layouts = dict[str, Layout]
 class QuantizeOp:
     check: Callable[[Layouts, Any], None]
     define: Callable[[Any, Arguments], None]
+    plan: Callable[[QuantizeCall, Any], None]
     scalars: tuple[str, ...] = ()
 
     def prepare(self, layouts: Layouts, options: Any, invariant: bool) -> Prepared:
@@ -39,9 +44,13 @@ class QuantizeOp:
             if other.device != x.device:
                 raise ValueError(f"{name} is on {other.device}, but {first} is on {x.device}")
         self.check(layouts, options)
-        if device_at(x.device, first) is None:
+        if (device := device_at(x.device, first)) is None:
             return Prepared(definition=functools.partial(self.define, options))
-        raise NotImplementedError("quantising has no kernels yet")
+        slots, prepared = slots_for(layouts), Prepared()
+        tensors = {name: Strided.of(y, slots[name]) for name, y in layouts.items()}
+        self.plan(call := QuantizeCall(device.dispatcher, tensors), options)
+        prepared.bind(device, call.launches, call.scratch_bytes, slots)
+        return prepared
 
 
 def check_matrices(name: str, x: Any, dtypes: tuple[torch.dtype, ...]) -> None:
@@ -70,13 +79,6 @@ def write_copies(arguments: Arguments, name: str, x: Tensor, scaling: str) -> No
             found = quantized(padded, scaling, data.dtype)
             data.copy_(found.data)
             arguments[f"{name}_{form}_scale"].copy_(found.scale)
-
-
-class TileOptions(NamedTuple):
-    scaling: str
-    activation: str | None = None
-    limit: float | None = None
-    interleaved: bool = False
 
 
 def check_tiles(layouts: Layouts, options: TileOptions) -> None:
@@ -116,13 +118,6 @@ def define_tiles(options: TileOptions, arguments: Arguments) -> None:
         write_copies(arguments, name, values.to(x.dtype), options.scaling)
 
 
-class NormOptions(NamedTuple):
-    scaling: str
-    dtype: torch.dtype
-    eps: float
-    weight_offset: float
-
-
 def check_norm(layouts: Layouts, options: NormOptions) -> None:
     x, weight, residual = layouts["x"], layouts["weight"], layouts.get("residual")
     check_tensor("x", x, FLOATS, "rows", "columns")
@@ -160,6 +155,6 @@ def define_dequantize(options: Any, arguments: Arguments) -> None:
     arguments["out"].copy_(dequantized(Scaled(arguments["data"], arguments["scale"])))
 
 
-TILES = QuantizeOp(check_tiles, define_tiles)
-NORM = QuantizeOp(check_norm, define_norm)
-DEQUANTIZE = QuantizeOp(check_dequantize, define_dequantize)
+TILES = QuantizeOp(check_tiles, define_tiles, plan_tiles)
+NORM = QuantizeOp(check_norm, define_norm, plan_norm)
+DEQUANTIZE = QuantizeOp(check_dequantize, define_dequantize, plan_dequantize)

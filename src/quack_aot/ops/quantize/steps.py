@@ -13,9 +13,10 @@ from torch import Tensor
 
 from ...core.quantize import BLOCK, SCALINGS
 from ...core.rows import NORM_STATISTICS
+from ...planning.quantize.call import NormOptions, TileOptions
 from ...runtime.chain import Steps
 from ..gemm.scaled_steps import Scaled
-from .ops import DEQUANTIZE, NORM, TILES, NormOptions, TileOptions
+from .ops import DEQUANTIZE, NORM, TILES
 from .records import Copies, Wanted
 
 
@@ -30,7 +31,9 @@ def quantize(
     shape = x.shape if index is None else (index.shape[0], x.shape[-1])
     copies = into or wanted._replace(values=False).allocate(steps, shape, x.dtype)
     steps.run(
-        TILES, {"x": x, "index": index, **copies.arguments("out")}, TileOptions(wanted.scaling)
+        TILES,
+        {"x": x, "index": index, **copies._replace(values=None).arguments("out")},
+        TileOptions(wanted.scaling),
     )
     return copies._replace(values=x if index is None else None)
 

@@ -13,6 +13,7 @@ from . import (
     masked_add,
     prologue,
     qkv,
+    quantize,
     rotary,
     routing,
     topk,
@@ -51,6 +52,7 @@ EDGES: dict[str | None, Callable[[str], Sequence[UntunedCase]]] = {
     "routing": routing_edges,
     "attention": attention.edge_cases,
     "prologue": prologue.edge_cases,
+    "quantize": quantize.edge_cases,
 }
 
 

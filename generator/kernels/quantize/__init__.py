@@ -1,0 +1,1 @@
+"""Quantising to FP8; start at `tiles.py`."""

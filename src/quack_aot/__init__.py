@@ -27,10 +27,13 @@ if TYPE_CHECKING:
     from .ops.gemm.scaled import gemm_scaled
     from .ops.heads.rotary import apply_rotary_emb
     from .ops.invariance import batch_invariant
+    from .ops.packed.weight import PackedWeight, pack_weight
     from .ops.quantize.fp8 import quantize_fp8
     from .ops.rows.cross_entropy import cross_entropy
     from .ops.rows.norm import layernorm, rmsnorm
     from .ops.rows.softmax import softmax
+    from .patching.packed.loading import load_pretrained
+    from .patching.packed.quantize import quantize
     from .patching.patch import patch, unpatch
     from .runtime.inspection import preload, trace_kernel
 
@@ -43,6 +46,7 @@ __all__ = [
     "Linear",
     "MoE",
     "PackError",
+    "PackedWeight",
     "QuackError",
     "RMSNorm",
     "SplitKMode",
@@ -67,9 +71,12 @@ __all__ = [
     "gemm_tuned",
     "layernorm",
     "linear_func",
+    "load_pretrained",
     "mlp_func",
+    "pack_weight",
     "patch",
     "preload",
+    "quantize",
     "quantize_fp8",
     "rmsnorm",
     "softmax",
@@ -89,6 +96,7 @@ _WITH_OPERATORS = (
     "ops.heads.rotary",
     "ops.experts.topk",
     "ops.quantize.fp8",
+    "ops.packed.weight",
     "nn.linear",
     "nn.mlp",
     "nn.experts",
@@ -102,6 +110,8 @@ _OTHERS = (
     "runtime.inspection",
     "ops.explain",
     "patching.patch",
+    "patching.packed.quantize",
+    "patching.packed.loading",
 )
 
 
@@ -116,8 +126,9 @@ def __getattr__(name: str) -> Any:
         if home not in _WITHOUT_TORCH:
             register_operators()
         module = importlib.import_module(f".{home}", __name__)
-        if hasattr(module, name):
-            return globals().setdefault(name, getattr(module, name))
+        found = getattr(module, name, None)
+        if getattr(found, "__module__", None) == module.__name__:  # and did not only import it
+            return globals().setdefault(name, found)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -19,6 +19,7 @@ from ..ops.experts.layer_spec import (
     FORWARD,
     GRADIENT,
     INPUTS,
+    SCALE,
     START,
     TOTAL,
     WEIGHTS,
@@ -27,6 +28,7 @@ from ..ops.experts.layer_spec import (
 )
 from ..ops.gemm import quick_gelu
 from ..ops.invariance import batch_invariant, is_invariant
+from ..ops.packed.weight import PackedWeight
 from ..ops.quack_arguments import own_activation
 from ..ops.registration import composite
 from ..ops.routing import autocast_dtype, autocasting, cast, needs_gradient, no_autocast
@@ -40,8 +42,8 @@ def experts_func(
     x: Tensor,
     top_k_index: Tensor,
     top_k_weights: Tensor,
-    weight1: Tensor,
-    weight2: Tensor,
+    weight1: Tensor | PackedWeight,
+    weight2: Tensor | PackedWeight,
     activation: str | None = "swiglu",
     bias1: Tensor | None = None,
     bias2: Tensor | None = None,
@@ -50,7 +52,7 @@ def experts_func(
     recompute: bool = False,
     concat_layout: bool = False,
     *,
-    weight_up: Tensor | None = None,
+    weight_up: Tensor | PackedWeight | None = None,
     bias_up: Tensor | None = None,
     limit: float | None = None,
     plus: Tensor | None = None,
@@ -69,27 +71,47 @@ def experts_func(
     """
     tensors = x, top_k_index, top_k_weights, weight1, weight2, weight_up, bias1, bias2, plus
     options = own_activation(activation), limit, bool(concat_layout), bool(recompute)
+    if PackedWeight in (type(weight1), type(weight2), type(weight_up)):
+        data = [y.data if isinstance(y, PackedWeight) else y for y in tensors]
+        scales = [getattr(y, "scale", None) for y in (weight1, weight2, weight_up)]
+        if is_compiling():
+            return PACKED_OPERATOR(*scales, *data, bias_up, *options)
+        return experts(data, bias_up, ExpertOptions(*options), fuse_grad_accum, scales)
     if is_compiling():
         return OPERATOR(*tensors, bias_up, *options)
     return experts(tensors, bias_up, ExpertOptions(*options), fuse_grad_accum)
 
 
-def from_operator(*arguments: Any) -> Tensor:
+def from_operator(*arguments: Any, scales: Sequence[Any] = ()) -> Tensor:
     bias_up, *options = arguments[len(INPUTS) :]
-    return experts(arguments[: len(INPUTS)], bias_up, ExpertOptions(*options), False)
+    return experts(arguments[: len(INPUTS)], bias_up, ExpertOptions(*options), False, scales)
 
 
-OPERATOR = composite(
-    "experts(Tensor x, Tensor top_k_index, Tensor top_k_weights, Tensor weight1, Tensor weight2, "
+PARAMETERS = (
+    "Tensor x, Tensor top_k_index, Tensor top_k_weights, Tensor weight1, Tensor weight2, "
     "Tensor? weight_up, Tensor? bias1, Tensor? bias2, Tensor? plus, Tensor? bias_up, "
-    "str? activation, float? limit, bool concat_layout, bool recompute) -> Tensor",
-    from_operator,
+    "str? activation, float? limit, bool concat_layout, bool recompute"
+)
+OPERATOR = composite(f"experts({PARAMETERS}) -> Tensor", from_operator)
+PACKED_OPERATOR = composite(
+    f"packed_experts(Tensor? scale1, Tensor? scale2, Tensor? scale_up, {PARAMETERS}) -> Tensor",
+    lambda *arguments: from_operator(*arguments[len(WEIGHTS) :], scales=arguments[: len(WEIGHTS)]),
 )
 
 
-def experts(inputs: Sequence[Any], bias_up: Any, options: ExpertOptions, fuse: bool) -> Tensor:
-    """`inputs` has a tensor or None for each of `INPUTS`."""
+def experts(
+    inputs: Sequence[Any],
+    bias_up: Any,
+    options: ExpertOptions,
+    fuse: bool,
+    scales: Sequence[Any] = (),
+) -> Tensor:
+    """`inputs` has a tensor or None for each of `INPUTS`, and `scales` for each of `WEIGHTS`."""
     tensors = {name: x for name, x in zip(INPUTS, inputs, strict=True) if x is not None}
+    if scales:
+        tensors |= {
+            name + SCALE: x for name, x in zip(WEIGHTS, scales, strict=True) if x is not None
+        }
     try:
         if dtype := autocast_dtype(tensors["x"]) if autocasting() else None:
             for name in tensors.keys() & ("x", "bias1", "bias2", "plus"):
@@ -142,7 +164,10 @@ def through_silu(tensors: Tensors, options: ExpertOptions) -> ExpertOptions:
 def rounded(tensors: Tensors, autocast: torch.dtype | None) -> Tensors:
     if not autocast:
         return tensors
-    return {name: cast(x, autocast) if name in WEIGHTS else x for name, x in tensors.items()}
+    return {
+        name: cast(x, autocast) if name in WEIGHTS and name + SCALE not in tensors else x
+        for name, x in tensors.items()
+    }
 
 
 def recorded(

@@ -9,6 +9,7 @@ from torch.compiler import is_compiling
 from ..ops.arguments import check_tensor_types
 from ..ops.distributed import is_dtensor
 from ..ops.gemm.plain import gemm
+from ..ops.packed.weight import PackedWeight
 from ..ops.registration import composite
 from ..ops.routing import (
     DIRECT,
@@ -27,13 +28,14 @@ from . import launch
 from .backward_plans import LINEAR_GRADIENTS, LinearGradients, fits_a_plan
 from .checks import check_input, check_weights
 from .launch import rows_of
+from .packed_linear import packed_linear
 from .sharded import sharded_linear
 from .weight_grad import is_transposed, weight_gradient
 
 
 def linear_func(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | PackedWeight,
     bias: Tensor | None = None,
     fuse_grad_accum: bool = False,
     tuned: bool = True,
@@ -42,11 +44,13 @@ def linear_func(
 
     Args:
         x: (..., in_features), bf16 or fp16, or fp32 under autocast.
-        weight: (out_features, in_features), in x's dtype.
+        weight: (out_features, in_features), in x's dtype or packed.
         bias: (out_features,), in x's dtype or fp32.
         fuse_grad_accum: Add the weight's gradient into an existing `weight.grad` in its GEMM,
             wherever that gives what autograd would.
     """
+    if isinstance(weight, PackedWeight):
+        return packed_linear(x, weight, bias)
     way = route((x, weight, bias))
     if way != DISPATCHED and not autocasting():
         if way == DIRECT:

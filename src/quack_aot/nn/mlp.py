@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
+from torch.utils.checkpoint import checkpoint
 
 from ..core.activations import GATED, activate, gelu_sigmoid_approx
 from ..ops.arguments import DTYPE_NAMES, check_tensor_types
@@ -17,6 +18,7 @@ from ..ops.gemm.checks import epilogue_for
 from ..ops.gemm.halves import to_halves
 from ..ops.gemm.plain import gemm, gemm_add
 from ..ops.invariance import batch_invariant, is_invariant
+from ..ops.packed.weight import PackedWeight
 from ..ops.quack_arguments import own_activation
 from ..ops.registration import composite
 from ..ops.routing import autocast_dtype, autocasting, cast, direct, needs_gradient, no_autocast
@@ -28,6 +30,7 @@ from .checks import check_input, check_weights
 from .children import is_bare_linear, is_plain, weight_and_bias
 from .launch import rows_of
 from .linear import bias_gradient, linear_func, product, shaped_like
+from .packed_linear import like
 from .sharded import sharded_mlp
 from .weight_grad import is_transposed, weight_gradient
 
@@ -37,8 +40,8 @@ Activation = tuple[str | None, float | None, bool]
 
 def mlp_func(
     x: Tensor,
-    weight1: Tensor,
-    weight2: Tensor,
+    weight1: Tensor | PackedWeight,
+    weight2: Tensor | PackedWeight,
     activation: str | None,
     bias1: Tensor | None = None,
     bias2: Tensor | None = None,
@@ -47,7 +50,7 @@ def mlp_func(
     recompute: bool = False,
     concat_layout: bool = False,
     *,
-    weight_up: Tensor | None = None,
+    weight_up: Tensor | PackedWeight | None = None,
     bias_up: Tensor | None = None,
     limit: float | None = None,
 ) -> Tensor:
@@ -61,7 +64,10 @@ def mlp_func(
         weight_up: Up's weight, with `bias_up`. `weight1` and `bias1` are then the gate's.
     """
     activation = own_activation(activation)
+    tensors: tuple[Any, Any, Any, Any, Any, Any, Any]
     tensors = x, weight1, weight2, weight_up, bias1, bias_up, bias2
+    if PackedWeight in (type(weight1), type(weight2), type(weight_up)):
+        return packed_mlp(tensors, activation, limit, concat_layout, recompute, fuse_grad_accum)
     if is_compiling():
         return OPERATOR(*tensors, activation, limit, bool(concat_layout), bool(recompute))
     return mlp(*tensors, activation, limit, concat_layout, recompute, fuse_grad_accum)
@@ -81,11 +87,7 @@ def mlp(
     recompute: bool,
     fuse: bool = False,
 ) -> Tensor:
-    if concat and w_up is not None:
-        raise ValueError("concat_layout says that weight1 holds up too, but weight_up is given")
-    if b_up is not None and w_up is None:
-        raise ValueError("bias_up is given without weight_up")
-    act = activation, limit, bool(concat) or w_up is not None
+    act = activation, limit, in_halves(concat, w_up, b_up)
     if is_dtensor(x) or is_dtensor(w1):
         tensors = {"x": x, "weight1": w1, "weight2": w2, "weight_up": w_up}
         tensors |= {"bias1": b1, "bias_up": b_up, "bias2": b2}
@@ -116,6 +118,42 @@ OPERATOR = composite(
     "bool recompute) -> Tensor",
     mlp,
 )
+
+
+def in_halves(concat: bool, w_up: Any, b_up: Any) -> bool:
+    if concat and w_up is not None:
+        raise ValueError("concat_layout says that weight1 holds up too, but weight_up is given")
+    if b_up is not None and w_up is None:
+        raise ValueError("bias_up is given without weight_up")
+    return bool(concat) or w_up is not None
+
+
+def packed_mlp(
+    tensors: Any, name: str | None, limit: float | None, concat: bool, recompute: bool, fuse: bool
+) -> Tensor:
+    """With a packed weight, each layer and the activation are calls of their own."""
+    x, w1, w2, w_up, b1, b_up, b2 = tensors
+    act = name, limit, in_halves(concat, w_up, b_up)
+    check_activation(*act)
+
+    def layers(x: Tensor) -> Tensor:
+        pre = linear_func(x, w1, b1, fuse)
+        if w_up is not None:
+            pre = torch.cat((pre, linear_func(x, w_up, b_up, fuse)), -1)
+        return linear_func(activated(pre, act), w2, b2, fuse)
+
+    try:
+        if w_up is not None and w_up.shape != w1.shape:
+            raise ValueError("weight1 and weight_up differ in shape")
+        if recompute and torch.is_grad_enabled():
+            return checkpoint(layers, x, use_reentrant=False, preserve_rng_state=False)
+        return layers(x)
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+        check_tensor_types({"x": x})
+        dtype = autocast_dtype(x)
+        x = cast(x, dtype) if dtype else x
+        check_mlp(x, *[like(w, x) for w in (w1, w2, w_up)], b1, b_up, b2, act, dtype)
+        raise
 
 
 def check_mlp(*arguments: Any) -> None:
@@ -320,6 +358,27 @@ def input_gradient(d_first: Tensor, w1: Tensor, d_up: Tensor | None, w_up: Tenso
     return gemm_add(d_up, cast(w_up, d_up.dtype), share)
 
 
+def activated(pre: Tensor, act: Activation) -> Tensor:
+    """It is computed in fp32 and rounded once."""
+    activation, limit, concat_layout = act
+    if is_plain(pre) and pre.dtype in DTYPE_NAMES:
+        # A GEMM of no depth is one pass, and saves no fp32 tensor for the backward pass.
+        rows = rows_of(pre)
+        a, b = pre.new_empty(rows.shape[0], 0), pre.new_empty(0, rows.shape[1])
+        halves = ("C",) if concat_layout else ()
+        options: Any = {"store_preact": False, "concat_layout": halves, "limit": limit}
+        return shaped_like(pre, gemm_act(a, b, rows, None, activation, **options)[1])
+    wide = pre.to(torch.promote_types(pre.dtype, torch.float32))
+    inputs = [wide]
+    if concat_layout:
+        inputs = list(wide.chunk(2, -1))
+    elif activation in GATED:
+        inputs = [wide[..., ::2], wide[..., 1::2]]
+    if activation == quick_gelu.NAME:
+        return gelu_sigmoid_approx(wide).to(pre.dtype)
+    return activate(activation, inputs, limit or math.inf).to(pre.dtype)
+
+
 class MLP(nn.Module):
     """`mlp_func` on the parameters of two `nn.Linear`s, `fc1` and `fc2`.
 
@@ -365,7 +424,7 @@ class MLP(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         fc1, fc2 = self.fc1, self.fc2
         if not (is_bare_linear(fc1) and is_bare_linear(fc2)):
-            return fc2(self.activated(fc1(input)))
+            return fc2(activated(fc1(input), (self.activation, self.limit, self.concat_layout)))
         (w1, b1), (w2, b2) = weight_and_bias(fc1), weight_and_bias(fc2)
         return mlp_func(
             input,
@@ -379,25 +438,6 @@ class MLP(nn.Module):
             concat_layout=self.concat_layout,
             limit=self.limit,
         )
-
-    def activated(self, pre: Tensor) -> Tensor:
-        """It is computed in fp32 and rounded once."""
-        if is_plain(pre) and pre.dtype in DTYPE_NAMES:
-            # A GEMM of no depth is one pass, and saves no fp32 tensor for the backward pass.
-            rows = rows_of(pre)
-            a, b = pre.new_empty(rows.shape[0], 0), pre.new_empty(0, rows.shape[1])
-            halves = ("C",) if self.concat_layout else ()
-            options: Any = {"store_preact": False, "concat_layout": halves, "limit": self.limit}
-            return shaped_like(pre, gemm_act(a, b, rows, None, self.activation, **options)[1])
-        wide = pre.to(torch.promote_types(pre.dtype, torch.float32))
-        inputs = [wide]
-        if self.concat_layout:
-            inputs = list(wide.chunk(2, -1))
-        elif self.gated:
-            inputs = [wide[..., ::2], wide[..., 1::2]]
-        if self.activation == quick_gelu.NAME:
-            return gelu_sigmoid_approx(wide).to(pre.dtype)
-        return activate(self.activation, inputs, self.limit or math.inf).to(pre.dtype)
 
     def extra_repr(self) -> str:
         return f"activation={self.activation}"

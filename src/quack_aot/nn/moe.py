@@ -88,8 +88,8 @@ class MoE(nn.Module):
             input,
             index,
             weights,
-            self.weight1,
-            self.weight2,
+            self.weight("weight1"),
+            self.weight("weight2"),
             self.activation,
             self.bias1,
             self.bias2,
@@ -99,6 +99,9 @@ class MoE(nn.Module):
             limit=self.limit,
         )
         return (out, logits) if return_router_logits else out
+
+    def weight(self, name: str) -> Any:
+        return getattr(self, name)
 
     def extra_repr(self) -> str:
         names = "hidden", "width", "experts", "top_k", "activation"

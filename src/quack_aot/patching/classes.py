@@ -14,11 +14,13 @@ from torch import nn
 
 from ..nn.children import LINEAR_FORWARDS
 from ..nn.linear import Linear
+from ..nn.packed_modules import HoldsPacked
 from ..pickling import patched_module
 from . import forwards
 from .feed_forward import METHOD, feed_forward_for, has_feed_forward
 from .judge import judge
 from .loss import NO_LOGITS, has_loss, loss_property
+from .packed.match import is_theirs
 from .recipe import FORWARDS, FP8, MEMO, NAME, ORIGINAL, RECIPE, Recipe, still_holds
 from .trace import UnsupportedPattern
 from .wrappers import change_class, is_sharded_class, own_class
@@ -79,6 +81,8 @@ def patched_class(original: Any) -> Any:
     if original is nn.Linear:
         base, members["fuse_grad_accum"] = Linear, False
         LINEAR_FORWARDS.append(members["forward"])
+    if is_theirs(original):  # a cast would otherwise part its weights from their scales
+        members |= {name: vars(HoldsPacked)[name] for name in ("_apply", "compute_dtype")}
     patched = type(original)(original.__name__, (base,), members)
     FORWARDS.append(patched.forward)
     return patched

@@ -15,6 +15,7 @@ from .feed_forward import find_feed_forward, has_feed_forward
 from .loss import find_language_model, has_loss
 from .match import find_linear, find_recipe
 from .norm_match import find_norm
+from .packed.match import find_packed, holds_packed
 from .recipe import Recipe
 from .trace import UnsupportedPattern
 from .wrappers import own_class
@@ -34,6 +35,8 @@ def judge(module: nn.Module) -> Recipe:
         return find_language_model(module)
     if has_feed_forward(kind):
         return find_feed_forward(module)
+    if holds_packed(kind):
+        return find_packed(module)
     if isinstance(module, nn.Linear):
         return find_linear(module)
     if is_experts(module):

@@ -10,6 +10,7 @@ from torch import nn
 from ..nn.linear import Linear
 from ..nn.mlp import MLP
 from ..nn.norm import LayerNorm, RMSNorm
+from ..nn.packed_modules import PackedMoE
 from .classes import restore, swap
 from .decoder.families import family_of
 from .decoder.fp8 import check_cards, choose_fp8
@@ -122,6 +123,6 @@ def find(module: nn.Module) -> Recipe:
     ):
         remedy = '; experts_implementation="quack_aot" reaches inside it' * is_experts(module)
         raise UnsupportedPattern(f"the instance has a forward of its own{remedy}")
-    if type(module) in (Linear, MLP, LayerNorm, RMSNorm):
+    if type(module) in (Linear, MLP, PackedMoE, LayerNorm, RMSNorm):
         raise UnsupportedPattern("it runs quack_aot's kernels already")
     return judge(module)

@@ -20,6 +20,8 @@ FP8 = "_quack_aot_fp8"
 """The attribute of a decoder layer whose GEMMs run in FP8."""
 FORWARDS: list[Any] = []
 """The forward of each patched class."""
+PACKED = "packed"
+"""The kind of a linear layer or of experts whose weights are packed."""
 ORIGINAL = "_quack_aot_original"
 """The attribute of a patched class that holds the class that it stands for."""
 
@@ -75,7 +77,7 @@ class Ungated(NamedTuple):
 class Recipe(NamedTuple):
     kind: str
     """`linear`, `transposed`, `mlp`, `ungated`, `rmsnorm`, `layernorm`, `decoder`, `loss`,
-    `experts` or `router`."""
+    `experts`, `router` or `packed`."""
     keyword: str | None
     """The name of the forward's input."""
     bindings: tuple[Binding, ...]
@@ -85,7 +87,7 @@ class Recipe(NamedTuple):
     """An MLP's children: (down, gate, up) or (down, gate_up)."""
     norm: Norm | None = None
     whole: Any = None
-    """For the last four kinds: an object whose `run` takes all the forward's arguments."""
+    """For the last five kinds: an object whose `run` takes all the forward's arguments."""
     ungated: Ungated | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Recipe":

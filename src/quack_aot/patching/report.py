@@ -8,13 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from ..nn.children import has_hooks
+from ..nn.packed_modules import SCALE
 from ..planning.tensors import type_name
 from ..runtime.takeover import MAX_TOKENS, ModelLayer, verdict
 from . import cards
 from .decoder.fp8 import describe_fp8
 from .forwards import HALVES
 from .loss import NO_LOGITS
-from .recipe import RECIPE, Recipe
+from .recipe import PACKED, RECIPE, Recipe
 
 MAX_RANGES = 3
 """Of a layer's ranges of tokens, the report lists so many."""
@@ -56,7 +57,7 @@ class PatchReport:
         cards.told.add(gpu)
         if recipe.whole:
             sizes = ", on the sizes where its parts run our kernels"
-            self.swapped[name] = text + sizes * (recipe.kind not in ("experts", "router"))
+            self.swapped[name] = text + sizes * (recipe.kind not in ("experts", "router", PACKED))
             return
         work = work_of(module, recipe, like.dtype)
         if work is None:
@@ -76,6 +77,8 @@ def describe(module: nn.Module, recipe: Recipe) -> str:
         return "cross-entropy loss" + ", with no logits" * (NO_LOGITS in vars(module))
     if recipe.kind == "router":
         return f"{recipe.whole.routing.scoring} router"
+    if recipe.kind == PACKED:
+        return "FP8 linear" if isinstance(module, nn.Linear) else f"FP8 {recipe.activation} experts"
     if recipe.norm:
         offset = next(iter(recipe.norm.plans.values())).formula.weight_offset
         text = "LayerNorm" if recipe.kind == "layernorm" else "RMSNorm"
@@ -89,7 +92,7 @@ def describe(module: nn.Module, recipe: Recipe) -> str:
     if recipe.ungated and any(module.get_submodule(x).p for x in recipe.ungated.inner_dropouts):
         text += ", unfused in training, which has dropout between its layers"
     judged = module.get_submodule("self_attn.o_proj") if recipe.kind == "decoder" else module
-    if any(p.dtype is torch.float32 for p in judged.parameters()):
+    if any(p.dtype is torch.float32 for name, p in judged.named_parameters() if SCALE not in name):
         text += ", only under autocast: it is fp32"
     children = [module.get_submodule(x.name) for x in recipe.watches if x.name]
     if (recipe.layers or recipe.ungated) and any(map(has_hooks, children)):

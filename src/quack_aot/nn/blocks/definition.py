@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ...core.activations import activate
+from ...ops.packed.weight import decoded
 from .spec import GATE_UP, QKV, Half
 
 Tensors = dict[str, Tensor]
@@ -65,7 +66,8 @@ def project(half: Half, tensors: Tensors, layers: tuple[str, ...], x: Tensor) ->
     dtype = getattr(torch, half.dtype)
 
     def product(x: Tensor, name: str) -> Tensor:
-        return F.linear(x.to(dtype), tensors[name].to(dtype))
+        scale = tensors.get(name.removesuffix("weight") + "scale")
+        return F.linear(x.to(dtype), decoded(tensors[name], scale).to(dtype))
 
     results = []
     for layer in (name for name in layers if f"{name}.weight" in tensors):

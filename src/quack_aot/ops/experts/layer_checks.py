@@ -10,7 +10,9 @@ from ..arguments import DTYPE_NAMES
 from ..gemm import quick_gelu
 from ..gemm.activated import ACT
 from ..gemm.checks import epilogue_for
-from .layer_spec import WEIGHTS, ExpertOptions
+from ..packed.formats import format_of
+from ..packed.weight import check_scale
+from .layer_spec import SCALE, WEIGHTS, ExpertOptions
 
 ROUTER_DTYPES = (*DTYPE_NAMES, torch.float32)
 
@@ -34,6 +36,9 @@ def check_layer(tensors: Mapping[str, Tensor], options: ExpertOptions) -> None:
     check_dtypes(tensors)
     check_tokens(tensors)
     check_parameters(tensors, options)
+    for name in (x for x in WEIGHTS if x + SCALE in tensors):
+        data = tensors[name]
+        check_scale(f"{name}'s scale", tensors[name + SCALE], data, format_of(data))
 
 
 def check_dtypes(tensors: Mapping[str, Tensor]) -> None:
@@ -43,7 +48,7 @@ def check_dtypes(tensors: Mapping[str, Tensor]) -> None:
             f"x has dtype {dtype}; it must be torch.bfloat16 or torch.float16, or be autocast"
         )
     allowed = {
-        **dict.fromkeys(WEIGHTS, (dtype,)),
+        **{name: (dtype,) for name in WEIGHTS if name + SCALE not in tensors},
         **dict.fromkeys(("bias1", "bias2", "plus"), (dtype, torch.float32)),
         "top_k_index": (torch.int32, torch.int64),
         "top_k_weights": ROUTER_DTYPES,

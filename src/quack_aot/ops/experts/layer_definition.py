@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ..gemm.definition import Activation, interleaved
-from .layer_spec import ExpertOptions
+from ..packed.weight import decoded
+from .layer_spec import SCALE, ExpertOptions
 
 
 def define(tensors: Mapping[str, Tensor], options: ExpertOptions) -> Tensor:
@@ -15,7 +16,11 @@ def define(tensors: Mapping[str, Tensor], options: ExpertOptions) -> Tensor:
     rows, index = x.float().reshape(-1, x.shape[-1]), index.reshape(-1, index.shape[-1])
     scales = tensors["top_k_weights"].float().reshape(index.shape)
     names = ("weight1", "weight_up", "weight2", "bias1", "bias2")
-    parameters = {name: tensors[name].unbind() for name in names if name in tensors}
+    parameters = {
+        name: decoded(tensors[name], tensors.get(name + SCALE)).unbind()
+        for name in names
+        if name in tensors
+    }
     total = torch.zeros_like(rows)
     for expert in range(len(tensors["weight1"])):
         tokens, places = torch.where(index == expert)

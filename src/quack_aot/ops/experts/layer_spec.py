@@ -28,6 +28,8 @@ INPUTS = (
 )
 """With `weight_up`, `bias1` holds [gate; up]."""
 WEIGHTS = ("weight1", "weight2", "weight_up")
+SCALE = "_scale"
+"""It ends the name of a packed weight's scale. The weight's own name is that of its data."""
 SAVED = ("offsets", "tokens", "scales", "rows", "preact")
 """The fields of an `Order`, and the pre-activation."""
 GRADIENT = "d_"

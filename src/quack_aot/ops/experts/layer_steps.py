@@ -5,6 +5,7 @@
                router's -> x's GEMM and each token's sum; and a GEMM for each weight
 
 The second GEMM's result is never saved. A few tokens take the two kernels of `decode` forward.
+A packed weight takes its format's GEMM forward, and is unpacked into scratch for a backward one.
 """
 
 import math
@@ -16,10 +17,24 @@ from torch import Tensor
 from ...runtime.chain import Steps
 from ..gemm import grouped_steps
 from ..gemm.grouped_steps import Activated, ActivationSpec
+from ..gemm.scaled_steps import Scaled
+from ..packed.formats import WeightFormat, format_of
+from ..packed.weight import unpacked
 from ..routing import no_autocast
 from .decode import decode_experts, is_decoding
 from .layer_checks import check_layer
-from .layer_spec import BACKWARD, BY_TOKEN, END, GRADIENT, START, TOTAL, WEIGHTS, ExpertsPass, Sizes
+from .layer_spec import (
+    BACKWARD,
+    BY_TOKEN,
+    END,
+    GRADIENT,
+    SCALE,
+    START,
+    TOTAL,
+    WEIGHTS,
+    ExpertsPass,
+    Sizes,
+)
 from .order import Order, order_by_expert
 from .sums import choice_gradients, group_sums, sum_choices
 
@@ -28,6 +43,8 @@ Tensors = dict[str, Tensor]
 
 def chained(steps: Steps, tensors: Tensors, call: ExpertsPass) -> Tensors:
     check_layer(tensors, call.options)
+    for name in (x for x in WEIGHTS if x + SCALE in tensors):
+        format_of(tensors[name]).check_device(steps.place)
     kind = Backward if call.kind == BACKWARD else Forward
     with no_autocast():
         return kind(steps, tensors, call).results()
@@ -59,16 +76,44 @@ class Layer:
         index, weights = tensors["top_k_index"], tensors["top_k_weights"]
         return order_by_expert(self.steps, index, weights, self.sizes.experts)
 
+    def weight(self, name: str) -> Tensor:
+        """In 16 bits."""
+        data, scale = self.tensors[name], self.tensors.get(name + SCALE)
+        return data if scale is None else unpacked(self.steps, data, scale, self.dtype)
+
+    def packed(self, name: str) -> Scaled:
+        """As a GEMM's second operand."""
+        return Scaled(self.tensors[name], self.tensors[name + SCALE]).transposed()
+
+    def shared_format(self, *names: str) -> WeightFormat | None:
+        """Of those of these weights that are present, if all are packed alike."""
+        tensors = self.tensors
+        kinds = {x + SCALE in tensors and format_of(tensors[x]) for x in names if x in tensors}
+        return (kinds.pop() or None) if len(kinds) == 1 else None
+
     def first_gemm(self, order: Order, store_preact: bool) -> Activated:
-        up = self.tensors.get("weight_up")
+        has_up = "weight_up" in self.tensors
+        activation = self.activation(("bias",) if has_up else ("B", "bias"))
+        if self.options.alpha == 1 and (kind := self.shared_format("weight1", "weight_up")):
+            return kind.activated(
+                self.steps,
+                kind.operand(self.steps, self.tensors["x"], order.tokens),
+                self.packed("weight1"),
+                activation,
+                weight_up=self.packed("weight_up") if has_up else None,
+                bias=self.tensors.get("bias1"),
+                dtype=self.dtype,
+                offsets=order.offsets,
+                store_preact=store_preact,
+            )
         return grouped_steps.activated(
             self.steps,
             self.tensors["x"],
-            self.tensors["weight1"].mT,
+            self.weight("weight1").mT,
             order.offsets,
             order.tokens,
-            self.activation(("B", "bias") if up is None else ("bias",)),
-            weight_up=None if up is None else up.mT,
+            activation,
+            weight_up=self.weight("weight_up").mT if has_up else None,
             bias=self.tensors.get("bias1"),
             alpha=self.options.alpha,
             store_preact=store_preact,
@@ -98,10 +143,15 @@ class Forward(Layer):
         return found
 
     def summed(self, order: Order, postact: Tensor) -> Tensor:
-        tensors, plus = self.tensors, self.tensors.get("plus")
-        rows = grouped_steps.product(
-            self.steps, postact, tensors["weight2"].mT, order.offsets, bias=tensors.get("bias2")
-        )
+        steps, tensors, plus = self.steps, self.tensors, self.tensors.get("plus")
+        offsets, bias = order.offsets, tensors.get("bias2")
+        if kind := self.shared_format("weight2"):
+            operand, weight = kind.operand(steps, postact), self.packed("weight2")
+            rows = kind.product(
+                steps, operand, weight, bias=bias, dtype=self.dtype, offsets=offsets
+            )
+        else:
+            rows = grouped_steps.product(steps, postact, tensors["weight2"].mT, offsets, bias=bias)
         dtype = self.dtype if plus is None else plus.dtype
         return sum_choices(self.steps, rows, order.rows, tensors["top_k_weights"], plus, dtype)
 
@@ -134,7 +184,7 @@ class Backward(Layer):
         inner = grouped_steps.activation_gradients(
             self.steps,
             self.dout,
-            tensors["weight2"],
+            self.weight("weight2"),
             order.offsets,
             order.tokens,
             self.activation(("out",)),
@@ -200,7 +250,7 @@ class Backward(Layer):
             grouped_steps.product(
                 self.steps,
                 part,
-                self.tensors[name],
+                self.weight(name),
                 order.offsets,
                 C=rows if name == "weight_up" else None,
                 alpha=self.options.alpha,

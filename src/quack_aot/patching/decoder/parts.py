@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from ...nn.blocks.spec import AdapterSpec, Half, NormSpec
 from ...nn.children import forward_only_multiplies, is_plain
-from ..recipe import RECIPE, still_holds
+from ..packed.match import frozen_parts
+from ..recipe import PACKED, RECIPE, still_holds
 from ..wrappers import only_runs_forward
 from .lora import applied_adapters, is_lora
 
@@ -70,6 +71,8 @@ class Parts:
                 and self.add_adapters(name, module)
             )
         recipe, own = module.__dict__.get(RECIPE), module._parameters
+        if recipe is not None and recipe.kind == PACKED:
+            return self.add_packed(name, module)
         return (
             recipe is not None
             and self.is_bare_linear(module)
@@ -80,6 +83,15 @@ class Parts:
                 own["bias"] is None
                 or self.add_tensor(f"{name}.bias", own["bias"], 1, self.autocast)
             )
+        )
+
+    def add_packed(self, name: str, module: Any) -> bool:
+        if (parts := frozen_parts(module, "weight", self.device)) is None:
+            return False
+        self.tensors[f"{name}.weight"], self.tensors[f"{name}.scale"] = parts
+        bias = module._parameters.get("bias")
+        return only_runs_forward(module, self.device) and (
+            bias is None or self.add_tensor(f"{name}.bias", bias, 1, True)
         )
 
     def is_bare_linear(self, module: Any) -> bool:

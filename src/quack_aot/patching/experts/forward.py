@@ -66,6 +66,9 @@ class Experts:
         inputs: list[Any] = [*args, *rest[len(args) :]]
         if len(args) + len(kwargs) != 3 or not is_plain(inputs[0]) or not fuses_layers(inputs[0]):
             return None
+        return self.compute(module, inputs, plus)
+
+    def compute(self, module: Any, inputs: list[Any], plus: Tensor | None) -> Tensor | None:
         out = run_experts(module, inputs[0], inputs[1], inputs[2], plus)
         return None if isinstance(out, str) else out
 

@@ -1,0 +1,121 @@
+"""Modules that hold packed weights.
+
+A weight `w` is two frozen parameters, `w` and `w_scale_inv`, exactly as in a public checkpoint.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..ops.packed.weight import PackedWeight
+from .experts import experts_func
+from .linear import linear_func
+from .moe import MoE
+
+SCALE = "_scale_inv"
+"""It ends the name of a weight's scale, which multiplies all the same."""
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+"""By their size."""
+
+
+def packed_names(module: nn.Module) -> list[str]:
+    own = module._parameters
+    return [name for name in own if own.get(name + SCALE) is not None]
+
+
+def packed_weight(module: nn.Module, name: str) -> PackedWeight:
+    """It is frozen even after `requires_grad_()` on the whole model."""
+    data, scale = getattr(module, name), getattr(module, name + SCALE)
+    if data.requires_grad or scale.requires_grad:
+        return PackedWeight(data.detach(), scale.detach())
+    return PackedWeight(data, scale)
+
+
+def hold(module: nn.Module, name: str, weight: PackedWeight) -> None:
+    for own, x in (name, weight.data), (name + SCALE, weight.scale):
+        module._parameters[own] = nn.Parameter(x, requires_grad=False)
+
+
+def freeze(module: nn.Module) -> None:
+    """For packed weights that another library put there. No value changes."""
+    own: Any = module._parameters
+    for name in packed_names(module):
+        own[name].requires_grad_(False)
+        scale = own[name + SCALE].requires_grad_(False)
+        scale.data = scale.data.float()
+
+
+class HoldsPacked(nn.Module):
+    """No cast of the module, and no state in another dtype, spoils its packed weights."""
+
+    compute_dtype = torch.float32
+    """PEFT makes adapters in this dtype. It would otherwise round them to the weight's."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        packed = {id(self._parameters[x + end]) for x in packed_names(self) for end in ("", SCALE)}
+
+        def keeping_dtypes(x: Tensor) -> Tensor:
+            if id(x) not in packed:
+                return fn(x)
+            bits = x.view(INTEGERS[x.itemsize])
+            moved = fn(bits)  # of all the casts, only `Module.type` changes integers
+            return moved.view(x.dtype) if moved.dtype == bits.dtype else x.to(moved.device)
+
+        return nn.Module._apply(self, keeping_dtypes, recurse)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Each weight goes as a `PackedWeight`, which `pickle` can load."""
+        state = super().__getstate__()
+        packed = {name: packed_weight(self, name) for name in packed_names(self)}
+        return state | {"_parameters": state["_parameters"] | packed}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for name in packed_names(self):
+            hold(self, name, state["_parameters"][name])
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
+        for name in packed_names(self):
+            given, own = state_dict.get(prefix + name), getattr(self, name)
+            if isinstance(given, Tensor) and given.dtype != own.dtype:
+                raise TypeError(
+                    f"{prefix}{name} has dtype {given.dtype}, but the module holds it packed, in "
+                    f"{own.dtype}; load it before the model is quantised"
+                )
+            if isinstance(scale := state_dict.get(prefix + name + SCALE), Tensor):
+                state_dict[prefix + name + SCALE] = scale.float()
+        super()._load_from_state_dict(state_dict, prefix, *others)
+
+
+class PackedLinear(HoldsPacked, nn.Linear):
+    """What `quantize` and `load_pretrained` turn an `nn.Linear` into."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear_func(input, packed_weight(self, "weight"), self.bias)
+
+
+class PackedExperts(HoldsPacked):
+    """What they turn the experts of a `transformers` model into."""
+
+    has_gate: bool
+    gate_options: dict[str, Any]
+    """`activation`, `limit` and `concat_layout`."""
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        weights: Any = [packed_weight(self, name) for name in expert_names(self)]
+        out = experts_func(hidden_states, top_k_index, top_k_weights, *weights, **self.gate_options)
+        return out.to(hidden_states.dtype)
+
+
+def expert_names(module: Any) -> tuple[str, str]:
+    """Of `weight1` and `weight2`, in a model of `transformers`."""
+    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+
+
+class PackedMoE(HoldsPacked, MoE):
+    """What `quantize` turns an `MoE` into."""
+
+    def weight(self, name: str) -> PackedWeight:
+        return packed_weight(self, name)

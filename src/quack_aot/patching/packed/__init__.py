@@ -1,0 +1,1 @@
+"""Models with packed weights: making them, loading them, and running their modules."""

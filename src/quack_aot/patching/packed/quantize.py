@@ -1,0 +1,92 @@
+"""`quantize`: packing a model's weights in place."""
+
+import functools
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import nn
+
+from ...nn.moe import MoE
+from ...ops.packed.formats import WeightFormat, format_named
+from ...ops.packed.weight import FLOATS, pack_weight
+from ..loss import NO_LOGITS
+from ..patch import check_model, matching, patch
+from ..recipe import FP8
+from ..report import PatchReport
+from ..trace import UnsupportedPattern
+from ..wrappers import is_sharded_class
+from .convert import ADAPTED, Conversion, conversion_of, outermost_model, prepare_saving
+
+READ_BY_PARENT = nn.TransformerEncoderLayer, nn.MultiheadAttention
+"""They pass their children's weights to fused ops of PyTorch's."""
+
+
+def quantize(model: nn.Module, format: str, *, skip: str | Iterable[str] = ()) -> PatchReport:
+    """Pack and freeze the weights of a model's linear layers and experts, and `patch` it.
+
+    The embedding, the head, routers, adapters and tied weights stay as they are. Each weight's
+    16 bits are freed as it is packed, so this cannot be undone.
+
+    Args:
+        format: As for `pack_weight`.
+        skip: Patterns of module names, as for `patch`. Those modules keep their weights.
+    """
+    check_model(model)
+    kind = format_named(format)
+    inner = outermost_model(model)
+    kept = matching(model, skip) | set(kept_modules(model)) | set(kept_by_transformers(inner))
+    conversions = {}
+    for name, module in model.named_modules():
+        try:
+            if module not in kept and (conversion := conversion_of(module)):
+                check_weights(name, module, conversion, kind)
+                conversions[module] = conversion
+        except UnsupportedPattern as reason:
+            warnings.warn(f"quantize leaves {name} as it is: {reason}", stacklevel=2)
+    try:
+        for module, conversion in conversions.items():
+            conversion.apply(module, functools.partial(pack_weight, format=format))
+    finally:  # if memory ran out, some are packed all the same
+        if conversions and inner is not None:
+            prepare_saving(inner)
+    chosen = {name for x in model.modules() for name in (NO_LOGITS, FP8) if name in vars(x)}
+    return patch(model, logits=NO_LOGITS not in chosen, fp8=FP8 in chosen)
+
+
+def kept_modules(model: nn.Module) -> Iterator[nn.Module]:
+    uses = Counter(id(x) for module in model.modules() for x in module._parameters.values())
+    for module in model.modules():
+        children: Any = module._modules
+        if any(x is not None and uses[id(x)] > 1 for x in module._parameters.values()):
+            yield module
+        if ADAPTED in children:
+            yield from set(module.modules()) - set(children[ADAPTED].modules())
+        if "experts" in children or isinstance(module, (MoE, *READ_BY_PARENT)):
+            for child in module.children():  # beside experts, a linear layer is a router
+                own = child._modules.get(ADAPTED, child)
+                yield from [own] if isinstance(own, nn.Linear) else []
+
+
+def kept_by_transformers(model: Any) -> Iterator[nn.Module]:
+    """The heads, and what the model wants in fp32."""
+    if model is None:
+        return
+    yield from set(model.modules()) - set(model.base_model.modules())
+    if (head := model.get_output_embeddings()) is not None:
+        yield from head.modules()
+    wide = {*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())}
+    yield from (x for name, x in model.named_modules() if wide.intersection(name.split(".")))
+
+
+def check_weights(name: str, module: nn.Module, conversion: Conversion, kind: WeightFormat) -> None:
+    for own in conversion.weights:
+        weight, label = module._parameters.get(own), f"{name}.{own}".lstrip(".")
+        if type(weight) is not nn.Parameter or is_sharded_class(type(module)):
+            raise TypeError(f"{label} is sharded or computed; quantize takes plain parameters")
+        if weight.dtype not in FLOATS:
+            raise TypeError(f"{label} has dtype {weight.dtype}; it must be bf16, fp16 or fp32")
+        if weight.is_meta:
+            raise ValueError(f"{label} has no values: it is on the meta device, or offloaded")
+        kind.check_device(weight.device)

@@ -71,7 +71,11 @@ def experts_func(
     """
     tensors = x, top_k_index, top_k_weights, weight1, weight2, weight_up, bias1, bias2, plus
     options = own_activation(activation), limit, bool(concat_layout), bool(recompute)
-    if PackedWeight in (type(weight1), type(weight2), type(weight_up)):
+    if (
+        type(weight1) is PackedWeight
+        or type(weight2) is PackedWeight
+        or type(weight_up) is PackedWeight
+    ):
         data = [y.data if isinstance(y, PackedWeight) else y for y in tensors]
         scales = [getattr(y, "scale", None) for y in (weight1, weight2, weight_up)]
         if is_compiling():

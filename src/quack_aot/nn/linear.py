@@ -49,7 +49,7 @@ def linear_func(
         fuse_grad_accum: Add the weight's gradient into an existing `weight.grad` in its GEMM,
             wherever that gives what autograd would.
     """
-    if isinstance(weight, PackedWeight):
+    if type(weight) is PackedWeight:
         return packed_linear(x, weight, bias)
     way = route((x, weight, bias))
     if way != DISPATCHED and not autocasting():

@@ -64,10 +64,14 @@ def mlp_func(
         weight_up: Up's weight, with `bias_up`. `weight1` and `bias1` are then the gate's.
     """
     activation = own_activation(activation)
-    tensors: tuple[Any, Any, Any, Any, Any, Any, Any]
+    if (
+        type(weight1) is PackedWeight
+        or type(weight2) is PackedWeight
+        or type(weight_up) is PackedWeight
+    ):
+        given = x, weight1, weight2, weight_up, bias1, bias_up, bias2
+        return packed_mlp(given, activation, limit, concat_layout, recompute, fuse_grad_accum)
     tensors = x, weight1, weight2, weight_up, bias1, bias_up, bias2
-    if PackedWeight in (type(weight1), type(weight2), type(weight_up)):
-        return packed_mlp(tensors, activation, limit, concat_layout, recompute, fuse_grad_accum)
     if is_compiling():
         return OPERATOR(*tensors, activation, limit, bool(concat_layout), bool(recompute))
     return mlp(*tensors, activation, limit, concat_layout, recompute, fuse_grad_accum)

@@ -1,7 +1,7 @@
 """`PackedWeight`, and the operator that gives its values in 16 bits."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, final
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ SCALE_DTYPES = (*FLOATS, *filter(None, [getattr(torch, "float8_e8m0fnu", None)])
 """fp32 holds every value of each."""
 
 
+@final
 @dataclass(frozen=True, eq=False, repr=False)
 class PackedWeight:
     """A frozen weight, (outputs, inputs) or (experts, outputs, inputs), in fewer than 16 bits.

@@ -5,13 +5,22 @@ import pickle
 
 import pytest
 import torch
+from support import cards, packs
 from support.decoders import assert_identical
 from support.packed import E4M3, exact_input, exact_weight
 from support.patching import DEVICES, error
 
-from quack_aot import PackedWeight, experts_func, linear_func, mlp_func, pack_weight
+from quack_aot import (
+    PackedWeight,
+    UnsupportedDeviceError,
+    experts_func,
+    linear_func,
+    mlp_func,
+    pack_weight,
+)
 from quack_aot.nn import packed_linear
 from quack_aot.ops.packed.weight import UNPACK
+from quack_aot.packs.pack import shipped_packs
 
 BF16 = torch.bfloat16
 
@@ -182,6 +191,25 @@ def test_experts_under_autocast_and_twice_differentiated():
     outs = out, experts_func(x, index, weights, **plain)
     found = [torch.autograd.grad(y.sum(), x, create_graph=True)[0] for y in outs]
     assert_identical(*found)
+
+
+@packs.on_hopper
+def test_a_card_without_the_kernels_is_named(stand_in, driver, monkeypatch, tmp_path):
+    driver.cards[0] = cards.CARDS["a100"]
+    pack = cards.paper_pack(tmp_path, "sm_80")
+    monkeypatch.setitem(shipped_packs(), pack.arch, pack.folder)
+    driver.know(pack.kernels.values())
+    experts = exact_weight(3, 256, 256)
+    calls = [
+        lambda: pack_weight(X, "fp8"),
+        W.dequantize,
+        lambda: linear_func(X, W),
+        lambda: experts_func(*routed(2, "cpu"), experts, experts, "relu"),
+    ]
+    for call in calls:
+        with pytest.raises(UnsupportedDeviceError, match=r"(?i)A100.*has no.*fp8"):
+            call()
+    assert not driver.launches
 
 
 def test_compiled():

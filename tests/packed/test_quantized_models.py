@@ -15,10 +15,10 @@ from support.decoders import (
     tokens,
 )
 from support.packed import E4M3, bits, build, dequantized
-from support.patching import DEVICES, error
+from support.patching import DEVICES, error, traces_transformers
 from torch import nn
 
-from quack_aot import MLP, MoE, quantize, unpatch
+from quack_aot import MLP, MoE, quantize, trace_kernel, unpatch
 
 peft = pytest.importorskip("peft")
 
@@ -106,6 +106,38 @@ def test_lora_over_the_frozen_model(autocast, device, monkeypatch):
     assert_identical(bits(model.state_dict()), before)
 
 
+def test_lora_on_the_experts_themselves():
+    names = ["experts.gate_up_proj", "experts.down_proj"]
+    options = {"target_modules": [], "target_parameters": names, "lora_alpha": 1}
+    model, exact = (adapted(x, **options) for x in quantized("qwen3_moe", num_hidden_layers=1))
+    with torch.no_grad():  # PEFT has rounded the first's to FP8
+        for name, x in exact.named_parameters():
+            x.copy_(model.get_parameter(name) if x.requires_grad else x)
+    found = step(model)
+    assert len(found) == 4
+    assert_gradients_near(found, step(exact))
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_the_real_plans(family, request):
+    model = quantized(family, num_hidden_layers=1, hidden_size=128, num_attention_heads=2)[0]
+    model = adapted(model, target_modules=["k_proj", "o_proj", *["up_proj"] * (family == "llama")])
+    x = tokens(shape=(1, 8))
+    expected = step(model, x)
+    request.getfixturevalue("emulated")
+    with trace_kernel("step") as launches:
+        assert_gradients_near(step(model, x), {name: y.float() for name, y in expected.items()})
+    assert any(x.kernel.startswith("scaled") for x in launches)
+
+
+@traces_transformers
+def test_a_compiled_layer_keeps_the_bits():
+    model = quantized("qwen3_moe", num_hidden_layers=1)[0]
+    expected = step(model)
+    model.model.layers[0].compile(backend="aot_eager", fullgraph=True)
+    assert_identical(step(model), expected)
+
+
 def test_adapters_that_came_first_stay_in_fp32():
     model = adapted(build())
     quantize(model, "fp8")
@@ -150,8 +182,9 @@ def test_our_own_layers():
         "1.weight2",
         "2.weight",
     }
-    x = 8 * torch.randn(70, 128, dtype=torch.bfloat16)
-    assert_near(model(x), dequantized(model, original).bfloat16()(x).float())
+    x = torch.randn(70, 128, dtype=torch.bfloat16)
+    for ours, plain in zip(model, dequantized(model, original).bfloat16(), strict=True):
+        assert_near(ours(x), plain(x).float())
 
 
 def test_what_cannot_be_packed():

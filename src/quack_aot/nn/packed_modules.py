@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from ..ops.packed.weight import PackedWeight
+from ..ops.routing import autocast_dtype
 from .experts import experts_func
 from .linear import linear_func
 from .moe import MoE
@@ -31,6 +33,17 @@ def packed_weight(module: nn.Module, name: str) -> PackedWeight:
     if data.requires_grad or scale.requires_grad:
         return PackedWeight(data.detach(), scale.detach())
     return PackedWeight(data, scale)
+
+
+def weight_for(x: Tensor, module: Any, name: str) -> PackedWeight | Tensor:
+    """A parametrization, such as PEFT's LoRA on experts, is meant for the weight's values."""
+    if name in module._parameters or not is_parametrized(module, name):
+        return packed_weight(module, name)
+    changes, dtype = module.parametrizations[name], autocast_dtype(x) or x.dtype
+    values = PackedWeight(changes.original, getattr(module, name + SCALE)).dequantize(dtype)
+    for change in changes:
+        values = change(values)
+    return values.to(dtype)
 
 
 def hold(module: nn.Module, name: str, weight: PackedWeight) -> None:
@@ -93,7 +106,7 @@ class PackedLinear(HoldsPacked, nn.Linear):
     """What `quantize` and `load_pretrained` turn an `nn.Linear` into."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return linear_func(input, packed_weight(self, "weight"), self.bias)
+        return linear_func(input, weight_for(input, self, "weight"), self.bias)
 
 
 class PackedExperts(HoldsPacked):
@@ -104,7 +117,7 @@ class PackedExperts(HoldsPacked):
     """`activation`, `limit` and `concat_layout`."""
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        weights: Any = [packed_weight(self, name) for name in expert_names(self)]
+        weights: Any = [weight_for(hidden_states, self, name) for name in expert_names(self)]
         out = experts_func(hidden_states, top_k_index, top_k_weights, *weights, **self.gate_options)
         return out.to(hidden_states.dtype)
 
@@ -117,5 +130,5 @@ def expert_names(module: Any) -> tuple[str, str]:
 class PackedMoE(HoldsPacked, MoE):
     """What `quantize` turns an `MoE` into."""
 
-    def weight(self, name: str) -> PackedWeight:
-        return packed_weight(self, name)
+    def weight(self, name: str, x: Tensor) -> PackedWeight | Tensor:
+        return weight_for(x, self, name)

@@ -8,15 +8,17 @@ from torch import Tensor
 
 from ...nn.blocks.spec import NormSpec
 from ...nn.decoding.spec import ExpertsSpec, LayerSpec
-from ...ops.experts.layer_spec import ExpertOptions
+from ...ops.experts.layer_spec import SCALE, ExpertOptions
 from ...ops.gemm import quick_gelu
+from ...ops.packed.formats import BY_DTYPE
 from ...ops.routing import autocast_dtype
 from ..cards import takes_all
 from ..decoder.lora import is_lora
 from ..decoder.sparse import ROUTER
 from ..experts.match import gate_of, parameter_names
 from ..experts.router import CORRECTION
-from ..recipe import RECIPE
+from ..packed.match import frozen_parts
+from ..recipe import PACKED, RECIPE, still_holds
 from ..wrappers import only_runs_forward
 from .memo import NOTHING, Found, Sources, recall, remember
 from .probes import APPLIES_SOFTCAP, UNKNOWN, meaning_of
@@ -81,7 +83,8 @@ def read(ours: "DecoderLayer", layer: Any, h: Tensor) -> Found:
     experts = None if ours.sparse is None else read_experts(ours, layer, halves, tensors)
     if (ours.sparse is None) != (experts is None):
         return NOTHING
-    if any([x.dtype != h.dtype for name, x in tensors.items() if x.ndim > 1]):
+    matrices = [x for name, x in tensors.items() if x.ndim > 1 and not name.endswith("scale")]
+    if any([x.dtype != h.dtype and x.dtype not in BY_DTYPE for x in matrices]):
         return NOTHING
 
     options, implementation = (
@@ -138,10 +141,17 @@ def read_experts(
     router, experts = block[ours.sparse.layout.router], block["experts"]
     if RECIPE not in experts.__dict__ or not only_runs_forward(experts, parts.device):
         return None
-    gate = gate_of(experts)
+    recipe = experts.__dict__[RECIPE]
+    gate = recipe.whole.gate if recipe.kind == PACKED else gate_of(experts)
     if isinstance(gate, str) or gate.activation == quick_gelu.NAME or hasattr(router, CORRECTION):
         return None
     for name, theirs in parameter_names(experts).items():
+        if recipe.kind == PACKED:
+            packed = frozen_parts(experts, theirs, parts.device)
+            if packed is None or not still_holds(experts, recipe):
+                return None
+            tensors[name], tensors[name + SCALE] = packed
+            continue
         tensors[name] = experts._parameters.get(theirs)
         if not parts.add_tensor(name, tensors[name], 2 + name.startswith("weight"), False):
             return None

@@ -52,7 +52,7 @@ def takes(module: Any, x: Any, *names: str) -> bool:
     """Whether a call is for our kernels."""
     if not is_plain(x) or x.is_nested or not fuses_layers(x) or needs_pytorchs_ops():
         return False
-    weights = [getattr(module, name) for name in names]
+    weights = [module._parameters.get(name) for name in names]
     return gemm_dtype(x) is not None and all(
         [is_plain(y) and y.dtype == BLOCK_FP8.dtype for y in weights]
     )

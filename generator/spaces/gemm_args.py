@@ -294,6 +294,18 @@ class ClearArgs(Args):
     units: I64  # of 16 bytes
 
 
+class WidenScalesArgs(Args):
+    source: Ptr
+    target: Ptr  # contiguous, as (batch, depth, rows)
+    batch: I64
+    row: I64
+    k: I64
+    rows: I32
+    depth: I32
+    count: I32
+    e8m0: I32  # otherwise the source is bf16
+
+
 class RepackOperandArgs(Args):
     from_: Ptr
     to: Ptr

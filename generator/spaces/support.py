@@ -20,6 +20,7 @@ from .gemm_args import (
     ReduceArgs,
     RepackArgs,
     RepackOperandArgs,
+    WidenScalesArgs,
 )
 from .row_args import MaskedAddArgs, MatrixArgs, SumColumnsArgs, SumLossesArgs
 from .spec import KernelSpec
@@ -61,6 +62,9 @@ def every_spec(arch: str) -> Iterator[KernelSpec]:
     for bits in dict.fromkeys(operand.bits for x in forms for operand in (x.a, x.b)):
         g, copied = SupportGeometry(element_bytes=bits // 8), {"thread_elements": 2 * REPACK_PAIRS}
         yield spec(REPACKS[bits], "support.repack", g, params, blocks_per_sm=4, metadata=copied)
+    if any(x.is_scaled for x in forms):
+        params = WidenScalesArgs.params()
+        yield spec("widen_scales", "support.widen_scales", SupportGeometry(), params)
 
     for dtype in DTYPES:
         g, params = SupportGeometry(dtype=dtype), fused.signature(None) + ReduceArgs.params()

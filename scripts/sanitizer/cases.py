@@ -137,6 +137,9 @@ def support_check(pack: Pack, kernel: str) -> Check:
         return Check(name, 0, lambda: trial_of(GemmProblem.parse(name)).is_right(None))
     if kernel in SUMMED:
         return next(x for x in row_checks(smallest(f"{SUMMED[kernel]}_")) if x.required)
+    if kernel == "widen_scales":
+        variant, config = parse_kernel_name(smallest("scaled_bf16_"))
+        return gemm_check(variant, GemmEdge(9, 72, 272, config), edges.NARROW_TURN)
     if fused := AFTER_GEMM.get(kernel):
         _, config = parse_kernel_name(smallest(f"{fused._replace(epilogue=None)}_"))
         return gemm_check(fused, GemmEdge(9, 72, 16, config, batch=FEW, bias=True), 0)

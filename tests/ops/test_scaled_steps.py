@@ -7,6 +7,7 @@ from support.groups import looped, offsets_of
 from support.operands import assert_exact, exact
 from support.scaled import operand
 
+from quack_aot import batch_invariant
 from quack_aot.ops.gemm import scaled_steps
 from quack_aot.ops.gemm.grouped_steps import ActivationSpec
 from quack_aot.ops.gemm.scaled_steps import Scaled
@@ -86,3 +87,34 @@ def test_gate_and_up(make, grouped, order, kinds):
     rounded = both["preact"].double()
     assert_exact(both["postact"], rounded[:, ::2].relu() * rounded[:, 1::2])
     assert "preact" not in alone and torch.equal(alone["postact"], both["postact"])
+
+
+@pytest.mark.parametrize(
+    ("kinds", "grouped", "order", "kernel"),
+    [
+        (("lines", "blocks"), False, "separate", "fp8_blocks_gated"),
+        (("lines", "blocks"), True, "halves", "fp8_blocks_grouped_gated"),
+        (("rows", "rows"), False, "interleaved", "fp8_fast_gated"),
+        (("rows", "tensor"), False, "halves", "fp8_fast_gated"),
+        (("lines", "blocks"), False, "interleaved", "reduce_gated"),
+    ],
+)
+def test_one_kernel_takes_gate_and_up(make, request, kinds, grouped, order, kernel):
+    """Inside `batch_invariant()`, it does for any number of rows."""
+    widths = {"weight": WIDTH, "up": WIDTH} if order == "separate" else {"weight": 2 * WIDTH}
+    x, sums = inputs(make, kinds, grouped, **widths)
+    if order != "interleaved":
+        sums = torch.stack(sums.chunk(2, 1), 2).flatten(1)
+    halves = ("B",) * (order == "halves")
+    with batch_invariant():
+        both, alone = (run(Chain(gate_and_up), dict(x), (halves, y, True)) for y in (True, False))
+    assert_exact(both["preact"], sums)
+    seen = both["preact"].double() if kernel == "reduce_gated" else sums
+    assert_exact(both["postact"], (seen[:, ::2].relu() * seen[:, 1::2]).float())
+    assert torch.equal(alone["postact"], both["postact"])
+    if "emulated" in request.node.name:
+        driver = request.getfixturevalue("driver")
+        driver.on_launch = driver.launches.append
+        with batch_invariant():
+            run(Chain(gate_and_up), dict(x), (halves, False, True))
+        assert driver.launches[-1].kernel.name.startswith(kernel)

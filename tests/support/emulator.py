@@ -40,6 +40,11 @@ def emulate(launch: Record) -> None:
     elif name == "clear":
         assert launch.blocks * launch.kernel.threads >= p.units
         ctypes.memset(p.start, 0, 16 * p.units)
+    elif name == "widen_scales":
+        shape = p.count // (p.rows * p.depth), p.depth, p.rows
+        dtype = torch.float8_e8m0fnu if p.e8m0 else torch.bfloat16
+        source = memory(p.source, shape, (p.batch, p.k, p.row), dtype)
+        memory(p.target, (p.count,), (4,), torch.float32).copy_(source.float().flatten())
     elif name.startswith("repack"):
         for operand in ("a_", "b_"):
             fields = {k[2:]: v for k, v in launch.params.items() if k.startswith(operand)}
@@ -96,7 +101,7 @@ def mapped(tensor_map, dtype):
 
 def scaled(p, name, pairs, batch):
     """FP8 operand `name`, as floats times their scales."""
-    values = pairs.view(FP8[FP8_PAIRS[p["types"]][name == "b"]]).float()
+    values = pairs.view(FP8[FP8_PAIRS[p["types"]][name != "a"]]).float()
     start, *strides = (p[f"{name}_scale{x}"] for x in ("", "_batch", "_row", "_k"))
     rows = torch.arange(values.shape[1]).clamp(max=p[f"{name}_scale_last"])
     rows >>= p[f"{name}_scale_shift"]
@@ -145,7 +150,7 @@ def cut_along_m(launch, p, dtype, group):
     a = gathered_source(p, dtype) if gathers(launch) else operand(launch, "a", None, dtype, 1)[0]
     b = operand(launch, "b", None, dtype, max(p.group_count, 1))
     if vars(p).get("up"):
-        up = operand(launch, "up", None, dtype, 1)
+        up = operand(launch, "up", None, dtype, max(p.group_count, 1))
         b = torch.stack(torch.broadcast_tensors(b, up), 2).flatten(1, 2)
     k, b = 64 * p.steps * (1 + group.is_scaled), b.mT if group.layout == "nt" else b
     for i, (start, end) in enumerate(itertools.pairwise(offsets)):

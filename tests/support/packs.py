@@ -64,7 +64,9 @@ def gemm_kernels() -> list[str]:
 
 def side_kernels() -> list[str]:
     """Those that take groups or FP8."""
-    return [x for x in shipped().kernels if x.startswith(("grouped_", "scaled_", "gather_"))]
+    return [
+        x for x in shipped().kernels if x.startswith(("grouped_", "scaled_", "gather_", "fp8_"))
+    ]
 
 
 def baked(family=None, dtype="bf16", layout="nt", epilogue=None) -> list[GemmConfig]:

@@ -12,7 +12,7 @@ from quack_aot.core.problem import GemmProblem, parse_kernel_name
 from quack_aot.dispatch import cost
 from quack_aot.dispatch.cost import Array
 
-from .. import fused, gather, gemv, sm90, sm100, warp_mma
+from .. import fp8, fused, gather, gemv, sm90, sm100, warp_mma
 from ..configs import configs_of
 from ..spec import KernelSpec, Pruned
 from .gemm_prior import prior
@@ -56,7 +56,8 @@ def _spec(kernel: str, arch: str) -> KernelSpec:
         raise Pruned("family: mma.sync has no kernel for groups or FP8")
     if config.family not in (families := ARCHS[arch].families):
         raise Pruned(f"family: {arch} has {', '.join(families)}")
-    own: KernelSpec = SPACES[config.family].spec(kernel, arch, kind, config)
+    space = fp8 if kind.is_special_fp8 else SPACES[config.family]
+    own: KernelSpec = space.spec(kernel, arch, kind, config)
     if kind.always_gathers:
         own = gather.adapted(own, kind)
     if kind.epilogue:

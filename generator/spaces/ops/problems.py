@@ -11,6 +11,7 @@ from quack_aot.core.rows import UNIT, RowProblem
 from quack_aot.core.skew import can_skew, row_classes
 from quack_aot.dispatch.counterparts import counterpart
 from quack_aot.dispatch.dispatcher import Dispatcher, is_heavy
+from quack_aot.planning.gemm.fp8 import by_size
 from quack_aot.workloads.shapes import nearest_timed, operand_bytes
 
 from .cards import peak
@@ -25,7 +26,7 @@ def dispatched(problem: Problem) -> str:
     """A problem's name in dispatch. A fused GEMM is repacked into a layout that is baked."""
     if isinstance(problem, GemmProblem) and problem.epilogue and not problem.variant.has_kernels:
         problem = problem._replace(layout=problem.variant.fusion.layout)
-    return str(problem)
+    return str(by_size(problem) if isinstance(problem, GemmProblem) else problem)
 
 
 def turned(name: str, arch: str) -> str:

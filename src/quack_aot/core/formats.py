@@ -1,7 +1,7 @@
 """How a GEMM's operands are stored, and the forms of GEMM that pair those formats."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 WORD_BITS = 16
@@ -79,7 +79,20 @@ GATHER_TRANSPOSED = Form(
     name="gather_transposed", op="gather", grouped=True, layouts=("tn",), fuses=False
 )
 """Its result is column-major. So in the transposed product, it is B that is gathered."""
-FORMS = {x.name: x for x in (DENSE, GROUPED, SCALED, SCALED_GROUPED, GATHER, GATHER_TRANSPOSED)}
+FP8_FAST = Form(name="fp8_fast", op="fp8", **_FP8)
+"""Scales that do not change along K, all of which the tensor cores sum in their own accumulator."""
+FP8_BLOCKS = replace(SCALED, name="fp8_blocks", op="fp8", type_pairs=FP8_PAIRS[:1])
+"""Every 128 rows of the weight share their scales."""
+FP8_BLOCKS_GROUPED = replace(FP8_BLOCKS, name="fp8_blocks_grouped", grouped=True)
+FP8_LINES = replace(FP8_BLOCKS, name="fp8_lines")
+"""Each row of B has scales of its own, as in a weight's gradient."""
+FORMS = {
+    x.name: x
+    for x in (
+        *(DENSE, GROUPED, SCALED, SCALED_GROUPED, GATHER, GATHER_TRANSPOSED),
+        *(FP8_FAST, FP8_BLOCKS, FP8_BLOCKS_GROUPED, FP8_LINES),
+    )
+}
 
 
 def form_of(a: OperandFormat, b: OperandFormat, grouped: bool) -> Form:

@@ -39,6 +39,7 @@ OPS = {
         gemm_op("grouped", 1, ("persistent", "tmem")),
         gemm_op("scaled", 1, ("persistent",)),
         gemm_op("gather", 1, ("persistent", "tmem")),
+        gemm_op("fp8", 1, ("persistent",)),
     )
 }
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from . import formats
 from .config import GemmConfig, parse_config
 from .epilogue import Epilogue
-from .epilogues import EPILOGUES, GATHER_LAYOUTS, GATHER_ONLY, LINEAR
+from .epilogues import EPILOGUES, GATED, GATHER_LAYOUTS, GATHER_ONLY, LINEAR
 from .formats import FORMS, Form
 from .messages import MAX_NAME_CHARS, quoted
 
@@ -16,8 +16,9 @@ LAYOUTS = formats.DENSE.layouts
 BY_ELEMENT, BY_ROW, BY_HALF = range(3)
 """How a fused epilogue can reach a tensor: in vectors along its rows, or along each half."""
 
-FP8_SCALES = ("rows", "blocks")
-"""One for each row and column, which stands for one a tensor too; 1x128 and 128x128."""
+FP8_SCALES = ("rows", "blocks", "fast", "lines")
+"""One for each row and column, which stands for one a tensor too; 1x128 and 128x128; as the first,
+with `use_fast_accum`; and 1x128 for both operands."""
 SCALE_BLOCK = formats.FP8.scale_block or 0
 
 
@@ -62,12 +63,20 @@ class Variant(NamedTuple):
             return self.layout in self.operands.layouts
         if self.operands is formats.GATHER:
             return self.layout in GATHER_LAYOUTS.get(self.fusion, ())
+        if self.is_special_fp8:
+            is_gated = self.fusion is GATED and self.layout == GATED.layout
+            return is_gated and self.operands is not formats.FP8_LINES
         is_fused = self.operands.fuses and (self.fusion.in_groups or not self.operands.grouped)
         return is_fused and self.layout == self.fusion.layout and self.fusion not in GATHER_ONLY
 
     @property
     def always_gathers(self) -> bool:
         return self.op == formats.GATHER.op
+
+    @property
+    def is_special_fp8(self) -> bool:
+        """Whether it is of the fp8 op, whose kernels are each made for one kind of scale."""
+        return self.op == formats.FP8_FAST.op
 
     @property
     def takes_halves(self) -> bool:
@@ -140,6 +149,8 @@ class GemmProblem(NamedTuple):
     def form_options(self) -> dict[str, Any]:
         """The inverse of `formed`."""
         fp8 = FP8_SCALES[self.feature == "blocks"] if self.variant.is_scaled else None
+        if self.variant.is_special_fp8:
+            fp8 = self.form.split("_")[1]
         return {
             "grouped": bool(self.variant.varlen),
             "gather": self.feature == "gather" or self.variant.always_gathers,
@@ -154,10 +165,15 @@ class GemmProblem(NamedTuple):
             raise ValueError("a gather takes neither FP8 nor a batch that is not grouped")
         operand = formats.FP8 if fp8 else formats.HALF
         form = formats.form_of(operand, operand, grouped or gather)
-        feature = "gather" if gather else fp8 if fp8 == "blocks" else None
+        feature = "gather" if gather else "blocks" if fp8 in ("blocks", "lines") else None
+        if fp8 in ("fast", "lines") and not grouped:
+            form, feature = FORMS[f"fp8_{fp8}"], None
+        elif fp8 == "blocks" and self.epilogue:
+            form, feature = formats.FP8_BLOCKS_GROUPED if grouped else formats.FP8_BLOCKS, None
         problem = self._replace(form=form.name, feature=feature)
         if fp8 and not problem.variant.has_kernels:
-            raise ValueError("FP8 has the layout nt, and no epilogue")
+            fused = "gated, with blocks, or with fast and no groups"
+            raise ValueError(f"FP8 has the layout nt, and no epilogue but {fused}")
         if form.grouped and not self.variant.fusion.in_groups:
             raise ValueError(f"the epilogue {self.epilogue} takes neither groups nor a gather")
         if form.grouped and not problem.variant.has_kernels:

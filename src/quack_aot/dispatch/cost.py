@@ -24,7 +24,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core.config import MAX_CLUSTER_BLOCKS, GemmConfig
-from ..core.formats import DENSE, FORMS
+from ..core.formats import DENSE, FORMS, SCALED
 from ..core.gpu import Gpu
 from ..core.problem import GemmProblem
 from ..core.rounding import ceil_div
@@ -82,8 +82,8 @@ def long_part(steps: int, parts: int, tiles: int, lanes: int) -> int:
     """The k-tiles of each part but the last, if only the last overflows a wave; otherwise 0.
 
     A wave is `lanes` clusters. The last part is then made short, and the clusters that the other
-    parts leave free take it for several tiles each. FP8 neither runs nor prices this: its tables
-    were measured with even parts.
+    parts leave free take it for several tiles each. The scaled op neither runs nor prices this:
+    its tables were measured with even parts.
     """
     if not (parts - 1) * tiles < lanes < parts * tiles:
         return 0
@@ -168,10 +168,10 @@ def pack_problem(problem: GemmProblem, round_m: bool = False) -> bytes:
     if layout == "nn" and batch == 1 and form is DENSE and not problem.epilogue:
         batch = row_classes(int(m), problem.k)
         m //= batch
-    if is_scaled := form is not DENSE and form.is_scaled:
+    if form is not DENSE and form.is_scaled:
         pitches = k, problem.feature == "blocks"  # B's equals A's, so its place is free for this
-    store = problem.plain_store
-    return _PROBLEM.pack(m, n, k, batch, store, *pitches, uneven, b_entries, not is_scaled)
+    store, has_short_parts = problem.plain_store, form.op != SCALED.op
+    return _PROBLEM.pack(m, n, k, batch, store, *pitches, uneven, b_entries, has_short_parts)
 
 
 def pack_network(rows: Sequence[Sequence[float]]) -> bytes:

@@ -25,6 +25,7 @@ from .estimators import ESTIMATORS, ROWS
 from .row_cost import RowModel, as_asked
 
 FORCED = "forced by config="
+MODELLED = "cost model"
 
 
 class Choice(NamedTuple):
@@ -292,7 +293,7 @@ class Dispatcher:
             if not layer.table:
                 continue
             choices = [
-                Choice(kernel, config, "cost model", layer.pack.folder)
+                Choice(kernel, config, MODELLED, layer.pack.folder)
                 for compiled, kernel in self.baked(variant).items()
                 if kernel.name in layer.table.kernels and self.may_choose(kernel)
                 for config in launches(variant, compiled, layer.table, split_k, in_order)
@@ -309,7 +310,7 @@ class Dispatcher:
         if table is None:
             return None
         choices = [
-            Choice(kernel, config, "cost model", pack.folder)
+            Choice(kernel, config, MODELLED, pack.folder)
             for compiled, kernel in self.baked(variant).items()
             if JOINED + kernel.name in pack.kernels
             if kernel.name in table.kernels and self.may_choose(kernel)

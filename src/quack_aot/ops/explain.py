@@ -7,6 +7,7 @@ import torch
 from ..core.config import GemmConfig, SplitKMode
 from ..core.epilogue import Kind
 from ..core.epilogues import EPILOGUES
+from ..core.formats import SCALED
 from ..core.problem import LAYOUTS, SCALE_BLOCK, GemmProblem
 from ..core.rounding import ceil_div
 from ..core.rows import KINDS
@@ -26,7 +27,7 @@ from .gemm.checks import check_call, request_of
 from .invariance import is_invariant
 
 
-def arguments_of(problem: GemmProblem, dtype: torch.dtype) -> dict[str, Layout]:
+def arguments_of(problem: GemmProblem, dtype: torch.dtype, fp8: str | None) -> dict[str, Layout]:
     """Dense tensors that make the problem."""
 
     def tensor(shape: tuple[int, ...], kind: torch.dtype, order: str = "n") -> Layout:
@@ -52,10 +53,14 @@ def arguments_of(problem: GemmProblem, dtype: torch.dtype) -> dict[str, Layout]:
     if problem.form_options["gather"]:
         found["A_idx"] = tensor((m if variant.varlen == "m" else k,), torch.int32)
     if variant.is_scaled:
+        if variant.fusion.gated_weight:
+            n //= 2
+            found["B"] = found["B_up"] = tensor((*of_b, k, n), operands, variant.layout[1])
         blocks = ceil_div(k, SCALE_BLOCK), ceil_div(n, SCALE_BLOCK)
-        depth, width = blocks if problem.feature else (1, n)
+        depth, width = {"blocks": blocks, "lines": (blocks[0], n)}.get(fp8 or "", (1, n))
         found["scale_a"] = tensor((*of_a, m, depth), torch.float32)
         found["scale_b"] = tensor((*of_b, depth, width), torch.float32)
+        found |= {"scale_up": found["scale_b"]} if "B_up" in found else {}
     return found
 
 
@@ -96,7 +101,9 @@ def explain(  # type: ignore[misc]
     "colvec_dact" and "colvec_dgated" add `colvec_reduce`. `n` is always that of A @ B.
 
     With `grouped`, the batch is groups that share `m`, or in the layout "tn", `k`. `gather` adds an
-    `A_idx`. `fp8` is `gemm_scaled`, with scales by "rows" or by "blocks"; `dtype` is its output's.
+    `A_idx`. `fp8` is `gemm_scaled`, with scales by "rows", by "blocks", by "lines" (1x128 for both
+    operands), or "fast" for rows with `use_fast_accum`; `dtype` is its output's.
+    With "gated", it is a large layer's gate and up.
 
     With an `op` such as "softmax" or "rmsnorm_backward", it is that op on `m` rows of `n`, which
     takes only `dtype` and `gpu`. With "experts", it is a training step of `experts_func` on `m`
@@ -134,9 +141,11 @@ def explain(  # type: ignore[misc]
         "split_k": split_k,
         "split_k_mode": split_k_mode,
         "dynamic_scheduler": dynamic_scheduler,
+        "use_fast_accum": fp8 == "fast",
     }
     request, dispatcher = request_of(options, is_invariant()), dispatcher_for(gpu)
-    checked = check_call(fusion, problem.variant.operands, arguments_of(problem, dtype), options)
+    form = SCALED if fp8 and not epilogue else problem.variant.operands
+    checked = check_call(fusion, form, arguments_of(problem, dtype, fp8), options)
     plan = plan_gemm(dispatcher, normalise(checked, may_transpose=config is None), request)
     choice = plan.choice
     ranking = dispatcher.ranking(plan.problem, split_k, request.invariant) if choice else []

@@ -88,10 +88,21 @@ def grouped_product(x: Operands, varlen: str, ends: Tensor) -> Tensor:
     return torch._grouped_mm(a, b if varlen == "k" or b.dim() == 3 else b[None], ends)
 
 
-def scaled_product(x: Operands, rows: Tensor, cols: Tensor, ends: Tensor | None) -> Any:
+def scaled_gemm(x: Operands, rows: Tensor, cols: Tensor, ends: Tensor | None, fast: bool) -> Any:
+    """With an up weight, it is two products and SwiGLU."""
+    products = scaled_products(x["A"], x["B"], rows, cols, ends, fast)
+    if "B_up" not in x:
+        return products
+    ups = scaled_products(x["A"], x["B_up"], rows, cols, ends, fast)
+    return [F.silu(gate) * up for gate, up in zip(products, ups, strict=True)]
+
+
+def scaled_products(
+    a: Tensor, b: Tensor, rows: Tensor, cols: Tensor, ends: Tensor | None, fast: bool
+) -> list[Tensor]:
     """PyTorch gets a scale for each row and column, whatever ours are, and writes bf16."""
-    a, b = (y if y.dim() == 3 else y[None] for y in (x["A"], x["B"]))
-    wanted: Any = {"out_dtype": torch.bfloat16}
+    a, b = (y if y.dim() == 3 else y[None] for y in (a, b))
+    wanted: Any = {"out_dtype": torch.bfloat16, "use_fast_accum": fast}
     if ends is not None:
-        return torch._scaled_grouped_mm(a[0], b, rows[0, :, 0], cols[:, 0], ends, **wanted)
+        return [torch._scaled_grouped_mm(a[0], b, rows[0, :, 0], cols[:, 0], ends, **wanted)]
     return [torch._scaled_mm(*each, **wanted) for each in zip(a, b, rows, cols, strict=True)]

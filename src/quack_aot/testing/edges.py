@@ -13,6 +13,7 @@ from ..core.epilogue import Kind
 from ..core.problem import Variant
 from ..core.rows import UNIT, RowConfig, RowVariant
 from .gemm_case import (
+    NARROW_SCALES,
     GemmCase,
     GroupSpec,
     IndexSpec,
@@ -20,6 +21,7 @@ from .gemm_case import (
     ScaleSpec,
     inputs_of,
     output_order,
+    scale_kinds,
 )
 from .row_case import ROW_TENSORS, WEIGHTS, RowCase
 from .tensors import Fill, TensorSpec
@@ -33,6 +35,8 @@ SCALES = (
     ("blocks", "lines"),
 )
 """Of A and of B. Successive cases take each."""
+NARROW_TURN, NARROW_PERIOD = 3, 7
+"""This case, of every so many, has scales that are not fp32."""
 MARGIN = 3
 """Rows before the first group and after the last."""
 STYLES = {
@@ -127,6 +131,8 @@ def grouped_edges(variant: Variant, config: GemmConfig, unit: int) -> Iterator[G
             (GemmEdge(2 * rows + 8, 2 * cols + 8 * unit, depth, dynamic, bias=True), many),
         ):
             yield edge._replace(group_sizes=sizes, gathers=gathers)
+    if variant.is_special_fp8:  # with no bias, whole warps store a gated result by TMA
+        yield GemmEdge(0, cols + 16, 3 * depth, config, group_sizes=(*around, 16, 40))
 
 
 def scaled_edges(variant: Variant, config: GemmConfig, unit: int) -> Iterator[GemmEdge]:
@@ -183,7 +189,12 @@ def gemm_case(variant: Variant, edge: GemmEdge, turn: int) -> GemmCase:
         varied |= {variant.varlen: total, "batch": (), "groups": groups}
     if form.type_pairs:
         varied["types"] = form.type_pairs[turn % len(form.type_pairs)]
-    kind_a, kind_b = SCALES[turn % len(SCALES)]
+    kinds = (reversed(x) for x in scale_kinds(variant))
+    pairs = list(itertools.product(*kinds)) if variant.is_special_fp8 else SCALES
+    kind_a, kind_b = pairs[turn % len(pairs)]
+    lap, place = divmod(turn, NARROW_PERIOD)
+    narrow = NARROW_SCALES[lap % len(NARROW_SCALES)] if place == NARROW_TURN else torch.float32
+    b_up: Any = "sliced" if variant.takes_halves and turn % 3 == 0 else None
     if epilogue.activations:
         activation = list(epilogue.activations)[turn % len(epilogue.activations)]
         varied |= {"activation": activation, "limit": 3.0 if takes_limit(activation) else None}
@@ -202,12 +213,12 @@ def gemm_case(variant: Variant, edge: GemmEdge, turn: int) -> GemmCase:
         n=edge.n,
         a=TensorSpec(a),
         b=TensorSpec(b),
-        scale_a=ScaleSpec(kind_a) if form.a.scale_block else None,
-        scale_b=ScaleSpec(kind_b, View("t")) if form.b.scale_block else None,
+        scale_a=ScaleSpec(kind_a, dtype=narrow) if form.a.scale_block else None,
+        scale_b=ScaleSpec(kind_b, View("t"), narrow) if form.b.scale_block else None,
         inputs=epilogue_inputs(variant, edge),
         outputs=outputs | {x.name: TensorSpec(fp32=True) for x in epilogue.reductions},
         concat_layout=tuple(x.halves for x in epilogue.outputs if x.halves and turn % 2 == 0),
-        b_up="sliced" if variant.takes_halves and turn % 3 == 0 else None,
+        b_up="apart" if variant.takes_halves and variant.is_scaled else b_up,
         options={"config": edge.config, "split_k_mode": edge.mode},
         **varied,
     )

@@ -9,15 +9,18 @@ import torch
 from .. import gemm, gemm_add
 from ..core.epilogue import Input, Kind, Slot
 from ..core.epilogues import BETA, C
-from ..core.formats import GATHER_TRANSPOSED
+from ..core.formats import FP8_FAST, FP8_LINES, GATHER_TRANSPOSED, SCALED
 from ..core.problem import Variant
 from .functions import function_for
 from .tensors import TensorSpec
 from .views import DENSE, View
 
 Shape = tuple[int, ...]
-SCALE_KINDS = ("one", "rows", "lines", "blocks")
-"""A scale for the whole tensor; for each row; for each block of a row; for each square block."""
+SCALE_KINDS = ("one", "rows", "blocks", "lines")
+"""A scale for the whole tensor; for each row; for each square block; for each block of a row."""
+NARROW_SCALES = tuple(
+    getattr(torch, x) for x in ("bfloat16", "float8_e8m0fnu") if hasattr(torch, x)
+)
 
 
 class ScalarSpec(NamedTuple):
@@ -49,6 +52,7 @@ class ScaleSpec(NamedTuple):
     kind: str
     """One of `SCALE_KINDS`."""
     view: View = DENSE
+    dtype: torch.dtype = torch.float32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,10 +144,20 @@ class GemmCase:
 
 
 def inputs_of(variant: Variant) -> list[Input]:
-    """Those that the variant's kernels take. With scaled operands, that is only a bias."""
+    """Those that the variant's kernels take. Those of `gemm_scaled` are only a bias."""
     if variant.operands is GATHER_TRANSPOSED:
         return [x for x in variant.fusion.inputs if x.kind is not Kind.ROW_VECTOR]
-    return [x for x in variant.fusion.inputs if x.kind is Kind.ROW_VECTOR or not variant.is_scaled]
+    return [
+        x for x in variant.fusion.inputs if x.kind is Kind.ROW_VECTOR or variant.op != SCALED.op
+    ]
+
+
+def scale_kinds(variant: Variant) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Those that the variant's kernels take for A, and for B."""
+    if variant.operands is FP8_FAST:
+        return ("one", "rows"), ("one", "rows")
+    of_b = ("one", "rows", "lines") if variant.operands is FP8_LINES else ("one", "blocks")
+    return (SCALE_KINDS, of_b) if variant.is_special_fp8 else (SCALE_KINDS, SCALE_KINDS)
 
 
 def output_order(variant: Variant) -> str:

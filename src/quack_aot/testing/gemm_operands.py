@@ -29,7 +29,7 @@ def scale_for(x: Tensor, k_dim: int, stored: OperandFormat, spec: ScaleSpec) -> 
     shape[k_dim] = 1 if spec.kind == "rows" else ceil_div(shape[k_dim], block)
     shape[row_dim] = ceil_div(shape[row_dim], block if spec.kind == "blocks" else 1)
     powers = TensorSpec(spec.view, fp32=True, fill=Fill.POWERS_OF_TWO)
-    return powers.make(() if spec.kind == "one" else shape, "")
+    return converted(powers.make(() if spec.kind == "one" else shape, ""), spec.dtype)
 
 
 def grouping(case: GemmCase, groups: GroupSpec, a: Tensor, b: Tensor) -> dict[str, Tensor]:
@@ -64,10 +64,12 @@ def inputs_for(case: GemmCase) -> dict[str, Any]:
         type_a, type_b = case.types
         a = converted(a, getattr(torch, form.a.types[type_a]))
         b = converted(b, getattr(torch, form.b.types[type_b]))
+        found |= {"B_up": converted(found["B_up"], b.dtype)} if case.b_up else {}
     if case.scale_a:
         found["scale_a"] = scale_for(a, -1, form.a, case.scale_a)
     if case.scale_b:
-        found["scale_b"] = scale_for(b, -2, form.b, case.scale_b)
+        for name in ("scale_b", "scale_up")[: 2 if case.b_up else 1]:
+            found[name] = scale_for(b, -2, form.b, case.scale_b)
     for name, spec in case.inputs.items():
         if not isinstance(spec, ScalarSpec):
             found[name] = spec.make(case.shape_of(case.variant.fusion.slot(name), spec), dtype)

@@ -66,6 +66,7 @@ def as_halves(x: Tensor) -> Tensor:
 def decoded(x: Tensor, scale: Tensor | None, stored: OperandFormat) -> Tensor:
     if stored is HALF:
         return x
+    scale = None if scale is None else scale.float()
     if scale is not None and scale.dim() and stored.scale_block:
         for dim in (-2, -1):
             if scale.shape[dim] not in (1, x.shape[dim]):
@@ -98,7 +99,7 @@ def sums_of(case: GemmCase, given: Mapping[str, Any], dtype: torch.dtype) -> Ten
     a = decoded(given["A"], given.get("scale_a"), form.a)
     b = decoded(given["B"], given.get("scale_b"), form.b)
     if case.b_up:
-        b = interleaved(b, given["B_up"])
+        b = interleaved(b, decoded(given["B_up"], given.get("scale_up"), form.b))
     if case.groups is None:
         return exact_product(a, b, dtype)
     if case.groups.gather:

@@ -61,7 +61,8 @@ def timed_case(problem: GemmProblem) -> GemmCase:
     is_wide = not problem.plain_store and problem.n % 8 == 0 and len(epilogue.outputs) == 1
     inputs = [x for x in inputs_of(variant) if x.absent != 0 and x.kind is not Kind.SCALAR]
     outputs = [x for x in epilogue.outputs if not (x.optional and problem.plain_store)]
-    out = View(output_order(variant))
+    out, is_apart = View(output_order(variant)), variant.takes_halves and variant.is_scaled
+    halves = ("B",) * (variant.takes_halves and not is_apart)
     return GemmCase(
         variant=variant,
         m=problem.m,
@@ -75,7 +76,8 @@ def timed_case(problem: GemmProblem) -> GemmCase:
         inputs={x.name: TensorSpec(fp32=x.kind is Kind.COLUMN_VECTOR, shared=True) for x in inputs},
         outputs={x.name: TensorSpec(out, is_wide or x.kind is Kind.COLUMN_VECTOR) for x in outputs},
         activation=next((x for x in TIMED_ACTIVATIONS if x in (epilogue.activations or ())), None),
-        concat_layout=("B",) * variant.takes_halves + tuple(x.halves for x in outputs if x.halves),
+        concat_layout=halves + tuple(x.halves for x in outputs if x.halves),
+        b_up="apart" if is_apart else None,
     )
 
 
@@ -102,6 +104,8 @@ def stacks_of(case: GemmCase) -> dict[str, Stack]:
         ("B", case.b_shape, case.b, variant.operands.b.types[type_b]),
     ):
         found[name] = Stack(shape, spec.view, spec.dtype(variant.dtype), getattr(torch, stored))
+    if case.b_up:
+        found["B"] = found["B_up"] = found["B"]._replace(shape=(*case.b_shape[:-1], case.n // 2))
     for name, given in {**case.outputs, **case.inputs}.items():
         assert isinstance(given, TensorSpec)
         shape, dtype = case.shape_of(variant.fusion.slot(name), given), given.dtype(variant.dtype)
@@ -136,7 +140,8 @@ class GemmTrial:
     def row_scales(self) -> tuple[Tensor, Tensor]:
         """A scale for each of A's rows, and for each of B's columns."""
         of_a, of_b, _ = self.problem.entries
-        return powers_of_two(of_a, self.problem.m, 1), powers_of_two(of_b, 1, self.problem.n)
+        columns = self.stacks["B"].shape[-1]
+        return powers_of_two(of_a, self.problem.m, 1), powers_of_two(of_b, 1, columns)
 
     @functools.cached_property
     def auxiliary(self) -> dict[str, Tensor]:
@@ -150,12 +155,17 @@ class GemmTrial:
             found["A_idx"] = torch.tensor(index, dtype=groups.gather.dtype, device=tensors.DEVICE)
         if problem.variant.is_scaled:
             scale_a, scale_b = self.row_scales
-            if problem.feature == "blocks":  # laid out as `torch._scaled_mm` would want them
+            if (kind := problem.form_options["fp8"]) in ("blocks", "lines"):
+                # They are laid out as `torch._scaled_mm` would want them.
                 block = problem.variant.operands.b.scale_block or 1
-                depth, width = ceil_div(problem.k, block), ceil_div(problem.n, block)
+                depth, width = ceil_div(problem.k, block), ceil_div(scale_b.shape[-1], block)
                 scale_a = powers_of_two(len(scale_a), depth, problem.m).mT
-                scale_b = powers_of_two(len(scale_b), width, depth).mT
+                if kind == "blocks":
+                    scale_b = powers_of_two(len(scale_b), width, depth).mT
+                else:
+                    scale_b = powers_of_two(len(scale_b), depth, problem.n)
             found |= {"scale_a": scale_a.squeeze(0), "scale_b": scale_b.squeeze(0)}
+            found |= {"scale_up": 2 * found["scale_b"]} if self.case.b_up else {}
         return found
 
     def operands(self, sets: int, fill: Fill) -> list[Operands]:
@@ -201,7 +211,8 @@ class GemmTrial:
         ends = self.auxiliary[f"cu_seqlens_{varlen}"][1:] if varlen else None
         if variant.is_scaled:
             rows, cols = self.row_scales
-            return lambda x: baselines.scaled_product(x, rows, cols, ends)
+            fast = variant.operands is formats.FP8_FAST
+            return lambda x: baselines.scaled_gemm(x, rows, cols, ends, fast)
         epilogue = baselines.eager_epilogue(variant.fusion, self.case.activation)
         if varlen and ends is not None:
             return lambda x: epilogue(baselines.grouped_product(x, varlen, ends), x)

@@ -10,7 +10,7 @@ from pathlib import Path
 from ..core import rows
 from ..core.epilogue import Epilogue, Kind
 from ..core.epilogues import EPILOGUES, GATHER_ONLY
-from ..core.formats import DENSE, FORMS, GATHER
+from ..core.formats import DENSE, FORMS, FP8_FAST, GATHER
 from ..core.messages import clipped, quoted
 from ..core.ops import OPS, Problem
 from ..core.problem import DTYPES, FP8_SCALES, LAYOUTS, GemmProblem
@@ -26,7 +26,8 @@ MAX_LINES = 3_000_000
 MAX_GEMM_SIZE = 2**31 - 2**12
 MAX_OPERAND_BYTES = 2**40
 YES, NO = ("true", "yes", "1"), ("false", "no", "0")
-GATHER_FORMS = tuple(name for name, x in FORMS.items() if x.op == GATHER.op)
+NAMED_FORMS = tuple(name for name, x in FORMS.items() if x.op in (GATHER.op, FP8_FAST.op))
+"""Those that the other columns cannot tell from another op's."""
 GEMM_DEFAULTS = {
     "batch": ("1", "1.0"),
     "layout": (),
@@ -203,7 +204,7 @@ def row_problem(row: SheetRow, m: int, n: int, dtype: str, notes: Notes) -> RowP
 
 
 def gemm_problem(row: SheetRow, m: int, n: int, dtype: str, notes: Notes) -> GemmProblem:
-    for column, harmless in (("op", ("gemm", "matmul", "mm")), ("form", ("gemm", *GATHER_FORMS))):
+    for column, harmless in (("op", ("gemm", "matmul", "mm")), ("form", ("gemm", *NAMED_FORMS))):
         if column in row.cells and holds(row, column, harmless):
             notes.add(row.line, f"ignored the column {column!r}, as a row with a K is a GEMM")
     batch = row.size("batch") if holds(row, "batch") else 1
@@ -212,7 +213,7 @@ def gemm_problem(row: SheetRow, m: int, n: int, dtype: str, notes: Notes) -> Gem
     problem = dense_problem(m, n, row.size("k"), batch, dtype, layout, epilogue)
     grouped, gather = word(row, "grouped", YES + NO), word(row, "gather", YES + NO)
     forms = grouped in YES, gather in YES, word(row, "fp8", FP8_SCALES)
-    if (form := row.cells.get("form", "").lower()) in GATHER_FORMS:
+    if (form := row.cells.get("form", "").lower()) in NAMED_FORMS:
         problem = problem._replace(form=form)
     elif any(forms):
         problem = problem.formed(*forms)
@@ -263,9 +264,9 @@ def check_problem(problem: Problem) -> Problem:
         if problem.variant.fusion.gated_weight and problem.n % 2:
             raise ValueError(f"N is {problem.n}; a gated epilogue needs an even number")
         is_formed = problem.variant.operands is not DENSE or problem.feature
-        if problem.variant.always_gathers:
+        if problem.form in NAMED_FORMS:
             if problem.feature or not problem.variant.has_kernels:
-                raise ValueError(f"{problem} is no problem of the gather op")
+                raise ValueError(f"{problem} is no problem of the {problem.variant.op} op")
         elif problem.variant.fusion in GATHER_ONLY:
             if problem.batch > 1:
                 raise ValueError(f"the epilogue {problem.epilogue} takes a batch only as groups")

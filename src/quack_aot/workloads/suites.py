@@ -3,7 +3,7 @@
 import csv
 from importlib import resources
 
-from ..core.problem import GemmProblem
+from ..core.problem import FP8_SCALES, GemmProblem
 from ..core.rows import KINDS, RowProblem
 from .experts import ExpertsShape
 
@@ -101,7 +101,7 @@ def grouped_suite() -> list[tuple[str, GemmProblem]]:
 
 
 def scaled_suite() -> list[tuple[str, GemmProblem]]:
-    """The benchmark's shapes that `torch._scaled_mm` takes; and the large ones, by blocks too."""
+    """The benchmark's shapes that `torch._scaled_mm` takes; and the large ones, in every way."""
     taken = [
         (name, x) for name, x in benchmark_suite() if x.layout == "nt" and not (x.n | x.k) % 16
     ]
@@ -109,7 +109,7 @@ def scaled_suite() -> list[tuple[str, GemmProblem]]:
     kinds = ("fp8", "rows", [x for _, x in taken]), ("fp8-large", "rows", large)
     return [
         (regime, x.formed(False, False, scales))
-        for regime, scales, problems in (*kinds, ("fp8-blocks", "blocks", large))
+        for regime, scales, problems in (*kinds, *((f"fp8-{x}", x, large) for x in FP8_SCALES[1:]))
         for x in problems
     ]
 

@@ -12,9 +12,10 @@ from ...core.config import GemmConfig, SplitKMode
 from ...core.epilogue import Epilogue, Kind, Output, Slot
 from ...core.formats import Form
 from ...planning.gemm.call import MAX_SIZE, Request
+from ...planning.gemm.fp8 import takes
 from ...planning.gemm.groups import GROUPING, count_groups, offsets_name
 from ...planning.gemm.normalise import CheckedGemm
-from ...planning.gemm.scales import scale_of
+from ...planning.gemm.scales import scales_of
 from ...planning.launch import slots_for
 from ...planning.tensors import Layout, type_name
 from ...runtime.collectives import expects_collectives
@@ -45,7 +46,10 @@ def request_of(options: Options, invariant: bool | None = None) -> Request:
     if invariant and (split_k or 1) > 1:
         raise ValueError(f"split_k is {split_k}, but K is not split inside batch_invariant()")
     dynamic = options.get("dynamic_scheduler") or (invariant is not None and expects_collectives())
-    return Request(config, split_k, mode, dynamic, bool(invariant))
+    fast = options.get("use_fast_accum", False)
+    if type(fast) is not bool:
+        raise TypeError(f"use_fast_accum must be a bool, got {fast!r}")
+    return Request(config, split_k, mode, dynamic, bool(invariant), fast)
 
 
 def epilogue_for(epilogues: Sequence[Epilogue], options: Options) -> Epilogue:
@@ -176,30 +180,30 @@ def check_operands(form: Form, layouts: Layouts, options: Options) -> torch.dtyp
             allowed = " or ".join(f"torch.{own}" for own in stored.types.values())
             hint = ". FP8 goes to gemm_scaled" * (type_name(x.dtype) in formats.FP8.types)
             raise TypeError(f"{name} has dtype {x.dtype}; it must be {allowed}{hint}")
-    if form.is_scaled:
-        return check_scaled(form, layouts, options.get("out_dtype"))
+    like = "B" if form.is_scaled else "A"
     for name in ("B", "B_up"):
-        if name in layouts and layouts[name].dtype != a.dtype:
-            raise TypeError(f"{name} has dtype {layouts[name].dtype}, but A has {a.dtype}")
+        if name in layouts and layouts[name].dtype != (dtype := layouts[like].dtype):
+            raise TypeError(f"{name} has dtype {layouts[name].dtype}, but {like} has {dtype}")
     if "B_up" in layouts and (found := layouts["B_up"].shape) != b.shape:
         raise ValueError(f"B_up has shape {tuple(found)}; it must be {tuple(b.shape)}")
-    return a.dtype
+    return check_scaled(form, layouts, options) if form.is_scaled else a.dtype
 
 
-def check_scaled(form: Form, layouts: Layouts, out_dtype: torch.dtype | None) -> torch.dtype:
-    """Scaled operands leave the 16-bit type to the output, and then to the bias and C."""
-    a, b = layouts["A"], layouts["B"]
-    if (type_name(a.dtype), type_name(b.dtype)) not in form.type_pairs:
+def check_scaled(form: Form, layouts: Layouts, options: Options) -> torch.dtype:
+    """Scaled operands leave the 16-bit type to the outputs, and then to the bias and C."""
+    scales = scales_of(form, layouts, {})
+    if scales.types not in formats.FP8_PAIRS:
         first = next(iter(form.a.types.values()))
-        raise TypeError(f"A and B both have dtype {a.dtype}; one must be torch.{first}")
-    scale_of("scale_a", layouts["scale_a"], tuple(a.shape), -1, form.a)
-    scale_of("scale_b", layouts["scale_b"], tuple(b.shape), -2, form.b)
-    if out_dtype not in (None, torch.float32, *DTYPE_NAMES):
+        raise TypeError(f"A and B both have dtype {layouts['A'].dtype}; one must be torch.{first}")
+    if not takes(form, scales):
+        raise ValueError(f"the kernels of {form.name} take other types, or other kinds of scale")
+    if (out_dtype := options.get("out_dtype")) not in (None, torch.float32, *DTYPE_NAMES):
         allowed = "torch.bfloat16, torch.float16 or torch.float32"
         raise TypeError(f"out_dtype is {out_dtype!r}; it must be {allowed}")
-    out, *addends = (layouts[x].dtype if x in layouts else None for x in ("out", "bias", "C"))
-    wanted = out or out_dtype or torch.bfloat16
-    return next(x for x in (wanted, *addends, torch.bfloat16) if x and x in DTYPE_NAMES)
+    outputs = [layouts[x].dtype for x in ("out", "postact_out", "preact_out") if x in layouts]
+    outputs += filter(None, (out_dtype, options.get("postact_dtype")))
+    addends = [layouts[x].dtype for x in ("bias", "C") if x in layouts]
+    return next((x for x in (*outputs, *addends) if outputs and x in DTYPE_NAMES), torch.bfloat16)
 
 
 def check_slot(slot: Slot, x: Layout, sums: Shape, groups: Shape, dtype: torch.dtype) -> None:

@@ -111,6 +111,8 @@ def define(checked: CheckedGemm, arguments: Arguments) -> None:
         "A": decoded(form.a, arguments["A"], arguments.get("scale_a"), -1),
         "B": decoded(form.b, arguments["B"], arguments.get("scale_b"), -2),
     }
+    if "scale_up" in checked.given:
+        operands["B_up"] = decoded(form.b, arguments["B_up"], arguments["scale_up"], -2)
     for own in each_group(epilogue, arguments | operands):
         weights = [own[name] for name in ("B", "B_up") if name in checked.given]
         sums = float_product(own["A"], interleaved(weights, "B" in concat))
@@ -131,6 +133,7 @@ def interleaved(parts: Sequence[Tensor], concatenated: bool) -> Tensor:
 
 def decoded(stored: OperandFormat, x: Tensor, scale: Tensor | None, k_dim: int) -> Tensor:
     """An operand in fp32."""
+    scale = None if scale is None else scale.float()
     if scale is not None and scale.numel() == 1:
         scale = scale.reshape(())
     elif scale is not None:

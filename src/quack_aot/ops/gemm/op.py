@@ -43,7 +43,8 @@ class GemmOp:
         self.scalars = tuple(x.name for x in self.scalar_inputs)
         self.outputs: tuple[Output, ...] = epilogue.outputs
         self.store_options = {x.name: x.store_option for x in self.outputs if x.optional}
-        scales = ("scale_a", "scale_b") * self.form.is_scaled
+        scales: tuple[str, ...] = ("scale_a", "scale_b") * self.form.is_scaled
+        scales += ("B_up", "scale_up") * (self.form.is_scaled and bool(up))
         self.required = ("A", "B", *scales, *(x.name for x in own if x.absent is None))
 
     def in_form(self, form: Form) -> "GemmOp":

@@ -28,6 +28,7 @@ def gemm_scaled(
     bias: Tensor | None = None,
     out_dtype: torch.dtype | None = torch.bfloat16,
     *,
+    use_fast_accum: bool = False,
     cu_seqlens_m: Tensor | None = None,
     dynamic_scheduler: bool = False,
     split_k: int | None = None,
@@ -40,10 +41,12 @@ def gemm_scaled(
     Args:
         A: (M, K) or (L, M, K), in e4m3 or e5m2.
         B: (K, N) or (L, K, N), in e4m3, or in e5m2 if A is not. It is fastest as `weight.mT`.
-        scale_a: fp32: one element, (M, 1), (M, K / 128) or (M / 128, K / 128), rounded up. It has
-            A's number of dimensions; one for each row may lack K's.
+        scale_a: One element, (M, 1), (M, K / 128) or (M / 128, K / 128), rounded up, in fp32, bf16
+            or e8m0. It has A's number of dimensions; one for each row may lack K's.
         scale_b: Likewise: one element, (1, N), (K / 128, N) or (K / 128, N / 128).
         out_dtype: bf16, fp16 or fp32. The default yields to `out`'s.
+        use_fast_accum: Let the tensor cores sum all of K, which is quicker, and drops low bits.
+            It has no effect on scales that change along K, on groups, or on small problems.
     """
     if others:
         accept_defaults(others, {"cu_seqlens_k": None, "A_idx": None})
@@ -62,5 +65,6 @@ def gemm_scaled(
         "split_k": split_k,
         "split_k_mode": split_k_mode,
         "dynamic_scheduler": dynamic_scheduler,
+        "use_fast_accum": use_fast_accum,
     }
     return SCALED.call(arguments, options)["out"]

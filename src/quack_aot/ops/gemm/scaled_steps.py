@@ -12,14 +12,23 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...core import formats
+from ...core import epilogues, formats
+from ...core.activations import GATED
+from ...core.problem import SCALE_BLOCK, GemmProblem
+from ...planning.gemm import fp8
+from ...planning.gemm.scales import scales_of
 from ...runtime.chain import Steps
+from ...runtime.launch import Arguments
 from .activated import ACT
 from .grouped_steps import Activated, ActivationSpec
-from .op import run_step
+from .op import GemmOp, run_step
 from .plain import GEMM
 
 SCALED_GEMM = GEMM.op.in_form(formats.SCALED)
+GATED_GEMMS = {
+    x: GemmOp(name=ACT.op.name, epilogues=(epilogues.GATED,), form=x)
+    for x in (formats.FP8_FAST, formats.FP8_BLOCKS, formats.FP8_BLOCKS_GROUPED)
+}
 
 
 class Scaled(NamedTuple):
@@ -76,7 +85,21 @@ def activated(
     With `weight_up`, `weight` is the gate's. The bias holds gate and up as the weights do: in
     halves, unless one weight interleaves them, which it does if "B" is not among the activation's
     `halves`.
+
+    A large gated GEMM is one kernel, if the fp8 op has one for its scales. Otherwise the
+    pre-activation is stored, and so rounded, before the activation.
     """
+    operands: Arguments
+    if activation.name in GATED and (pair := gate_and_up(weight, weight_up, activation)):
+        operands = {"A": a.data, "B": pair[0].data, "B_up": pair[1].data, "cu_seqlens_m": offsets}
+        operands |= {"scale_a": a.scale, "scale_b": pair[0].scale, "scale_up": pair[1].scale}
+        if op := gated_gemm(steps, operands, fast_accum):
+            is_interleaved = weight_up is None and "B" not in activation.halves
+            options = activation._replace(halves=() if is_interleaved else ("bias",)).options
+            options |= {"store_preact": store_preact, "out_dtype": dtype, "postact_dtype": dtype}
+            results = run_step(steps, op, operands | {"bias": bias, "alpha": 1.0}, **options)
+            return Activated(results.get("preact_out"), results["postact_out"])
+
     weights = [weight] if weight_up is None else [weight, weight_up]
     width, in_halves = weight.data.shape[-1], weight_up is not None or "B" in activation.halves
     sums = steps.empty((a.data.shape[0], len(weights) * width), dtype)
@@ -91,3 +114,35 @@ def activated(
     results = run_step(steps, ACT.op, operands, **options, store_preact=store_preact and in_halves)
     preact = results.get("preact_out", sums) if store_preact else None
     return Activated(preact, results["postact_out"])
+
+
+def gate_and_up(
+    weight: Scaled, weight_up: Scaled | None, activation: ActivationSpec
+) -> tuple[Scaled, Scaled] | None:
+    """As two weights, unless a block of scales holds columns of both."""
+    if weight_up is not None:
+        return weight, weight_up
+    columns, in_halves = weight.data.shape[-1], "B" in activation.halves
+
+    def parts(x: Tensor) -> tuple[Tensor, ...]:
+        if x.shape[-1:] in ((), (1,)):
+            return x, x
+        return x.chunk(2, -1) if in_halves else (x[..., ::2], x[..., 1::2])
+
+    splits_blocks = not in_halves or columns % (2 * SCALE_BLOCK)
+    if columns % 2 or (splits_blocks and weight.scale.shape[-1:] not in ((), (1,), (columns,))):
+        return None
+    gate, up = map(Scaled, parts(weight.data), parts(weight.scale))
+    return gate, up
+
+
+def gated_gemm(steps: Steps, operands: Arguments, fast_accum: bool) -> GemmOp | None:
+    """The fused op, if it suits the call. Inside `batch_invariant()` the rows have no say."""
+    layouts = {name: steps.layout(x) for name, x in operands.items() if x is not None}
+    offsets, (m, k), n = operands["cu_seqlens_m"], operands["A"].shape, operands["B"].shape[-1]
+    form = fp8.special_form(scales_of(formats.SCALED, layouts, {}), offsets is not None, fast_accum)
+    if form is None:
+        return None
+    groups = 1 if offsets is None else offsets.shape[0] - 1
+    is_large = fp8.is_large(GemmProblem(m, 2 * n, k, groups, form=form.name))
+    return GATED_GEMMS[form] if steps.invariant or is_large else None

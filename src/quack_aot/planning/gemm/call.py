@@ -22,6 +22,8 @@ class Request(NamedTuple):
     dynamic_scheduler: bool = False
     invariant: bool = False
     """The call is made inside `batch_invariant()`."""
+    use_fast_accum: bool = False
+    """An FP8 GEMM may sum all of K in the tensor cores' accumulator, which drops low bits."""
 
 
 class Matrix(NamedTuple):
@@ -79,6 +81,9 @@ class BlockScale(NamedTuple):
     row: int = 0
     k: int = 0
     shift: int = 0
+    dtype: str = "fp32"
+    counts: tuple[int, int, int] = (1, 1, 1)
+    """Along the batch, the rows and K."""
 
 
 class Scales(NamedTuple):
@@ -86,11 +91,16 @@ class Scales(NamedTuple):
     b: BlockScale
     types: tuple[str, str]
     """Of A's elements and of B's."""
+    up: BlockScale | None = None
+
+    @property
+    def weights(self) -> list[BlockScale]:
+        return [self.b, self.up] if self.up else [self.b]
 
     @property
     def by_blocks(self) -> bool:
         """Whether a scale changes along K."""
-        return bool(self.a.k or self.b.k)
+        return any(x.k for x in (self.a, *self.weights))
 
 
 class GemmCall(NamedTuple):

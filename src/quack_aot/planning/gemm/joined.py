@@ -12,7 +12,7 @@ from ...core.problem import GemmProblem
 from ...core.rounding import ceil_div
 from ...dispatch.dispatcher import Choice, Dispatcher
 from ...dispatch.joined import Extent, choose_joined, force_joined
-from ..launch import UNUSED_MAP, tensor_map
+from ..launch import UNUSED_MAP
 from .call import GemmCall, Matrix, Request
 from .epilogue import Values, epilogue_values
 from .kernel_launch import operand_map
@@ -97,8 +97,6 @@ def plan_joined(
     for launch in launches:
         if launch.kernel == choice.kernel.name:
             launch.values.update(pieces)
-            if box := choice.kernel.metadata.get("store_box"):
-                launch.values.update(store_values(launch.values, box))
     return GemmPlan(problem, choice, copies + launches, scratch.size_bytes, parts)
 
 
@@ -107,18 +105,6 @@ def piece_maps(choice: Choice, operands: list[Operand], spans_n: bool) -> list[b
     maps = [operand_map(a, 1, metadata["a_box"], config.tile_m)]
     maps += [operand_map(x, 1, metadata["b_box"], config.tile_n * spans_n) for x in weights]
     return [tensor_map for tensor_map, _ in maps]
-
-
-def store_values(values: Values, box: tuple[int, int]) -> Values:
-    """For a gated kernel that can store by TMA: whether this launch does, and its maps."""
-    m, n = values["m"], values["n"]
-    by_tma = bool(values["packed"]) and not values["bias"]
-    maps = dict.fromkeys(("preact", "postact"), UNUSED_MAP)
-    for name, param, columns in (("preact", "out", n), ("postact", "post", n // 2)):
-        if by_tma and values[param]:
-            pitch = values[f"{param}_row"] or 2 * columns
-            maps[name] = tensor_map(values[param], (columns, m, 1), (pitch, pitch), box, 128)
-    return maps | {"by_tma": by_tma}
 
 
 def place_values(extent: Extent | None) -> Values:

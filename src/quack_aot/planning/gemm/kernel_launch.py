@@ -84,6 +84,8 @@ def tiled_launch(
         return Launch(kernel.name, work * cluster, cluster, values)
 
     d = edge = UNUSED_MAP
+    if box := kernel.metadata.get("store_box"):
+        values |= gated_store_values(epilogue, 1 if cuts_m else call.batch, box)
     if epilogue["out_wide"] and not (epilogue["out_fp32"] or call.is_fused):
         sizes = epilogue["n"], epilogue["m"], 1 if cuts_m else call.batch
         pitch = epilogue["out_row"] or 2 * epilogue["n"]
@@ -102,6 +104,19 @@ def tiled_launch(
         values["helpers"] = resident - (parts - 1) * split.cut_tiles
     clusters = work if split.steals else min(work, resident)
     return Launch(kernel.name, clusters * cluster, cluster, values)
+
+
+def gated_store_values(values: dict[str, Any], batch: int, box: tuple[int, int]) -> dict[str, Any]:
+    """For a gated kernel that can store by TMA: whether this launch does, and its maps."""
+    m, n = values["m"], values["n"]
+    by_tma = bool(values["packed"]) and not values["bias"]
+    maps = dict.fromkeys(("preact", "postact"), UNUSED_MAP)
+    for name, param, columns in (("preact", "out", n), ("postact", "post", n // 2)):
+        if by_tma and values[param]:
+            pitch = values[f"{param}_row"] or 2 * columns
+            strides = pitch, values[f"{param}_batch"] or pitch
+            maps[name] = tensor_map(values[param], (columns, m, batch), strides, box, 128)
+    return maps | {"by_tma": by_tma}
 
 
 def by_map(

@@ -1,5 +1,6 @@
 """Planning a GEMM: choose its kernel, and list the launches around it.
 
+    widen    convert FP8's scales, unless they are fp32
     clear    zero the counters, if a split or the dynamic scheduler has any
     repack   copy operands that are not aligned (but see `skew.py`), or are in another layout
     gemm     see `kernel_launch.py`
@@ -13,7 +14,7 @@ import itertools
 from typing import NamedTuple
 
 from ...core.epilogues import LINEAR
-from ...core.formats import GATHER, GATHER_TRANSPOSED
+from ...core.formats import GATHER, GATHER_TRANSPOSED, SCALED
 from ...core.problem import GemmProblem, Variant
 from ...core.rounding import ceil_div
 from ...core.skew import SKEWING_FAMILIES
@@ -30,9 +31,11 @@ from .epilogue import (
     sums_pitch_bytes,
     with_activation,
 )
+from .fp8 import best_problem
 from .gather import as_copied, in_best_form, variant_of
 from .kernel_launch import gemv_launch, tiled_launch
 from .operands import Operand, Scratch, layout_of, orient, readings, repack
+from .scales import widened
 from .skew import count_classes, in_classes
 from .split import plan_split
 
@@ -61,6 +64,9 @@ def plan_gemm(
     if (classes := count_classes(dispatcher, call, request, operands[0], operands[1])) > 1:
         operands[1] = orient(call.b, call.n, call.k, False)
     problem = problem_of(call, operands, values)
+    if call.scales:
+        problem = best_problem(dispatcher, problem, call.scales, request)
+        call = call._replace(form=problem.variant.operands)
     partials, finishes = plan_reductions(kernels, call, values, scratch)
     values |= partials
     if not (call.m and call.n and (call.batch or call.varlen == "m")):
@@ -76,8 +82,12 @@ def plan_gemm(
         values = epilogue_values(call)
     if call.form is GATHER_TRANSPOSED and "transposes" not in choice.kernel.metadata:
         values = epilogue_values(call)
+    conversions: list[Launch] = []
+    if call.scales:
+        scales, conversions = widened(kernels, call.scales, scratch)
+        call = call._replace(scales=scales)
     launches, parts = plan_product(dispatcher, choice, call, request, operands, values, scratch)
-    return GemmPlan(problem, choice, launches + finishes, scratch.size_bytes, parts)
+    return GemmPlan(problem, choice, conversions + launches + finishes, scratch.size_bytes, parts)
 
 
 def plan_product(
@@ -167,7 +177,8 @@ def without_empties(
     operands = [blank._replace(k_major=x.k_major) if empty else x for x, empty in pairs]
     if not call.k:
         assert call.groups is not None
-        scales = call.scales and call.scales._replace(a=BlockScale(zeros), b=BlockScale(zeros))
+        zero, own = BlockScale(zeros), call.scales
+        scales = own and own._replace(a=zero, b=zero, up=own.up and zero)
         call = call._replace(k=1, groups=call.groups._replace(source_rows=0), scales=scales)
     return call, operands
 
@@ -201,12 +212,13 @@ def plan_epilogue_after(dispatcher: Dispatcher, call: GemmCall, request: Request
 def problem_without_gpu(call: GemmCall, request: Request) -> GemmProblem:
     """The problem that a call on the CPU would be on a GPU."""
     call = in_best_form(None, call, request)
-    return problem_of(call, orient_all(None, call, request), stored_values(call))
+    problem = problem_of(call, orient_all(None, call, request), stored_values(call))
+    return best_problem(None, problem, call.scales, request) if call.scales else problem
 
 
 def problem_of(call: GemmCall, operands: list[Operand], values: Values) -> GemmProblem:
     feature = None
-    if call.scales and call.scales.by_blocks:
+    if call.scales and call.scales.by_blocks and call.form.op == SCALED.op:
         feature = "blocks"
     elif call.groups and call.groups.gather.address and call.form.op != GATHER.op:
         feature = "gather"
@@ -234,7 +246,8 @@ def oriented(dispatcher: Dispatcher | None, call: GemmCall, request: Request) ->
     m, n, k = call.m, call.n, call.k
     if call.scales:
         a_bytes, b_bytes = call.form.a.bits // 8, call.form.b.bits // 8
-        return [orient(call.a, m, k, True, a_bytes), orient(call.b, n, k, True, b_bytes)]
+        weights = (orient(x, n // len(call.weights), k, True, b_bytes) for x in call.weights)
+        return [orient(call.a, m, k, True, a_bytes), *weights]
     if call.groups and call.varlen == "k":
         return [orient(call.a, m, call.groups.source_rows, False), orient(call.b, n, k, False)]
     m = call.groups.source_rows if call.groups else m

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ...core.config import GemmConfig, SplitKMode
+from ...core.formats import SCALED
 from ...core.gpu import Gpu
 from ...core.rounding import ceil_div
 from ...dispatch.cost import cluster_parts, long_part
@@ -89,7 +90,7 @@ def plan_split(
     room_bytes = MAX_SPLIT_SCRATCH_BYTES - (0 if separate else 4 * warps)
     if clusters > 1 and copy_bytes * (1 if atomic else clusters) > room_bytes:
         clusters = max(1, room_bytes // copy_bytes)
-    is_uneven = has_tail and not call.scales
+    is_uneven = has_tail and call.form.op != SCALED.op
     long_steps = long_part(k_tiles, clusters, cut_tiles, wave) if is_uneven else 0
     if long_steps * (clusters - 1) >= k_tiles:  # nothing is left for the short part
         clusters, long_steps = clusters - 1, 0

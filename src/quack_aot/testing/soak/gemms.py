@@ -12,7 +12,7 @@ from ...core.epilogues import EPILOGUES, GATHER_ONLY
 from ...core.formats import DENSE
 from ...core.problem import Variant, parse_kernel_name
 from ..gemm_case import (
-    SCALE_KINDS,
+    NARROW_SCALES,
     GemmCase,
     GroupSpec,
     IndexSpec,
@@ -20,6 +20,7 @@ from ..gemm_case import (
     ScaleSpec,
     inputs_of,
     output_order,
+    scale_kinds,
 )
 from ..tensors import Fill, TensorSpec
 from ..views import View
@@ -119,10 +120,10 @@ def in_groups(draw: Draw, case: GemmCase) -> GemmCase:
 
 
 def with_formats(draw: Draw, case: GemmCase) -> GemmCase:
-    form = case.variant.operands
+    form, dtypes = case.variant.operands, (*[torch.float32] * 6, *NARROW_SCALES)
     scale_a, scale_b = (
-        ScaleSpec(draw.choice(SCALE_KINDS), draw.view()) if x.scale_block else None
-        for x in (form.a, form.b)
+        ScaleSpec(draw.choice(kinds), draw.view(), draw.choice(dtypes)) if x.scale_block else None
+        for x, kinds in zip((form.a, form.b), scale_kinds(case.variant), strict=True)
     )
     types = draw.choice(form.type_pairs) if form.type_pairs else None
     return replace(case, types=types, scale_a=scale_a, scale_b=scale_b)
@@ -194,6 +195,8 @@ def with_activation(draw: Draw, case: GemmCase) -> GemmCase:
     slots = map(epilogue.slot, () if case.in_place else (*case.inputs, *case.outputs))
     halves = tuple(x.halves for x in slots if x.halves and draw.chance(0.4))
     case = replace(case, activation=activation, limit=limit, concat_layout=halves)
+    if case.variant.is_scaled:
+        return replace(case, b_up="apart")
     if not (case.variant.takes_halves and draw.chance(0.6)):
         return case
     case = replace(case, b=case.b._replace(view=draw.view(case.variant.layout[1])))

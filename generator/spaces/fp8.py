@@ -1,0 +1,71 @@
+"""The kernels of the fp8 op: large FP8 GEMMs, each made for one kind of scale.
+
+All have the tile of the largest 16-bit kernel. Its 256 columns are two blocks of a weight's scales,
+or one of the gate's and one of up's.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from quack_aot.core.config import GemmConfig
+from quack_aot.core.formats import FP8_FAST, FP8_LINES
+from quack_aot.core.problem import Variant
+
+from . import sm90, tiled
+from .args import maps
+from .gemm_args import OperandScaleArgs, ScaleArgs
+from .joined import GatedGemmArgs
+from .spec import KernelSpec, Pruned
+from .tiled import STORE_COLUMNS, Geometry
+
+TILE = 128, 256, 64
+CONSUMERS = 2
+LATE_WORDS = 64
+
+
+@dataclass(frozen=True)
+class FastGeometry(Geometry):
+    @property
+    def scaled(self) -> bool:
+        """No scale passes through the pipeline."""
+        return False
+
+
+@dataclass(frozen=True)
+class BlocksGeometry(Geometry):
+    @property
+    def scale_bytes(self) -> int:
+        """A float for each row of `a`, then one for each half of `b`, in whole 16-byte units."""
+        return 4 * self.a.rows + 16
+
+
+def derive(variant: Variant, config: GemmConfig) -> Geometry:
+    is_plain_config = config.family == "persistent" and not (config.pingpong or config.swap_ab)
+    if not is_plain_config or config.pair or (config.tile_m, config.tile_n, config.tile_k) != TILE:
+        raise Pruned("fp8: two consumers share a persistent tile of 128x256x64, not swapped")
+    roles: Any = {"consumers": CONSUMERS, "team": CONSUMERS}
+    if variant.operands is FP8_FAST:
+        registers = sm90.REGISTER_SPLIT[CONSUMERS]
+        return FastGeometry.of(variant, config, **roles, registers=registers, late_words=LATE_WORDS)
+    kind = Geometry if variant.operands is FP8_LINES else BlocksGeometry
+    return kind.of(variant, config, **roles, registers=sm90.BUSY_PRODUCERS[CONSUMERS])
+
+
+def spec(name: str, arch: str, variant: Variant, config: GemmConfig) -> KernelSpec:
+    g = derive(variant, config)
+    g = replace(g, store_buffers=1 if variant.operands is FP8_LINES else 2)
+    tiled.check_boxes(g)
+    tiled.check_smem(g, arch)
+    found = tiled.spec(name, arch, "sm90", g, 128 * (CONSUMERS + 1))
+    params, metadata = found.params + (() if g.scaled else ScaleArgs.params()), found.metadata
+    if variant.epilogue:
+        params = maps("preact", "postact") + params + GatedGemmArgs.params()
+        params += OperandScaleArgs.params("up_scale")
+        metadata = {**metadata, "store_box": (STORE_COLUMNS, 16)}
+    return replace(
+        found,
+        module="gemm.sm90.fp8_blocks" if g.scaled else "gemm.sm90.fp8_fast",
+        function=f"{'lines' if g.form is FP8_LINES else variant.epilogue or 'plain'}_kernel",
+        params=params,
+        metadata=metadata,
+    )

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from quack_aot.bench.models import sides
 from quack_aot.bench.models.workloads import WORKLOADS
-from quack_aot.patching.recipe import RECIPE
+from quack_aot.patching.recipe import FP8, RECIPE
 
 measure = pytest.importorskip("quack_aot.bench.models.measure", exc_type=ModuleNotFoundError)
 steps = pytest.importorskip("quack_aot.bench.models.steps")
@@ -35,7 +35,7 @@ def run(name, compiles=False, device="cpu"):
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_the_sides_of_each_workload_agree(name, device):
     result, job = run(name, device=device), WORKLOADS[name].job
-    lean = ["ours_no_logits"] * (job.trains and "bert" not in name)
+    lean = ["ours_no_logits", "ours_fp8"] * (job.trains and "bert" not in name)
     assert (list(result.sides), result.failures) == (["eager", "ours", *lean], {})
     assert all(x.right and x.step_ms > 0 < x.first_step_s for x in result.sides.values())
     assert not job.trains or all(
@@ -57,7 +57,7 @@ def test_only_our_sides_are_patched_and_all_share_the_weights():
     for name, side in made.items():
         assert any(RECIPE in vars(x) for x in side.modules()) == name.startswith("ours")
         assert all(x is y for x, y in zip(side.parameters(), model.parameters(), strict=True))
-    assert len(made) == 5
+    assert len(made) == 6 and FP8 in vars(made["ours_fp8"].model.layers[0])
 
 
 @pytest.mark.parametrize("name", ["train_lora", "infer_bert", "decode_qwen", "generate"])
@@ -70,14 +70,15 @@ def test_a_wrong_layer_is_noticed(name, monkeypatch):
     monkeypatch.setattr(sides, "patch", spoil)
     result = run(name)
     assert result.sides["eager"].right and not result.sides["ours"].right
+    assert name != "train_lora" or not result.sides["ours_fp8"].right
 
 
 def test_a_side_that_fails_leaves_no_gradient_to_the_next(monkeypatch):
     def fail_late(gradient):
         raise RuntimeError("too late")
 
-    def spoil(model, logits=True):
-        if logits:
+    def spoil(model, **options):
+        if not options:
             embedding = model.get_input_embeddings()
             embedding.register_forward_hook(lambda _, __, out: out.register_hook(fail_late) and out)
 

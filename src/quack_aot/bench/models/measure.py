@@ -12,8 +12,8 @@ from torch import Tensor
 from ...core.errors import QuackError
 from ...runtime.device import get_device
 from .processes import described
-from .results import SideResult, WorkloadResult
-from .sides import EAGER, sides_of
+from .results import MAX_ERROR, MAX_FP8_ERROR, SideResult, WorkloadResult
+from .sides import EAGER, OURS_FP8, sides_of
 from .steps import STEPS, Step, build_model
 from .workloads import Workload
 
@@ -62,6 +62,7 @@ class Benchmark:
                 error=x.error,
                 step_ms=1000 * times_s[name] / self.workload.new_tokens,
                 added_bytes=self.added_bytes(x.step),
+                max_error=MAX_FP8_ERROR if name == OURS_FP8 else MAX_ERROR,
             )
             for name, x in self.ready.items()
         }

@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 
+from ...patching.cards import fuses_layers
 from ...patching.patch import patch
 from .workloads import Job, Workload
 
 EAGER, LIGER, COMPILED = "eager", "liger", "compiled"
 OURS, OURS_NO_LOGITS, OURS_COMPILED = "ours", "ours_no_logits", "ours_compiled"
+OURS_FP8 = "ours_fp8"
 RIVALS = (EAGER, LIGER, COMPILED)
 
 
@@ -22,6 +24,8 @@ def sides_of(workload: Workload, model: Any, compiles: bool) -> dict[str, Callab
     sides = {EAGER: lambda: model, OURS: lambda: patched(twin(model))}
     if workload.job.trains and workload.model.is_causal:
         sides[OURS_NO_LOGITS] = lambda: patched(twin(model), logits=False)
+        if fuses_layers(next(model.parameters())):
+            sides[OURS_FP8] = lambda: patched(twin(model), fp8=True)
     if workload.job.trains and workload.model.has_liger and has_liger():
         sides[LIGER] = lambda: with_liger(twin(model))
     if compiles:

@@ -159,6 +159,7 @@ def half_layer_samples(make):
     )
     return {
         "half_layer": ([leaf(x) for x in tensors], "", *described),
+        "half_layer_fp8": ([leaf(x) for x in tensors], "", *described),
         "half_layer_pass": (tensors, start.to_text()),
         "half_layer_end": ([*tensors, *started.values()], end.to_text()),
         "decode_layer": decode_sample(make),
@@ -185,11 +186,11 @@ def test_opcheck(real, name):
     if (
         real.device == "cuda"
         and packs.ARCH != "sm_90a"
-        and re.search("grouped|scaled|decode|experts", name)
+        and re.search("grouped|scaled|fp8|decode|experts", name)
     ):
         pytest.skip("only Hopper has its kernels")
     checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
-    checks += ["test_schema"] * ("scaled" not in name)  # it calls `allclose`, which takes no FP8
+    checks += ["test_schema"] * (not re.search("scaled|fp8", name))  # `allclose` takes no FP8
     torch.library.opcheck(getattr(OPS, name).default, samples(real)[name], test_utils=checks)
 
 

@@ -69,4 +69,17 @@ def on_a_rank(rank, store, sparse):
         unpatch(model)
         original.gradient_checkpointing_enable()
         assert_identical(mean_gradients(wrapped, model, wrap is in_ddp), theirs)
+
+    # DDP averages the gradients in fp32. FSDP2 is given them in bf16, of bf16 weights.
+    for wrap, dtype in () if sparse else ((in_ddp, torch.float32), (sharded, torch.bfloat16)):
+        model, alone = make(dtype=torch.float32), make(dtype=torch.float32)
+        for x in alone.parameters():
+            x.data = x.data.to(dtype)
+        wrapped = wrap(model)
+        patch(wrapped, fp8=True), patch(alone, fp8=True)
+        calls.clear()
+        ours = mean_gradients(wrapped, model, wrap is in_ddp)
+        assert calls and all(x.half.fp8 for x in calls)
+        first, second = (step(alone, x, wrap is in_ddp) for x in batches)
+        assert_identical(ours, {name: (x.float() + second[name]) / 2 for name, x in first.items()})
     torch.distributed.destroy_process_group()

@@ -101,9 +101,13 @@ class TestPlans:
         return [x.kernel.split("_")[:2] for x in launched] == [["decode", "up"], ["decode", "down"]]
 
     def test_few_tokens_take_two_launches_and_many_do_not(self, stand_in, make):
-        assert self.decodes(layer(make, 1)) and self.decodes(layer(make, MAX_TOKENS, "t"))
-        assert not self.decodes(layer(make, MAX_TOKENS + 1))
+        assert self.decodes(layer(make, 1)) and self.decodes(layer(make, MAX_TOKENS, experts=24))
+        assert not self.decodes(layer(make, MAX_TOKENS + 1, experts=64))
         assert not self.decodes(layer(make, 2, top_k=MAX_CHOICES // 2 + 1))
+
+    def test_few_experts_or_transposed_weights_change_paths_sooner(self, stand_in, make):
+        assert self.decodes(layer(make, 16)) and not self.decodes(layer(make, 17))
+        assert self.decodes(layer(make, 2, "t")) and not self.decodes(layer(make, 3, "t"))
 
     def test_an_unaligned_input_is_copied_but_never_a_weight(self, stand_in, make):
         inputs = layer(make, 2)

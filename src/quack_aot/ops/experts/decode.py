@@ -68,7 +68,7 @@ class Decode:
         if (device := device_at(x.device, "x")) is None:
             prepared.definition = functools.partial(define, layer)
             return prepared
-        if not planner.fits(device.dispatcher, layouts):
+        if not planner.can_run(device.dispatcher, layouts):
             found = f"{choices} choices among weights of {tuple(layouts['weight2'].shape)}"
             raise ValueError(f"{device.gpu.name} has no decode kernel for {found}")
         if copies := planner.needing_copies(layouts):

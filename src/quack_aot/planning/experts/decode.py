@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ...core.decode import (
+    BATCH_ROWS,
     MAX_CHOICES,
     MAX_EXPERTS,
     PREFETCH_CHUNK_BYTES,
@@ -21,12 +22,13 @@ from ..tensors import Layout, type_name
 
 MAX_TOKENS = 32
 """With more, the second kernel's sums might not fit its shared memory."""
+MAX_TRANSPOSED_TOKENS = 2
 UNIT = 8
 """The elements of one load. The hidden size and the width are multiples of it."""
 LEAST_SHARE = 8
 """The fewest columns of a tile that a block of the second kernel takes."""
-PREFETCH_BYTES = 10 << 20
-"""About what the memory can deliver between the first kernel's last load and the second's first."""
+PREFETCH_BYTES = 4 << 20
+"""Of the second weights, between the kernels. On one token an H100 is quickest with 3 to 6 MiB."""
 
 Layouts = Mapping[str, Layout]
 Values = dict[str, Any]
@@ -53,6 +55,11 @@ def needing_copies(layouts: Layouts) -> list[str]:
 
 
 def fits(dispatcher: Dispatcher, layouts: Layouts) -> bool:
+    """Whether these kernels are the ones for a call."""
+    return can_run(dispatcher, layouts) and beats_grouped_gemms(layouts)
+
+
+def can_run(dispatcher: Dispatcher, layouts: Layouts) -> bool:
     """Whether the card has the kernels, and they take these sizes."""
     tokens, top_k = layouts["top_k_index"].shape
     experts, hidden, width = layouts["weight2"].shape
@@ -64,6 +71,18 @@ def fits(dispatcher: Dispatcher, layouts: Layouts) -> bool:
         and hidden % UNIT == width % UNIT == 0
         and max(hidden, width) * MAX_CHOICES <= MAX_INDEX
     )
+
+
+def beats_grouped_gemms(layouts: Layouts) -> bool:
+    """On an H100. The kernels read transposed weights in short runs, and so more slowly.
+
+    They also lose where many experts have a second batch, and so load their weights again.
+    """
+    tokens, top_k = layouts["top_k_index"].shape
+    if any(layout_of(x) == "nn" for name, x in layouts.items() if name.startswith("weight")):
+        return tokens <= MAX_TRANSPOSED_TOKENS
+    mean_rows = tokens * top_k / layouts["weight2"].shape[0]
+    return tokens <= 2 * BATCH_ROWS or mean_rows <= BATCH_ROWS / 2
 
 
 class DecodeCall(NamedTuple):
@@ -113,15 +132,10 @@ def up_launch(call: DecodeCall, concat_layout: bool, epilogue: Values) -> Launch
     elif concat_layout:
         up = call.slots["weight1"] + values["n"] // 2 * weight.strides[1] * weight.dtype.itemsize
     tiles = ceil_div(values["n"], kernel.metadata["tile_n"])
-    blocks = up_blocks(call.dispatcher.gpu, kernel, tiles * values["choices"])
+    blocks = min(tiles * values["choices"], call.dispatcher.gpu.sms * kernel.blocks_per_sm)
     values |= call.tensor_values("x", "x", "token") | prefetch_values(call) | epilogue
     values |= {"up": up, "preact": call.slots.get("preact", 0), "tiles": tiles, "blocks": blocks}
     return Launch(kernel.name, blocks, 1, values)
-
-
-def up_blocks(gpu: Gpu, kernel: Kernel, most_jobs: int) -> int:
-    """They are all resident. On one token they have equal numbers of jobs."""
-    return ceil_div(most_jobs, ceil_div(most_jobs, gpu.sms * kernel.blocks_per_sm))
 
 
 def prefetch_values(call: DecodeCall) -> Values:

@@ -11,7 +11,6 @@ from quack_aot.core.archs import ARCHS
 from quack_aot.core.attention import HEAD_TILES, MAX_TERMS, HeadTile
 
 from .args import F32, I32, I64, Args, Params, Ptr
-from .prefetch import PrefetchArgs
 from .spec import KernelSpec
 
 SMALL_THREADS = 128
@@ -72,7 +71,6 @@ class AttentionArgs(ResultArgs):
     second_column: I32  # the tables' column for the first pair's second element
     norm_over_heads: I32
     prefetch_steps: I32  # the keys to draw into the L2 before the previous kernel ends
-    prefetches_late: I32  # the next weights come after the keys, which would evict them
     position: F32
     mask_start: F32
     mask_columns: F32
@@ -141,7 +139,7 @@ def specs(arch: str) -> Iterator[KernelSpec]:
     for bf16 in (
         *(attention_spec(arch, tile) for tile in HEAD_TILES),
         small_spec(arch, "attention_merge", ResultArgs.params() + MergeArgs.params()),
-        small_spec(arch, "prologue", PrologueArgs.params() + tables + PrefetchArgs.params("next")),
+        small_spec(arch, "prologue", PrologueArgs.params() + tables),
     ):
         yield bf16
         name, geometry = bf16.name.replace("bf16", "fp16"), replace(bf16.geometry, dtype="fp16")
@@ -155,7 +153,7 @@ def attention_spec(arch: str, tile: HeadTile) -> KernelSpec:
         arch=arch,
         module="decoding.attention",
         geometry=AttentionGeometry("bf16", tile),
-        params=ResultArgs.params() + AttentionArgs.params() + PrefetchArgs.params("next"),
+        params=ResultArgs.params() + AttentionArgs.params(),
         threads=32 * tile.warps,
         smem_bytes=max(tile.smem_bytes(tile.queries, x + 1) for x in range(MAX_TERMS)),
         blocks_per_sm=2,

@@ -112,7 +112,7 @@ def test_heads_of_a_cache_may_lie_over_32_bits_apart(make):
 
 
 def projected(steps, x, _):
-    out = attend(steps, x, OPTIONS, prefetch=[x["weight"]])
+    out = attend(steps, x, OPTIONS)
     return {"out": out, "y": linear(steps, out, [x["weight"]], advance=x["length"]).out}
 
 
@@ -136,14 +136,16 @@ def test_a_graph_follows_the_length_and_stops_writing_at_the_end(make):
 
 
 @pytest.mark.parametrize("tile", HEAD_TILES)
-def test_every_split_fits_the_card_at_once_or_is_none(tile):
+def test_a_split_of_over_two_fits_the_card_at_once(tile):
     gpu, kernel = packs.h100(), packs.shipped().kernels[tile.kernel("bf16")]
-    for jobs in 1, 4, 8, 33, 128, 512:
+    for jobs in range(1, 300):
         for keys in 0, 100, 576, 32768:
             split = key_split(gpu, kernel, jobs, keys, invariant=False)
             assert min(split) >= 1 and max(split) <= MAX_TERMS
             assert tile.smem_bytes(tile.queries, split.cluster) <= kernel.smem_bytes
-            assert split == KeySplit(1) or jobs * split.parts <= gpu.resident(2, split.cluster)
+            assert split in (KeySplit(1), KeySplit(2)) or jobs * split.parts <= gpu.resident(
+                2, split.cluster
+            )
 
 
 @pytest.mark.parametrize(

@@ -29,8 +29,8 @@ def test_an_id_out_of_range_gives_nan(make, dtype):
     limits, embedding = torch.iinfo(dtype), make.normal(5, 16)
     ids = torch.tensor([4, -1, 5, limits.min, limits.max // 2 + 2], dtype=dtype, device=make.device)
     embedding._base.nan_to_num_()
-    given, weight = {"ids": ids, "embedding": embedding}, make.normal(24, 16)
-    hidden = begin_step(steps_on(make.device), given, PrologueOptions(), [weight])["hidden"]
+    given = {"ids": ids, "embedding": embedding}
+    hidden = begin_step(steps_on(make.device), given, PrologueOptions())["hidden"]
     assert torch.equal(hidden[0], embedding[4]) and hidden[1:].isnan().all()
 
 

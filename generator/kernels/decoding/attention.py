@@ -22,7 +22,6 @@ from quack_aot.core.attention import TERM_UNIT, TILE_KEYS
 from quack_aot.core.rows import UNIT
 
 from ...spaces.attention import AttentionArgs, AttentionGeometry
-from ...spaces.prefetch import PrefetchArgs
 from ..common import floats, ptx
 from ..common.flow import least, loop, select, when
 from ..common.target import rank_in_cluster, start_next, wait_for_previous
@@ -49,7 +48,6 @@ from .attention_terms import (
 )
 from .attention_tiles import Walk
 from .elements import clamp, load_element, unpacked, whole
-from .prefetch import prefetch_weights
 
 
 @cute.kernel
@@ -76,8 +74,6 @@ def attend(g: AttentionGeometry, args: AttentionArgs) -> None:
     span = span_of(args, length)
     walk = Walk(g, args, job, span)
     cute.arch.sync_threads()
-    with when(args.prefetches_late == 0):
-        prefetch_weights(PrefetchArgs.of(args, "next"), g.tile.warps)
     heads.append_to_cache(g, args, job, span)
     for own in heads.team_turns(g, owned):
         term, column = token_and_sink(g, args, job, span, query_of(args, own)), heads.own_column(g)
@@ -90,8 +86,6 @@ def attend(g: AttentionGeometry, args: AttentionArgs) -> None:
     send_terms(g, args, job)
     for own, column in term_units(g, owned):
         finish(g, args, job, own, column)
-    with when(args.prefetches_late != 0):
-        prefetch_weights(PrefetchArgs.of(args, "next"), g.tile.warps)
 
 
 def prefetch_cache(args: AttentionArgs, job: Job) -> None:

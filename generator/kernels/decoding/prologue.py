@@ -12,12 +12,10 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64
 
 from ...spaces.attention import PrologueArgs, SmallGeometry, TableArgs
-from ...spaces.prefetch import PrefetchArgs
 from ..common import floats, ptx
 from ..common.flow import select, when
 from ..common.target import start_next, wait_for_previous
 from .elements import load_element, packed, unpacked, whole
-from .prefetch import prefetch_weights
 
 QUARTER_TURN = (1.5707963705062866, -4.371138828673793e-08, -1.7151245100058819e-15)
 """pi / 2 as a sum of floats."""
@@ -42,7 +40,6 @@ def begin_step(g: SmallGeometry, args: PrologueArgs) -> None:
         with when((index >= 0) & (index < table.threads)):
             write_angle(g, args, table, index)
         index -= table.threads
-    prefetch_weights(PrefetchArgs.of(args, "next"), g.threads // 32)
 
 
 def copy_unit(g: SmallGeometry, args: PrologueArgs, index: Int32) -> None:

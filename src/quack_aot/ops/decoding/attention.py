@@ -28,7 +28,6 @@ from torch import Tensor
 
 from ...core.attention import MAX_HOST_INTEGER, AttentionOptions
 from ...planning.decoding import attention as planner
-from ...planning.decoding.prefetch import prefetch_arguments
 from ...planning.launch import slots_for
 from ...planning.tensors import Layout
 from ...runtime.chain import Steps
@@ -51,7 +50,7 @@ def attend(
     """The result is (B, heads * D). `tensors` may also hold `position`, and `mask_arguments`."""
     arguments = {name: tensors[name] for name in TENSORS if tensors.get(name) is not None}
     arguments |= {name: tensors.get(name, 0.0) for name in SCALARS}
-    return steps.run(ATTENTION, arguments | prefetch_arguments(prefetch), options)["out"]
+    return steps.run(ATTENTION, arguments, options)["out"]
 
 
 def can_attend(steps: Steps, tensors: Mapping[str, Any], options: AttentionOptions) -> bool:

@@ -17,7 +17,6 @@ import torch
 from torch import Tensor
 
 from ...planning.decoding import prologue as planner
-from ...planning.decoding.prefetch import prefetch_arguments
 from ...planning.decoding.prologue import TABLES
 from ...planning.launch import slots_for
 from ...planning.tensors import Layout
@@ -48,7 +47,7 @@ def begin_step(
 ) -> dict[str, Tensor]:
     arguments = {name: tensors[name] for name in TENSORS if tensors.get(name) is not None}
     arguments["position"] = tensors.get("position", 0.0)
-    found = steps.run(PROLOGUE, arguments | prefetch_arguments(prefetch), options)
+    found = steps.run(PROLOGUE, arguments, options)
     return {name: found[name] for name in RESULTS if name in found}
 
 

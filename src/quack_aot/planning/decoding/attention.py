@@ -19,16 +19,19 @@ from ...core.rounding import ceil_div
 from ...core.rows import UNIT
 from ...dispatch.dispatcher import Dispatcher
 from ...packs.pack import Kernel
-from ..heads.layout import MAX_INDEX, HeadPlan, divisor_values, has_vectors
+from ..heads.layout import MAX_INDEX, WARP, HeadPlan, divisor_values, has_vectors
 from ..launch import SCRATCH, Launch, float_bits
 from ..tensors import Layout, type_name
-from .prefetch import prefetch_values
 
 VECTOR_TENSORS = ("qkv", "keys", "values", "cos", "sin", "q_weight", "k_weight", "out")
 INVARIANT_CLUSTER = 4
 """The blocks that share a head's keys inside `batch_invariant()`."""
-LEAST_KEYS_FOR_PARTS = 4096
-"""With fewer, a second launch costs more than the further SMs gain."""
+BLOCKS_PER_SM = 1.5
+"""Enough to keep the memory busy. More measured slower, and leave the next kernel no room."""
+LEAST_CLUSTER = 4
+"""Where there is room. Even a few keys gain, as warps with no tile take the new token meanwhile."""
+MANY_KEYS = 2048
+"""From here on, a finer split gains more than its further blocks or its second launch cost."""
 CACHE_PREFETCH_BYTES = 4 << 20
 """The most of the keys and values that is drawn into the L2 before the previous kernel ends."""
 
@@ -101,16 +104,13 @@ class AttentionCall(NamedTuple):
             "clip": float_bits(options.clip or math.inf),
         }
 
-    def prefetch_values(self, keys: int) -> Values:
+    def prefetched_keys(self, keys: int) -> int:
         """A cache whose length is on the device is prefetched whole or not at all."""
         batch, kv_heads, capacity, head_dim = self.layouts["keys"].shape
         fitting = CACHE_PREFETCH_BYTES // (4 * batch * kv_heads * head_dim)
         if "length" in self.layouts:
-            early = capacity if capacity <= fitting else 0
-        else:
-            early = min(keys, fitting)
-        values = prefetch_values("next", self.dispatcher.gpu, self.layouts, self.slots)
-        return values | {"prefetch_steps": early, "prefetches_late": keys > fitting}
+            return capacity if capacity <= fitting else 0
+        return min(keys, fitting)
 
 
 def tile_for(head_dim: int, group: int) -> HeadTile:
@@ -132,13 +132,15 @@ def key_split(gpu: Gpu, kernel: Kernel, jobs: int, keys: int, invariant: bool) -
     sizes = [x for x in gpu.cluster_sizes if x <= MAX_TERMS]
     if invariant:
         return KeySplit(max(x for x in sizes if x <= INVARIANT_CLUSTER))
-    useful = ceil_div(keys, TILE_KEYS * kernel.threads // 32)
-    fitting = (x for x in sizes if x <= useful and jobs <= gpu.resident(kernel.blocks_per_sm, x))
-    cluster = max(fitting, default=1)
-    if keys < LEAST_KEYS_FOR_PARTS or 2 * jobs * cluster > gpu.sms:
+    blocks = int(BLOCKS_PER_SM * gpu.sms) // jobs
+    if jobs > kernel.blocks_per_sm * gpu.sms and keys >= MANY_KEYS:
+        blocks = 2  # smaller blocks even out the last wave
+    useful = max(LEAST_CLUSTER, ceil_div(keys, TILE_KEYS * kernel.threads // WARP))
+    fitting = (x for x in sizes if x <= 2 or jobs <= gpu.resident(kernel.blocks_per_sm, x))
+    cluster = max((x for x in fitting if x <= min(blocks, useful)), default=1)
+    if keys < MANY_KEYS or 2 * jobs * cluster > gpu.sms:
         return KeySplit(cluster)
-    parts = gpu.resident(kernel.blocks_per_sm, cluster) // jobs
-    return KeySplit(cluster, max(1, min(parts, MAX_TERMS, useful // cluster)))
+    return KeySplit(cluster, min(blocks // cluster, MAX_TERMS))
 
 
 def plan(call: AttentionCall, invariant: bool) -> HeadPlan:
@@ -167,7 +169,7 @@ def plan(call: AttentionCall, invariant: bool) -> HeadPlan:
         "capacity": capacity,
         "q_mean": float_bits(1 / (head_dim * (heads if over_heads else 1))),
         "k_mean": float_bits(1 / (head_dim * (kv_heads if over_heads else 1))),
-        **call.prefetch_values(keys),
+        "prefetch_steps": call.prefetched_keys(keys),
     }
     blocks, smem_bytes = jobs * split.parts * split.cluster, tile.smem_bytes(queries, split.cluster)
     launches = [Launch(kernel.name, blocks, split.cluster, values, smem_bytes)]

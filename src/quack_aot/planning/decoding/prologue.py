@@ -10,7 +10,6 @@ from ..heads.layout import MAX_INDEX, divisor_values, has_vectors
 from ..launch import Launch, float_bits
 from ..rows.plan import dtype_of
 from ..tensors import Layout
-from .prefetch import prefetch_values
 
 Layouts = Mapping[str, Layout]
 
@@ -65,6 +64,5 @@ def launches(
         raise ValueError(f"{max(size('ids'), size('position_ids'))} tokens are too many for a call")
     floats = (x for x in layouts.values() if x.dtype.is_floating_point)
     kernel = dispatcher.pack.kernels[f"prologue_{dtype_of(floats)}"]
-    values |= prefetch_values("next", dispatcher.gpu, layouts, slots)
-    blocks = max(ceil_div(threads, kernel.threads), dispatcher.gpu.sms * bool(values["next_bytes"]))
+    blocks = ceil_div(threads, kernel.threads)
     return [Launch(kernel.name, blocks, 1, values | counts)] if blocks else []

@@ -203,7 +203,7 @@ def merge_cases(dtype: str) -> list[AttentionCase]:
     return [
         case(16, 3, 280, 4096, turned=16, sinks=True),
         case(72, 1, 0, 4096, length_dtype=torch.int64),
-        case(8, 2, 150, 4096, 2, mask="bool"),
+        case(8, 2, 150, 2048, 2, mask="bool"),
         case(128, 8, 8200, 8300, kv_heads=2, turned=128, norm="head", sinks=True),
         case(256, 4, 5000, 5000, window=4100),
     ]

@@ -60,7 +60,6 @@ class LinearArgs(Args):
     branch_at: I32
     squares_at: I32
     start_step: I32  # at which k-tile the next kernel starts, counting through the block's tiles
-    prefetch_step: I32
     bias_fp32: I32
     residual_fp32: I32
     out_fp32: I32
@@ -80,14 +79,13 @@ def specs(arch: str) -> Iterator[KernelSpec]:
     if "persistent" not in ARCHS[arch].families:
         return
     norms = NormArgs.params("norm") + NormArgs.params("branch")
-    prefetches = PrefetchArgs.params("own") + PrefetchArgs.params("next")
     for tokens in TOKEN_TILES:
         bf16 = KernelSpec(
             name=linear_kernel(tokens, "bf16"),
             arch=arch,
             module="decoding.linear",
             geometry=LinearGeometry("bf16", tokens),
-            params=LinearArgs.params() + norms + prefetches,
+            params=LinearArgs.params() + norms + PrefetchArgs.params("own"),
             threads=THREADS,
             smem_bytes=ARCHS[arch].block_smem_bytes,
             blocks_per_sm=2,

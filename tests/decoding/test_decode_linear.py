@@ -27,7 +27,7 @@ EPS = 1e-6
 
 
 def steps_of(make):
-    return Steps(torch.device(make.device), invariant=False)
+    return Steps(make.ints(1).device, invariant=False)
 
 
 def gemma_mlp(steps, t, schedule):
@@ -41,7 +41,6 @@ def gemma_mlp(steps, t, schedule):
         branch=Branch(t["branch"], norms[0]),
         norm=norms[1],
         activation="swiglu",
-        prefetch=[t["down"]],
         schedule=schedule,
     )
     down = linear(steps, inner.out, [t["down"]], advance=t["length"], schedule=schedule).out
@@ -107,7 +106,7 @@ def test_a_norm_is_folded_while_x_is_small_and_that_changes_no_bit(make):
     with trace_kernel("mlp") as folded:
         found = run_mlp(inputs)
     with trace_kernel("mlp") as apart:
-        assert torch.equal(run_mlp(inputs, folded_bytes=0, smem_bytes=0), found)
+        assert torch.equal(run_mlp(inputs, folded_bytes=0, stages=2), found)
     assert [x.kernel for x in folded] == ["linear_8_bf16"] * 3 and len(apart) == 4
 
 
@@ -163,7 +162,6 @@ def matrix(*shape):
         ({"activation": "swiglu"}, "takes two weights"),
         ({"limit": 7.0}, "has no clamp"),
         ({"advance": torch.zeros(())}, "must be one int32 or int64"),
-        ({"prefetch": [matrix(4, 8)] * 4}, "prefetch has 4 tensors"),
     ],
 )
 def test_bad_input_is_named(arguments, message):
@@ -177,16 +175,16 @@ def layout(*shape):
 
 
 @pytest.mark.parametrize("activation", [None, "swiglu"])
-def test_the_tiles_cover_the_columns_and_leave_half_an_sm_free(activation):
+def test_the_tiles_cover_the_columns_and_one_token_leaves_half_an_sm_free(activation):
     gpu, options = packs.h100(), LinearOptions(activation)
     for n, k, tokens in itertools.product((1, 128, 576, 6144, 152_000), (576, 8192), (1, 16, 64)):
         weights = {f"weight{i}": layout(n, k) for i in range(2 if activation else 1)}
-        plan = LinearPlan(gpu, {"x": layout(tokens, k), **weights}, options)
+        plan = LinearPlan(gpu, {"x": layout(tokens, k), **weights}, options, invariant=False)
         tiling = plan.tiling
         assert tiling.blocks * tiling.waves * tiling.row_warps * WARP_ROWS >= n * len(weights)
-        assert tiling.blocks == gpu.sms or n < 576
+        assert tiling.blocks == gpu.sms or n <= 576
         assert plan.block_tokens <= TOKEN_TILES[-1]
-        assert gpu.occupancy(2, plan.shared_memory()["smem_bytes"]) == 2
+        assert gpu.occupancy(2, plan.shared_memory()["smem_bytes"]) == 2 or tokens > 1
 
 
 def test_a_prefetch_stays_inside_its_weights():

@@ -55,7 +55,8 @@ def run(g: LinearGeometry, args: LinearArgs, share: Share) -> None:
         with when(group > 0):
             loader.request()
             loader.move_on()
-    overlap_next(args, Int32(0))
+    with when(args.start_step == 0):
+        start_next()
     advance(args)
     with when(norms.are_present):
         wait_for_copies(args.stages - 1, MAX_STAGES - 1)
@@ -69,15 +70,9 @@ def run(g: LinearGeometry, args: LinearArgs, share: Share) -> None:
             loader.request()
             sums.set(*multiplier.multiply(k_tile, sums.get()))
             loader.move_on()
-            overlap_next(args, wave * args.k_tiles + k_tile + 1)
+            with when(wave * args.k_tiles + k_tile + 1 == args.start_step):
+                start_next()
         epilogue.finish(loader.stage.get()[0], sums.get())
-
-
-def overlap_next(args: LinearArgs, steps_done: Int32) -> None:
-    with when(steps_done == args.start_step):
-        start_next()
-    with when(steps_done == args.prefetch_step):
-        prefetch_weights(PrefetchArgs.of(args, "next"), WARPS)
 
 
 def advance(args: LinearArgs) -> None:

@@ -20,7 +20,6 @@ from ...core.activations import GATED, takes_limit
 from ...core.linear import MAX_WEIGHTS, UNIT
 from ...planning.decoding import linear as planner
 from ...planning.decoding.linear import BIASES, WEIGHTS, LinearOptions, LinearPlan, Schedule
-from ...planning.decoding.prefetch import prefetch_arguments
 from ...runtime.chain import Steps
 from ...runtime.launch import Arguments, device_at
 from ..gemm import joined
@@ -96,7 +95,7 @@ def linear(
         biases: None at all, or one for each weight, which may be None.
         residual: In the result's shape. A gated GEMM takes neither this nor `out_fp32`.
         advance: An integer on the device, to which 1 is added. It needs `has_kernels`.
-        prefetch: The next step's `weights`, whose first bytes are drawn into the L2.
+        prefetch: Unused.
     """
     biases = biases or [None] * len(weights)
     check_product(x, weights, biases, activation, limit, residual, out_fp32)
@@ -105,7 +104,7 @@ def linear(
         raise ValueError(f"advance has {given}; it must be one int32 or int64")
     named = *zip(WEIGHTS, weights, strict=False), *zip(BIASES, biases, strict=False)
     optional = *named, ("residual", residual), ("advance", advance)
-    tensors = {name: y for name, y in optional if y is not None} | prefetch_arguments(prefetch)
+    tensors = {name: y for name, y in optional if y is not None}
     options = LinearOptions(activation, limit, out_fp32, schedule)
     is_few = steps.invariant or len(x) <= schedule.most_tokens
 
@@ -174,7 +173,7 @@ def serves(steps: Steps, arguments: Arguments, options: LinearOptions) -> bool:
         return False
     if (device := device_at(steps.place, "x")) is None:
         return True
-    plan = LinearPlan(device.gpu, layouts, options)
+    plan = LinearPlan(device.gpu, layouts, options, steps.invariant)
     return plan.folds if plan.keeps_rows and plan.columns else plan.fits
 
 

@@ -27,7 +27,7 @@ class Linear:
             prepared.definition = functools.partial(define, options)
             return prepared
         is_served = planner.has_kernels(device.dispatcher) and planner.can_read(layouts)
-        if not is_served or not (plan := LinearPlan(device.gpu, layouts, options)).fits:
+        if not is_served or not (plan := LinearPlan(device.gpu, layouts, options, invariant)).fits:
             found = ", ".join(f"{name} of {y.shape} in {y.dtype}" for name, y in layouts.items())
             raise ValueError(f"{device.gpu.name} has no decode kernel for {found}")
         slots = slots_for(layouts | results)

@@ -12,13 +12,13 @@ from ...dispatch.dispatcher import Dispatcher
 from ..heads.layout import MAX_INDEX, has_vectors
 from ..launch import Launch, fast_divisor, float_bits
 from ..tensors import Layout, type_name
-from .prefetch import PREFETCH_BYTES, prefetch_values
+from .prefetch import prefetch_values
 
 WEIGHTS = tuple(f"weight{i}" for i in range(core.MAX_WEIGHTS))
 BIASES = tuple(f"bias{i}" for i in range(core.MAX_WEIGHTS))
 NORM_INPUTS = "x", "branch", "norm_weight", "branch_weight"
-NOMINAL_TOKENS = 16
-"""Tiles are chosen as if for so many, as they set the order of the sums."""
+INVARIANT_TOKENS = 4
+"""Inside `batch_invariant()` tiles are chosen as if for so many, as they set the sums' order."""
 
 Layouts = Mapping[str, Layout]
 
@@ -26,22 +26,20 @@ Layouts = Mapping[str, Layout]
 class Schedule(NamedTuple):
     """What trades one cost against another. The defaults are an H100's."""
 
-    most_tokens: int = 32
+    most_tokens: int = 16
     """With more, the ordinary GEMMs are quicker."""
-    folded_bytes: int = 32 << 10
+    folded_bytes: int = 16 << 10
     """The most of x that every block normalises for itself. More takes a launch of its own."""
-    smem_bytes: int = 113 << 10
-    """Half an SM's, so that the next kernel can be resident."""
-    early_bytes: int = PREFETCH_BYTES
-    """Of its own weights, prefetched while the previous kernel runs."""
-    next_bytes: int = PREFETCH_BYTES
-    next_lead_bytes: int = 6 << 20
-    """What is left to multiply when the next step's weights are prefetched."""
-    start_lead_bytes: int = 7 << 20
+    stages: int = 0
+    """0 leaves it to the number of tokens."""
+    least_smem_bytes: int = 0
+    early_bytes: int = 4 << 20
+    """Of the weights, prefetched while the previous kernel runs."""
+    start_lead_bytes: int = 4 << 20
     """What is left when the next kernel starts. If negative, it starts before this one's wait."""
     row_warps: int = 0
     """0 leaves it to `tiling`."""
-    least_columns: int = 4
+    least_columns: int = 16
     """Of a block."""
 
 
@@ -79,8 +77,6 @@ def can_read(layouts: Layouts) -> bool:
 
 
 class Tiling(NamedTuple):
-    """It depends on the card and the weights, and never on the number of tokens."""
-
     blocks: int = 1
     waves: int = 0
     """The tiles of each block."""
@@ -92,7 +88,7 @@ class Tiling(NamedTuple):
         return core.WARPS // self.row_warps * core.WARP_DEPTH
 
 
-def tiling(gpu: Gpu, columns: int, options: LinearOptions) -> Tiling:
+def tiling(gpu: Gpu, columns: int, k: int, tokens: int, options: LinearOptions) -> Tiling:
     """All blocks get equal shares. A taller tile reads x less often, but may be partly empty."""
     if not columns:
         return Tiling()
@@ -101,18 +97,25 @@ def tiling(gpu: Gpu, columns: int, options: LinearOptions) -> Tiling:
     forced = options.schedule.row_warps
     sizes = [forced] if forced else [1 << x for x in range(core.MAX_ROW_WARPS.bit_length())]
     tilings = (Tiling(blocks, ceil_div(columns, blocks * x * warp_columns), x) for x in sizes)
-    return min(tilings, key=lambda x: x.waves * (x.row_warps * core.WARP_ROWS + NOMINAL_TOKENS))
+
+    def cost(x: Tiling) -> float:
+        """A tile's end takes about as long as a k-tile."""
+        loaded_share = 1 + tokens / (x.row_warps * core.WARP_ROWS)
+        return x.waves * (ceil_div(k, x.depth) + 1) * loaded_share
+
+    return min(tilings, key=cost)
 
 
 class LinearPlan:
     """A call with no weights only normalises, with a block for each token."""
 
-    def __init__(self, gpu: Gpu, layouts: Layouts, options: LinearOptions) -> None:
+    def __init__(self, gpu: Gpu, layouts: Layouts, options: LinearOptions, invariant: bool) -> None:
         self.gpu, self.layouts, self.options = gpu, layouts, options
         self.tokens, self.k = layouts["x"].shape
         self.heights = [layouts[x].shape[0] for x in WEIGHTS if x in layouts]
         self.columns = sum(self.heights) // (2 if options.activation else 1)
-        self.tiling = tiling(gpu, self.columns, options)
+        tiled_tokens = INVARIANT_TOKENS if invariant else self.tokens
+        self.tiling = tiling(gpu, self.columns, self.k, tiled_tokens, options)
         self.k_tiles = ceil_div(self.k, self.tiling.depth)
         self.steps = self.tiling.waves * self.k_tiles
         self.keeps_rows = "norm_weight" in layouts or "branch" in layouts
@@ -132,10 +135,9 @@ class LinearPlan:
         }
         staged = 0 if self.keeps_rows else 128 * ceil_div(tokens * line, 128)
         stage = core.WARPS * core.PIECE_BYTES + staged
-        room = min(self.options.schedule.smem_bytes, self.gpu.block_smem_bytes) - sum(
-            sizes.values()
-        )
-        stages = min(max(2, room // stage), core.MAX_STAGES, self.steps + 1)
+        room = (self.gpu.block_smem_bytes - sum(sizes.values())) // stage
+        wanted = self.options.schedule.stages or core.MAX_STAGES - (tokens <= core.TOKEN_TILES[0])
+        stages = min(max(2, room), wanted, self.steps + 1)
         starts = itertools.accumulate(sizes.values(), initial=stages * stage * bool(self.steps))
         places = dict(zip((*sizes, "smem_bytes"), starts, strict=True))
         return places | {"line_bytes": line, "stage_bytes": stage, "stages": stages}
@@ -166,15 +168,11 @@ class LinearPlan:
         schedule = self.options.schedule
         step_bytes = max(1, 2 * sum(self.heights) * self.k // max(1, self.steps))
 
-        def step_with(left_bytes: int) -> int:
-            return max(0, self.steps - max(1, round(left_bytes / step_bytes)))
-
-        start = schedule.start_lead_bytes
+        lead = max(1, round(schedule.start_lead_bytes / step_bytes))
+        is_at_once = schedule.start_lead_bytes < 0 or not self.steps
         return {
             **prefetch_values("own", self.gpu, self.layouts, slots, schedule.early_bytes, WEIGHTS),
-            **prefetch_values("next", self.gpu, self.layouts, slots, schedule.next_bytes),
-            "prefetch_step": step_with(schedule.next_lead_bytes),
-            "start_step": -1 if start < 0 or not self.steps else step_with(start),
+            "start_step": -1 if is_at_once else max(0, self.steps - lead),
         }
 
     def launch(self, results: Layouts, slots: Mapping[str, int]) -> Launch:
@@ -207,4 +205,10 @@ class LinearPlan:
         tile = next(x for x in core.TOKEN_TILES if x >= self.block_tokens)
         kernel = core.linear_kernel(tile, type_name(self.layouts["x"].dtype))
         grid = blocks * ceil_div(self.tokens, self.block_tokens)
-        return Launch(kernel, grid, 1, values, max(16, values["smem_bytes"]))
+        return Launch(
+            kernel,
+            grid,
+            1,
+            values,
+            max(16, values["smem_bytes"], options.schedule.least_smem_bytes),
+        )

@@ -12,7 +12,6 @@ from torch import Tensor
 from ...core.activations import GATED, activate
 from ...ops.decoding.linear_op import LINEAR
 from ...planning.decoding.linear import BIASES, WEIGHTS, LinearOptions, Schedule
-from ...planning.decoding.prefetch import prefetch_arguments
 from ..checks import Expected
 from ..tensors import TensorSpec
 from ..views import DENSE
@@ -37,7 +36,7 @@ class LinearCase(UntunedCase):
     padded: bool = False
     row_warps: int = 0
     block_columns: int = 16
-    smem_kib: int = 113
+    stages: int = 0
 
     @property
     def work(self) -> int:
@@ -69,7 +68,7 @@ class LinearCase(UntunedCase):
         schedule = Schedule(
             row_warps=self.row_warps,
             least_columns=self.block_columns,
-            smem_bytes=self.smem_kib << 10,
+            stages=self.stages,
         )
         options = OPTIONS._replace(
             activation=self.activation,
@@ -78,8 +77,7 @@ class LinearCase(UntunedCase):
             store_normed="norm" in self.given,
             schedule=schedule,
         )
-        prefetch = prefetch_arguments([inputs[x] for x in WEIGHTS if x in inputs])
-        return OpCall(LINEAR, inputs | prefetch, options, reference(inputs, options), True)
+        return OpCall(LINEAR, inputs, options, reference(inputs, options), True)
 
 
 def reference(inputs: dict[str, Tensor], options: LinearOptions) -> dict[str, Result]:
@@ -137,7 +135,7 @@ def edge_cases(kernel: str) -> list[LinearCase]:
         case(least, 8, (1,)),
         case(most, 1160, (17, 3), ("bias1", "residual"), ("bias", "residual", "out"), padded=True),
         case(least, 520, (21, 21), ("bias0", "bias1"), activation="reglu", row_warps=2),
-        case(most, 264, (70, 33, 30), addends, row_warps=4, smem_kib=40, block_columns=133),
+        case(most, 264, (70, 33, 30), addends, row_warps=4, stages=2, block_columns=133),
         case(least, 72, (50, 50), activation="reglu", row_warps=1, block_columns=50),
         case(least, 2056, (5,), ("norm",), ("out",)),
         case(most, 328, (40,), ("branch",), row_warps=2, block_columns=40),

@@ -140,6 +140,7 @@ def expert_problem(rng: random.Random, variant: Variant) -> GemmProblem:
             sizes = rows, *fused_sizes(fusion, width, hidden)
         alone = not variant.epilogue or (fusion.has_plain_store and rng.random() < 0.5)
         feature = rng.choice((None, "blocks" if variant.is_scaled else "gather"))
+        feature = None if variant.always_gathers else feature
         x = GemmProblem(*sizes, experts, plain_store=alone, feature=feature, **variant._asdict())
         small = x.flops_in_16_bits <= MAX_FLOPS and operand_bytes(x) <= MAX_EXPERT_BYTES
         if small and not in_benchmark(x):

@@ -61,8 +61,12 @@ def required(variant: str, arch: str = DEFAULT_ARCH) -> list[str]:
 
 
 def problems(count: int, seed: int) -> list[str]:
+    return expert_problems(CAPS, count, seed)
+
+
+def expert_problems(caps: dict[Variant, int], count: int, seed: int) -> list[str]:
     rng, chosen = random.Random(seed), dict[str, bool]()
     while len(chosen) < count:
-        variant = rng.choices(list(CAPS), list(CAPS.values()))[0]
+        variant = rng.choices(list(caps), list(caps.values()))[0]
         chosen[str(expert_problem(rng, variant))] = True
     return list(chosen)

@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import weakref
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -58,6 +59,16 @@ def transposed_in_memory(model):
     weight.data = (-weight.data).T.contiguous().T
 
 
+def transposed_in_place(model):
+    weight = model.model.layers[0].self_attn.v_proj.weight
+    weight.data = weight.data.T
+
+
+def hook_in_a_new_table(model):
+    model.model.layers[1].mlp._forward_hooks = OrderedDict()
+    model.model.layers[1].mlp.register_forward_hook(negate)
+
+
 def with_lora(model):
     peft = pytest.importorskip("peft")
     torch.manual_seed(0)
@@ -71,6 +82,8 @@ CHANGES = {
     "a new weight": (setting(f"{LAYER}.mlp.up_proj", "weight", negated), WHOLE),
     "a weight's new data": (new_data, WHOLE),
     "a weight's new strides": (transposed_in_memory, WHOLE),
+    "new strides at one address": (transposed_in_place, WHOLE),
+    "a new table of hooks": (hook_in_a_new_table, ONE_LAYER),
     "no bias": (setting(f"{LAYER}.self_attn.o_proj", "bias", None), WHOLE),
     "an untied head": (setting("lm_head", "weight", negated), WHOLE),
     "new frequencies": (setting("model.rotary_emb", "inv_freq", lambda x: 3 * x), WHOLE),
@@ -106,7 +119,8 @@ def assert_changed(model, original, cache, before):
 
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_change_to_the_model_counts(name, make, calls):
-    model, original, cache, before = after_a_step("llama", make.device, calls)
+    """The reference is eager attention, as PyTorch's fused kernels need a positive scale."""
+    model, original, cache, before = after_a_step("llama", make.device, calls, attention="eager")
     change, expected = CHANGES[name]
     change(model), change(original)
     assert_changed(model, original, cache, before)

@@ -4,10 +4,12 @@ import pytest
 import torch
 from support.generation import (
     Calls,
+    assert_steps_alike,
     compare,
     next_ids,
     patched,
     prefilled,
+    sides,
     step,
 )
 
@@ -49,6 +51,13 @@ def test_the_launches_of_a_step(family, build, monkeypatch):
 )
 def test_interpreted_steps(family, kind, by_layer, emulated, monkeypatch):
     compare(family, "cpu", kind, Calls(monkeypatch), True, by_layer, steps=2)
+
+
+def test_interpreted_layers_share_their_buffers(emulated, monkeypatch):
+    model, original, _ = sides("llama", num_hidden_layers=5)
+    calls = Calls(monkeypatch)
+    assert_steps_alike(model, original, prefilled(original), next_ids(model))
+    assert calls.take()["layer"] == 5
 
 
 def test_heads_that_have_no_kernel_take_the_two_halves(build, monkeypatch):

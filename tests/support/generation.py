@@ -115,12 +115,12 @@ class Calls:
     def __init__(self, monkeypatch):
         self.counts, self.kernels, run = collections.Counter(), [], calls.Call.run
 
-        def counted(call, **alike):
+        def counted(call, into=None, **alike):
             given = call.arguments
             kind = "layer" if "keys" in given else "head" if "h" in given else "prologue"
             self.counts[kind] += 1
             with trace_kernel("") as launches:
-                results = run(call, **alike)
+                results = run(call, into, **alike)
             assert bool(launches) == bool(call.plan.steps)
             assert launches or not any(getattr(x, "is_cuda", 0) for x in given.values())
             self.kernels += [x.kernel for x in launches]

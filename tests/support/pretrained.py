@@ -8,15 +8,12 @@ transformers = pytest.importorskip("transformers")
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def load_pretrained():
-    """A real tokenizer and model, by name: their files may lie in different snapshots."""
-    hub = pytest.importorskip("huggingface_hub")
-    try:
-        # One request with no retries: a download would wait long for a hub that is not there.
-        hub.get_session().head(hub.hf_hub_url(PRETRAINED, "config.json"), timeout=3)
-        offline = False
-    except Exception:  # its class depends on which HTTP library the hub's client uses
-        offline = True
+def load_pretrained(device):
+    """A real tokenizer and model, by name: their files may lie in different snapshots.
+
+    A GPU's time is not spent on the network: there, the model must have been downloaded already.
+    """
+    offline = device != "cpu" or not reaches_hub()
     try:
         model = transformers.AutoModelForCausalLM.from_pretrained(
             PRETRAINED, dtype=torch.bfloat16, local_files_only=offline
@@ -25,3 +22,13 @@ def load_pretrained():
     except OSError as error:
         pytest.skip(f"{PRETRAINED} cannot be fetched: {error}")
     return tokenizer, model
+
+
+def reaches_hub():
+    """One request with no retries: a download would wait long for a hub that is not there."""
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        hub.get_session().head(hub.hf_hub_url(PRETRAINED, "config.json"), timeout=3)
+    except Exception:  # its class depends on which HTTP library the hub's client uses
+        return False
+    return True

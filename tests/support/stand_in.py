@@ -49,10 +49,11 @@ class StandIn:
     def _noting(self, run):
         """A decode step describes all its calls before it runs the first."""
 
-        def noted(call, **alike):
+        def noted(call, into=None, **alike):
             memory.forget()
+            memory.results += map(extent, (into or {}).values())
             self._describe(call.arguments | alike)
-            return run(call, **alike)
+            return run(call, into, **alike)
 
         return noted
 

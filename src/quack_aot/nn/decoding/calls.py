@@ -21,10 +21,10 @@ class Call(NamedTuple):
     plan: Prepared
     arguments: Arguments
 
-    def run(self, **alike: Any) -> Arguments:
-        """`alike` replaces arguments, each by one of the same layout."""
+    def run(self, into: Arguments | None = None, **alike: Any) -> Arguments:
+        """`into` is as for `launch.run`. `alike` replaces arguments by ones of the same layout."""
         self.arguments.update(alike)
-        return launch.fire(self.plan, self.arguments)
+        return launch.fire(self.plan, self.arguments, into)
 
 
 @dataclass(frozen=True, eq=False)

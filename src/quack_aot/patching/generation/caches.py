@@ -11,6 +11,7 @@ only once. So nothing that anyone holds is overwritten. Any other layer first mo
 import functools
 import math
 import weakref
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -45,6 +46,7 @@ class Unallocated(NamedTuple):
 class Slot(NamedTuple):
     """A slot is an index along the third dimension of the buffers."""
 
+    layer: Any
     keys: Any
     values: Any
     length: Tensor | None
@@ -64,6 +66,7 @@ class Room(NamedTuple):
     keys: Tensor
     values: Tensor
     end: int
+    capacity: int
     views: tuple[Any, ...]
     """What `fingerprint` gave for them."""
     watcher: "weakref.ref[Tensor]"
@@ -74,10 +77,12 @@ rooms: dict[int, Room] = {}
 """By the id of each view of the keys that has not been extended yet."""
 
 
+def is_known(cache: Any) -> bool:
+    return is_of(cache, CACHES) and not cache.offloading
+
+
 def layer_of(cache: Any, index: int | None) -> Any:
-    """None unless both are of a known class, and the layer holds plain tensors."""
-    if not is_of(cache, CACHES) or cache.offloading:
-        return None
+    """None unless it is of a known class, and holds plain tensors."""
     if index is None or not 0 <= index < len(cache.layers):
         return None
     layer = cache.layers[index]
@@ -104,9 +109,9 @@ def find_slot(layer: Any) -> Slot | None:
     return static_slot(layer) if is_static(layer) else dynamic_slot(layer)
 
 
-def take_slot(layer: Any, slot: Slot) -> tuple[Tensor, Tensor]:
+def take_slot(slot: Slot) -> tuple[Tensor, Tensor]:
     """The buffers of the keys and the values. The caller must add 1 to the slot's `length`."""
-    if not is_static(layer):
+    if not is_static(layer := slot.layer):
         return append(layer, slot)
     if layer.is_sliding:
         layer.cumulative_length_int += 1
@@ -122,29 +127,42 @@ def static_slot(layer: Any) -> Slot | None:
     if keys.requires_grad or values.requires_grad or not is_plain(length):
         return None
     if layer.is_sliding and (seen := layer.cumulative_length_int) >= capacity:
-        return Slot(keys, values, None, capacity - 1, None, 0, capacity, capacity - 1 - seen)
-    return Slot(keys, values, length, 0, None, 0, capacity, 0)
+        return Slot(layer, keys, values, None, capacity - 1, None, 0, capacity, capacity - 1 - seen)
+    return Slot(layer, keys, values, length, 0, None, 0, capacity, 0)
 
 
 def dynamic_slot(layer: Any) -> Slot | None:
     keys, window = layer.keys, layer.sliding_window if layer.is_sliding else None
     batch, heads, held, head_dim = keys.shape
-    if (window is not None and window < 2) or capacity_for(held) > MAX_HOST_INTEGER:
-        return None
     room = rooms.get(id(keys))
-    if room and room.end < room.keys.shape[2] and room.views == fingerprint(keys, layer.values):
-        buffers: Any = room.keys, room.values
+    if room and room.end < room.capacity and room.views == fingerprint(keys, layer.values):
+        buffers: Any = room
         position = room.end
-    else:
+    elif (window is None or window > 1) and capacity_for(held) <= MAX_HOST_INTEGER:
         shape, position = (batch, heads, capacity_for(held), head_dim), held
-        buffers = [Unallocated(shape, x.dtype, x.device) for x in (keys, layer.values)]
+        buffers = SimpleNamespace(
+            keys=Unallocated(shape, keys.dtype, keys.device),
+            values=Unallocated(shape, keys.dtype, layer.values.device),
+        )
+    else:
+        return None
     seen, visible = held, held
     if window is not None:
         seen, visible = layer.cumulative_length, min(held, window - 1)
         if visible != min(seen, window - 1):  # its keys were changed by hand
             return None
     first = position - visible
-    return Slot(buffers[0], buffers[1], None, position, window, first, visible + 1, position - seen)
+    return Slot(
+        layer,
+        buffers.keys,
+        buffers.values,
+        None,
+        position,
+        window,
+        first,
+        visible + 1,
+        position - seen,
+    )
 
 
 def capacity_for(held: int) -> int:
@@ -170,12 +188,12 @@ def append(layer: Any, slot: Slot) -> tuple[Tensor, Tensor]:
     if layer.is_sliding:
         layer.cumulative_length += 1
         held = held if layer.record_past else min(held, layer.sliding_window - 1)
-    batch, heads, _, head_dim = keys.shape
+    batch, heads, capacity, head_dim = keys.shape
     geometry = (batch, heads, held, head_dim), keys.stride(), (end - held) * head_dim
     layer.keys = view = keys.as_strided(*geometry)
     layer.values = values.as_strided(*geometry)
     watcher = weakref.ref(view, functools.partial(rooms.pop, id(view)))
-    rooms[id(view)] = Room(keys, values, end, fingerprint(view, layer.values), watcher)
+    rooms[id(view)] = Room(keys, values, end, capacity, fingerprint(view, layer.values), watcher)
     return keys, values
 
 

@@ -1,7 +1,7 @@
 """A decoder layer that is called with one new token a sequence, as one native call."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -9,7 +9,6 @@ from torch.compiler import is_dynamo_compiling
 
 from ...nn.blocks.passes import only_sets_default_device
 from ...nn.children import has_global_hooks, is_plain
-from ...nn.decoding.calls import Call
 from ...nn.decoding.layer import LAYER
 from ...nn.decoding.operator import can_trace, traced_layer
 from ...nn.decoding.spec import LayerOptions
@@ -36,18 +35,6 @@ KNOWN_KEYWORDS = frozenset(
     )
 )
 """With the cache's. Any other may be meant for the attention function."""
-
-
-class Planned(NamedTuple):
-    """A layer's call, which has changed nothing yet."""
-
-    call: Call
-    cache_layer: Any
-    slot: caches.Slot
-
-    def run(self, h: Tensor) -> Tensor:
-        keys, values = caches.take_slot(self.cache_layer, self.slot)
-        return self.call.run(h=h, keys=keys, values=values)["out"]
 
 
 def may_decode(x: Tensor) -> bool:
@@ -80,15 +67,15 @@ def decode_layer(
         with torch._C.DisableTorchFunction():
             return decode_layer(ours, layer, h, kwargs)
     attention, mask = layer._modules["self_attn"], kwargs.get("attention_mask")
-    cache_layer = caches.layer_of(cache, getattr(attention, "layer_idx", None))
-    if (slot := slot_in(cache, cache_layer)) is None:
+    if not (slots := slots_in(cache, [getattr(attention, "layer_idx", None)])):
         return None
+    slot = slots[0]
     found = read(ours, layer, h) if is_traced else remembered(ours, layer, h)
     if (reading := found.value) is None:
         return None
     if not are_usual(kwargs, ours.calls.cache, reading.asked):
         return None
-    if not is_whole_mask(mask, reading, slot, h, caches.is_static(cache_layer)):
+    if not is_whole_mask(mask, reading, slot, h):
         return None
     window = slot.window
     if reading.implementation in FLASH:  # its mask has only the padding
@@ -98,32 +85,43 @@ def decode_layer(
     tensors.update(found.groups[0])
     options = LayerOptions(reading.spec, window)
     if is_traced:
-        return trace(options, tensors, cache_layer, slot, mask)
-    if not direct(mask, cache_layer.keys, cache_layer.values, *tensors.values()):
+        return trace(options, tensors, slot, mask)
+    if not direct(mask, slot.layer.keys, slot.layer.values, *tensors.values()):
         return None
-    planned = plan(options, tensors | mask_arguments(mask, slot.first), cache_layer, slot)
-    return planned and planned.run(tensors["h"])
-
-
-def slot_in(cache: Any, cache_layer: Any) -> caches.Slot | None:
-    if cache_layer is None or not updates_as_known(cache, cache_layer):
+    if (
+        call := LAYER.plan(with_slot(tensors | mask_arguments(mask, slot.first), slot), options)
+    ) is None:
         return None
-    return caches.find_slot(cache_layer)
+    keys, values = caches.take_slot(slot)
+    return call.run(keys=keys, values=values)["out"]
 
 
-def plan(
-    options: LayerOptions, arguments: Arguments, cache_layer: Any, slot: caches.Slot
-) -> Planned | None:
+def slots_in(cache: Any, indices: Iterable[int | None]) -> list[caches.Slot] | None:
+    """None unless each of these layers of the cache is one that we know."""
+    if not caches.is_known(cache):
+        return None
+    slots, checked = [], None
+    for index in indices:
+        if (layer := caches.layer_of(cache, index)) is None:
+            return None
+        if type(layer) is not checked and not updates_as_known(cache, layer):
+            return None
+        if (slot := caches.find_slot(layer)) is None:
+            return None
+        checked = type(layer)
+        slots.append(slot)
+    return slots
+
+
+def with_slot(arguments: Arguments, slot: caches.Slot) -> Arguments:
     arguments["keys"], arguments["values"] = slot.keys, slot.values
     arguments["length"], arguments["position"] = slot.length, float(slot.position)
-    call = LAYER.plan(arguments, options)
-    return call and Planned(call, cache_layer, slot)
+    return arguments
 
 
 def trace(
     options: LayerOptions,
     tensors: dict[str, Tensor],
-    cache_layer: Any,
     slot: caches.Slot,
     mask: Tensor | None,
 ) -> Tensor | None:
@@ -137,7 +135,7 @@ def trace(
     length = slot.length
     if length is None:
         length = torch.full((), slot.position, dtype=torch.int64, device=h.device)
-    return traced_layer(options, tensors, [*caches.take_slot(cache_layer, slot), length], mask)
+    return traced_layer(options, tensors, [*caches.take_slot(slot), length], mask)
 
 
 def is_rotation(rotation: Any, h: Tensor) -> bool:
@@ -148,15 +146,13 @@ def is_rotation(rotation: Any, h: Tensor) -> bool:
     )
 
 
-def is_whole_mask(
-    mask: Any, reading: Reading, slot: caches.Slot, h: Tensor, is_static: bool
-) -> bool:
+def is_whole_mask(mask: Any, reading: Reading, slot: caches.Slot, h: Tensor) -> bool:
     """Whether it has a column for each key that the attention function would be given.
 
     With no mask, that function would also attend to a static cache's empty slots.
     """
     if mask is None:
-        return not is_static
+        return not caches.is_static(slot.layer)
     if not is_plain(mask) or not takes_mask(mask, h.shape[0]) or mask.shape[-1] != slot.returned:
         return False
     if reading.implementation in FLASH:

@@ -7,19 +7,23 @@ no weight alive: each call takes the tensors from the modules anew.
 
 import functools
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from itertools import chain, repeat
 from operator import attrgetter, getitem
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ..recipe import MEMO, RECIPE
+from ..recipe import MEMO, NAME, RECIPE
 
-HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+FORWARD_HOOKS = "_forward_hooks", "_forward_pre_hooks"
+MEMBERS = "_parameters", "_buffers", "_modules"
+BOOKKEEPING = {*vars(nn.Module()), NAME, "_is_hf_initialized"} - {"training", *FORWARD_HOOKS}
+"""Attributes on which no forward pass without gradients depends, or that are watched otherwise."""
 METHODS = "forward", "__call__", "_apply_gate"
+DTYPE = (attrgetter("dtype"),)
+LAYOUT = (*DTYPE, attrgetter("shape"), Tensor.stride, Tensor.data_ptr)
 
-dtype_of = attrgetter("dtype")
 flatten = chain.from_iterable
 
 
@@ -30,6 +34,8 @@ class Sources(NamedTuple):
     """Such as a config's attributes."""
     names: list[tuple[Any, str]]
     """Attributes of classes and of Python modules."""
+    properties: tuple[Callable[[Tensor], Any], ...] = DTYPE
+    """Of each tensor that was found."""
 
 
 class Found(NamedTuple):
@@ -50,32 +56,41 @@ class Memo:
         self.modules = [weakref.ref(x, forget) for x in modules]
         self.types = list(map(type, modules))
         self.watch_attributes(modules, sources)
-        self.watch_members(modules, found.groups)
+        self.watch_tensors(modules, found.groups)
+        self.properties = sources.properties
+        self.described = self.describe(list(map(getitem, self.holders, self.keys)))
 
     def watch_attributes(self, modules: list[nn.Module], sources: Sources) -> None:
-        hooks = [vars(x)[name] for x in modules for name in HOOKS]
+        """Children and tensors are known by their ids. A child that dies ends the memo."""
+        hooks = [vars(x)[name] for x in modules for name in FORWARD_HOOKS]
         wrappers = [vars(x._hf_hook) for x in modules if "_hf_hook" in vars(x)]
-        tables = *map(vars, modules), *filter(None, hooks), *wrappers, *sources.tables
-        self.empty = [x for x in hooks if not x]
-        self.tables = list({id(x): x for x in tables}.values())
-        self.copies = [x.copy() for x in self.tables]
+        tables = {id(x): x for x in (*filter(None, hooks), *wrappers, *sources.tables)}
+        self.no_hooks = [x for x in hooks if not x]
+        self.tables, self.copies = list(tables.values()), [x.copy() for x in tables.values()]
+
+        self.dicts = list(map(vars, modules))
+        self.sizes = list(map(len, self.dicts))
+        watched = [(own, name) for own in self.dicts for name in own if is_watched(own, name)]
+        self.places, self.attributes = [own for own, _ in watched], [name for _, name in watched]
+        self.values = list(map(getitem, self.places, self.attributes))
+        self.members = [own[name].values() for own, name in watched if name in MEMBERS]
+        self.ids = list(map(id, flatten(self.members)))
+
         names = dict.fromkeys((*sources.names, *flatten(map(class_attributes, modules))))
         self.owners, self.names = [owner for owner, _ in names], [name for _, name in names]
         self.bound = [getattr(owner, name, None) for owner, name in names]
 
-    def watch_members(self, modules: list[nn.Module], groups: list[dict[str, Tensor]]) -> None:
-        """Children and tensors are known by their ids. A child that dies ends the memo."""
+    def watch_tensors(self, modules: list[nn.Module], groups: list[dict[str, Tensor]]) -> None:
         holders = [table for x in modules for table in (x._parameters, x._buffers)]
-        tables = *holders, *(x._modules for x in modules)
-        self.empty += [x for x in tables if not x]
-        self.members = [x.values() for x in tables if x]
-        self.ids = list(map(id, flatten(self.members)))
         places = {id(x): (table, key) for table in holders for key, x in table.items()}
-        tensors = [x for group in groups for x in group.values()]
+        ids = dict.fromkeys(id(x) for group in groups for x in group.values())
+        self.holders, self.keys = [places[x][0] for x in ids], [places[x][1] for x in ids]
+        numbers = {x: i for i, x in enumerate(ids)}
+        self.order = [numbers[id(x)] for group in groups for x in group.values()]
         self.labels = [list(group) for group in groups]
-        self.holders = [places[id(x)][0] for x in tensors]
-        self.keys = [places[id(x)][1] for x in tensors]
-        self.dtypes = list(map(dtype_of, tensors))
+
+    def describe(self, tensors: list[Any]) -> list[list[Any]]:
+        return [list(map(x, tensors)) for x in self.properties]
 
     def recall(self, root: nn.Module, key: Hashable) -> Found | None:
         """None if anything has changed."""
@@ -83,21 +98,28 @@ class Memo:
             if self.root != id(root) or self.key != key or not self.is_unchanged():
                 return None
             tensors: list[Any] = list(map(getitem, self.holders, self.keys))
+            if self.describe(tensors) != self.described:
+                return None
         except (KeyError, RuntimeError, ValueError):  # such as from `==` on two tensors
             return None
-        if list(map(dtype_of, tensors)) != self.dtypes:
-            return None
-        rest = iter(tensors)
+        rest = map(tensors.__getitem__, self.order)
         return Found(self.value, [dict(zip(x, rest, strict=False)) for x in self.labels])
 
     def is_unchanged(self) -> bool:
         return (
-            not any(self.empty)
+            list(map(len, self.dicts)) == self.sizes
+            and list(map(getitem, self.places, self.attributes)) == self.values
+            and not any(self.no_hooks)
             and list(map(id, flatten(self.members))) == self.ids
             and self.tables == self.copies
             and list(map(type, map(weakref.ref.__call__, self.modules))) == self.types
             and list(map(getattr, self.owners, self.names, repeat(None))) == self.bound
         )
+
+
+def is_watched(attributes: dict[str, Any], name: str) -> bool:
+    """A forward cannot have read a child or a tensor from an empty table."""
+    return bool(attributes[name]) if name in MEMBERS else name not in BOOKKEEPING
 
 
 def forget_memo(reference: "weakref.ref[Memo]", dead_module: Any) -> None:

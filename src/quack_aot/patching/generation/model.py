@@ -8,29 +8,33 @@ A step that is not for this path calls the real ones, whose layers may each stil
 import copy
 import inspect
 import itertools
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from ..._launcher import describe
 from ...nn.blocks.passes import only_sets_default_device
 from ...nn.blocks.spec import QKV, NormSpec
 from ...nn.children import is_plain
+from ...nn.decoding.calls import Call
 from ...nn.decoding.ends import HEAD, PROLOGUE
-from ...nn.decoding.spec import NEXT, LayerOptions
+from ...nn.decoding.layer import LAYER
+from ...nn.decoding.spec import NEXT, LayerOptions, LayerSpec
 from ...ops.decoding.attention import mask_arguments, takes_mask
-from ...ops.routing import NO_GUARD, direct
+from ...ops.routing import NO_GUARD, direct, needs_gradient
 from ...planning.decoding.prologue import TABLES
-from ...runtime.launch import Arguments
+from ...runtime.launch import Arguments, Prepared
 from ..cards import takes_over
 from ..decoder.observers import only_captures
 from ..decoder.parts import Parts
 from ..recipe import FORWARDS, RECIPE, still_holds
 from ..wrappers import WithChild, only_runs_forward, own_class
 from . import caches, reading
-from .layer import Planned, are_usual, may_decode, narrower, plan, slot_in
-from .memo import NOTHING, Found, Sources, recall, remember
+from .layer import are_usual, may_decode, narrower, slots_in, with_slot
+from .memo import LAYOUT, NOTHING, Found, Sources, recall, remember
 from .preamble import BASE, EMBEDDING, FREQUENCIES, LAYERS, NORM, ROTARY, Preamble, find_preamble
 
 HIDDEN_STATES = 0
@@ -42,11 +46,20 @@ FIRST_WEIGHTS = tuple(f"{x}.weight" for x in (*QKV, "head"))
 """Those that a native call reads first, and so the one before it prefetches."""
 
 
+class Layer(NamedTuple):
+    spec: LayerSpec
+    table: int
+    window: int | None
+    """The model's. The cache may have a narrower one."""
+    like: int
+    """The first layer with the same spec, table and layouts, whose plan may then serve."""
+
+
 class Reading(NamedTuple):
     """Its groups of tensors are the prologue's, each layer's, and the head's."""
 
     preamble: Preamble
-    layers: list[reading.Reading]
+    layers: list[Layer]
     norm: NormSpec
     cache_keyword: str
     asked: tuple[str, ...]
@@ -86,7 +99,7 @@ def sources_of(model: Any) -> Sources:
     base = model._modules[BASE]
     names = [(inspect.getmodule(type(base)), name) for name in MASK_FUNCTIONS]
     names += [(own_class(model), "forward"), (nn.functional, "embedding")]
-    sources = Sources([vars(base.config)], names)
+    sources = Sources([vars(base.config)], names, LAYOUT)
     for layer in filter(is_swapped_layer, base.modules()):
         own = reading.sources_of(vars(layer)[RECIPE].whole, layer)
         sources.tables.extend(own.tables)
@@ -121,16 +134,28 @@ def read(model: Any, head: str, h: Tensor) -> Found:
     groups = [prologue, *(x.groups[0] for x in layers), last.tensors]
     for group, following in itertools.pairwise(groups):
         group.update({NEXT + name: following[name] for name in FIRST_WEIGHTS if name in following})
+    with torch.no_grad(), torch._C.DisableTorchFunction():
+        if not direct(*weights_in(groups)):
+            return NOTHING
     options = preamble.options._replace(table_dtype=preamble.options.table_dtype or h.dtype)
     found = Reading(
         preamble=preamble._replace(options=options),
-        layers=[x.value for x in layers],
+        layers=list(alike(layers, preamble)),
         norm=last.norms[0],
         cache_keyword=first.calls.cache,
         asked=reading.asked_by(base.config, (*reading.INNER_OUTPUTS, STATES, USE_CACHE)),
         layer_types=copy.copy(vars(base.config).get("layer_types")),
     )
     return Found(found, groups)
+
+
+def alike(layers: list[Found], preamble: Preamble) -> Iterator[Layer]:
+    firsts: dict[Hashable, int] = {}
+    for index, (found, inputs) in enumerate(zip(layers, preamble.layers, strict=True)):
+        own: reading.Reading = found.value
+        like = firsts.setdefault((own.spec, inputs.table, describe(found.groups[0])), index)
+        window = own.window if own.implementation in reading.FLASH else inputs.window
+        yield Layer(own.spec, inputs.table, window, like)
 
 
 def read_head(norm: Any, head: Any, h: Tensor) -> Parts | None:
@@ -144,6 +169,10 @@ def read_head(norm: Any, head: Any, h: Tensor) -> Parts | None:
     ):
         return None
     return parts if takes_over(h, "linear", h.dtype, *weight.shape) else None
+
+
+def weights_in(groups: list[Arguments]) -> Iterable[Tensor]:
+    return itertools.chain.from_iterable(map(dict.values, groups))
 
 
 def is_swapped_layer(module: nn.Module) -> bool:
@@ -199,18 +228,18 @@ class FusedBase:
             is_plain(mask) and mask.ndim == 2 and takes_mask(mask, len(input_ids))
         ):
             return None
-        weights = itertools.chain.from_iterable(map(dict.values, self._groups))
-        if caches.layer_of(cache, 0) is None or not direct(input_ids, mask, position_ids, *weights):
+        if torch.is_grad_enabled() and needs_gradient(*weights_in(self._groups)):
+            return None
+        slots = slots_in(cache, range(len(self._reading.layers)))
+        if not slots or not direct(input_ids, mask, position_ids):
             return None
         if (begun := self._begin(input_ids, position_ids, cache)) is None:
             return None
-        h = begun["hidden"]
-        planned = self._plan_layers(begun, cache, mask)
-        head = HEAD.plan({"h": h, **self._groups[-1]}, self._reading.norm)
-        if planned is None or head is None:
+        calls = self._plan_layers(begun, slots, mask)
+        head = HEAD.plan({"h": begun["hidden"], **self._groups[-1]}, self._reading.norm)
+        if calls is None or head is None:
             return None
-        for layer in planned:
-            h = layer.run(h)
+        h = run_layers(calls, slots, begun["hidden"])
         self.head_results = results = head.run(h=h)
         output_class = self._reading.preamble.output_class
         return output_class(last_hidden_state=results["normed"], **{keyword: cache})
@@ -243,24 +272,40 @@ class FusedBase:
         call = PROLOGUE.plan(arguments, self._reading.preamble.options)
         return call and call.run() | rows
 
-    def _plan_layers(self, begun: Arguments, cache: Any, mask: Any) -> list[Planned] | None:
-        shared, planned = {"h": begun["hidden"], **mask_arguments(mask)}, []
+    def _plan_layers(
+        self, begun: Arguments, slots: list[caches.Slot], mask: Any
+    ) -> list[Call] | None:
+        shared = {"h": begun["hidden"], **mask_arguments(mask)}
         tables = [shared | {"cos": begun.get(x.cos), "sin": begun.get(x.sin)} for x in TABLES]
-        own = self._reading
-        for layer, inputs, arguments in zip(
-            own.layers, own.preamble.layers, self._groups[1:-1], strict=True
-        ):
-            cache_layer = caches.layer_of(cache, layer.cache_index)
-            if (slot := slot_in(cache, cache_layer)) is None:
-                return None
-            arguments |= tables[inputs.table]
+        calls, plans = [], dict[Hashable, Prepared]()
+        every = zip(self._reading.layers, slots, self._groups[1:-1], strict=True)
+        for layer, slot, arguments in every:
+            own = with_slot({}, slot)
+            key = layer.like, layer.window, slot.window, describe(own)
+            arguments |= tables[layer.table] | own
             arguments["mask_start"] = float(slot.origin)
-            window = layer.window if layer.implementation in reading.FLASH else inputs.window
-            options = LayerOptions(layer.spec, narrower(slot.window, window))
-            if (found := plan(options, arguments, cache_layer, slot)) is None:
-                return None
-            planned.append(found)
-        return planned
+            if (plan := plans.get(key)) is None:
+                options = LayerOptions(layer.spec, narrower(slot.window, layer.window))
+                if (call := LAYER.plan(arguments, options)) is None:
+                    return None
+                plan = plans[key] = call.plan
+            calls.append(Call(plan, arguments))
+        return calls
+
+
+def run_layers(calls: list[Call], slots: list[caches.Slot], h: Tensor) -> Tensor:
+    """Calls of one plan share a scratch, and each writes over the result before the last."""
+    spares: dict[int, Arguments] = {}
+    older = previous = None
+    for call, slot in zip(calls, slots, strict=True):
+        keys, values = caches.take_slot(slot)
+        into = spares.setdefault(id(call.plan), {})
+        if older is not None:
+            into["out"] = older
+        results = call.run(into, h=h, keys=keys, values=values)
+        into["scratch"] = results.get("scratch")
+        older, previous = previous, (h := results["out"])
+    return h
 
 
 def packed(x: Tensor) -> Tensor:

@@ -18,13 +18,13 @@ from ..probing import apart_from_caller, is_same
 from ..wrappers import own_class
 from . import caches
 from .layer import are_usual
-from .memo import HOOKS
 from .reading import BY_MASK
 
 BASE, EMBEDDING, LAYERS, NORM, ROTARY = "model", "embed_tokens", "layers", "norm", "rotary_emb"
 FIXED_ROTARY_KINDS = "default", "linear", "llama3", "yarn"
 """The others change their frequencies as a sequence grows."""
 FREQUENCIES, SCALING = "inv_freq", "attention_scaling"
+HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 BATCH, HIDDEN = 2, 8
 
 

@@ -56,7 +56,7 @@ def appends_alike(layer: Any, cache: Any, states: Tensor) -> bool:
     if (slot := caches.find_slot(layer)) is None:
         return False
     buffers = torch.stack(
-        tuple(map(functools.partial(written, slot), caches.take_slot(layer, slot), states))
+        tuple(map(functools.partial(written, slot), caches.take_slot(slot), states))
     )
     if slot.length is not None:
         slot.length.add_(1)

@@ -1,5 +1,7 @@
 """Every family's decode steps, on each kind of cache, against the unpatched model and fp32."""
 
+import itertools
+
 import pytest
 import torch
 from support.generation import (
@@ -15,9 +17,16 @@ from support.generation import (
 )
 
 
-@pytest.mark.parametrize("by_layer", [False, True], ids=["whole", "by_layer"])
-@pytest.mark.parametrize("kind", ["dynamic", "static", "whole"])
-@pytest.mark.parametrize("family", FAMILIES)
+def cases():
+    """Every family runs two ways by default, and the one with both kinds of layer runs all."""
+    for family, kind, by_layer in itertools.product(
+        FAMILIES, ("dynamic", "static", "whole"), (False, True)
+    ):
+        is_quick = family == "qwen2" or (kind, by_layer) in (("whole", False), ("static", True))
+        yield pytest.param(family, kind, by_layer, marks=[] if is_quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("family", "kind", "by_layer"), list(cases()))
 def test_steps_agree_with_the_unpatched_model(family, kind, by_layer, make, calls):
     compare(family, make.device, kind, calls, kind != "whole", by_layer)
 

@@ -47,7 +47,7 @@ def test_the_launches_of_a_step(family, build, monkeypatch):
 
 @pytest.mark.parametrize(
     ("family", "kind", "by_layer"),
-    [("qwen3", "dynamic", False), ("gemma2", "static", True), ("gpt_oss", "static", False)],
+    [("gemma3_text", "dynamic", False), ("gpt_oss", "static", True)],
 )
 def test_interpreted_steps(family, kind, by_layer, emulated, monkeypatch):
     compare(family, "cpu", kind, Calls(monkeypatch), True, by_layer, steps=2)

@@ -18,7 +18,8 @@ from ..recipe import MEMO, NAME, RECIPE
 
 FORWARD_HOOKS = "_forward_hooks", "_forward_pre_hooks"
 MEMBERS = "_parameters", "_buffers", "_modules"
-BOOKKEEPING = {*vars(nn.Module()), NAME, "_is_hf_initialized"} - {"training", *FORWARD_HOOKS}
+LABELS = NAME, "_is_hf_initialized", "in_features", "out_features"
+BOOKKEEPING = {*vars(nn.Module()), *LABELS} - {"training", *FORWARD_HOOKS}
 """Attributes on which no forward pass without gradients depends, or that are watched otherwise."""
 METHODS = "forward", "__call__", "_apply_gate"
 DTYPE = (attrgetter("dtype"),)

@@ -9,6 +9,7 @@ import copy
 import inspect
 import itertools
 from collections.abc import Hashable, Iterable, Iterator
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -241,8 +242,8 @@ class FusedBase:
             return None
         h = run_layers(calls, slots, begun["hidden"])
         self.head_results = results = head.run(h=h)
-        output_class = self._reading.preamble.output_class
-        return output_class(last_hidden_state=results["normed"], **{keyword: cache})
+        output = {"last_hidden_state": results["normed"], keyword: cache}
+        return SimpleNamespace(**self._reading.preamble.output_fields | output)
 
     def _only_wants_logits(self, kwargs: dict[str, Any]) -> bool:
         own, use_cache = self._reading, kwargs.get(USE_CACHE)

@@ -7,6 +7,8 @@ of every other part a witness that notes what it is given.
 import copy
 import sys
 from collections import OrderedDict
+from dataclasses import fields
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -40,8 +42,8 @@ class Preamble(NamedTuple):
     prefixes: tuple[str, ...]
     """For each rotary table, what starts the names of its module's attributes."""
     options: PrologueOptions
-    output_class: type
-    """Of the base model."""
+    output_fields: dict[str, None]
+    """Of the base model's output, for which a `SimpleNamespace` is quicker to make."""
 
 
 class Witness(nn.Module):
@@ -90,9 +92,14 @@ class Twin:
         embedding, *self.layers, norm, last = self.witnesses
         children = {EMBEDDING: embedding, LAYERS: nn.ModuleList(self.layers), NORM: norm}
         self.base = with_children(base, children | {ROTARY: self.rotary}, config=self.config)
-        self.base.register_forward_hook(lambda module, args, out: setattr(self, "output", out))
+        self.base.register_forward_hook(self.note_output)
         self.model = with_children(model, {BASE: self.base, head: last}, config=self.config)
         self.output: Any = None
+
+    def note_output(self, base: Any, args: Any, output: Any) -> SimpleNamespace:
+        """The model's forward must do with only its fields."""
+        self.output = output
+        return SimpleNamespace(**dict.fromkeys(x.name for x in fields(output)) | dict(output))
 
     def run(self, position_ids: Tensor | None) -> Preamble | None:
         """On a cache that is longer than any window, and keeps all its keys."""
@@ -114,7 +121,8 @@ class Twin:
         layers = [self.inputs_of(x.kwargs, cache, padding.bool(), tables) for x in self.layers]
         if not all(layers) or self.output[1] is not cache:
             return None
-        return Preamble(tuple(filter(None, layers)), self.prefixes, options, type(self.output))
+        names = dict.fromkeys(x.name for x in fields(self.output))
+        return Preamble(tuple(filter(None, layers)), self.prefixes, options, names)
 
     def table_dtype(self) -> torch.dtype | None:
         """None if it is that of the hidden states."""

@@ -23,8 +23,7 @@ from support.patching import error
 from torch import nn
 
 from quack_aot import unpatch
-from quack_aot.patching.generation import model as whole_step
-from quack_aot.patching.generation import reading
+from quack_aot.patching.generation import model_reading, reading
 
 ONE_LAYER, NONE = {"layer": LAYERS - 1}, {}
 
@@ -213,7 +212,7 @@ def test_autocast_and_a_default_device_change_nothing(make, calls):
 def test_an_unchanged_model_is_read_once(monkeypatch):
     model = patched()
     model.generate(next_ids(model), max_new_tokens=2)
-    for home in reading, whole_step:
+    for home in reading, model_reading:
         monkeypatch.setattr(home, "read", None)
     model.generate(next_ids(model), max_new_tokens=3)
 

@@ -9,7 +9,6 @@ from ...runtime.chain import Steps
 from ...runtime.launch import Arguments
 from ..blocks.spec import NormSpec
 from .calls import OptionalChain
-from .layer import next_weights
 
 
 def with_vectors(tensors: Arguments) -> Arguments:
@@ -19,7 +18,7 @@ def with_vectors(tensors: Arguments) -> Arguments:
 
 def begin(steps: Steps, tensors: Arguments, options: PrologueOptions) -> dict[str, Tensor]:
     """The embedding's rows, and the rotary tables. See `ops/decoding/prologue.py`."""
-    return begin_step(steps, with_vectors(tensors), options, next_weights(tensors))
+    return begin_step(steps, with_vectors(tensors), options)
 
 
 def can_begin(steps: Steps, tensors: Arguments, options: PrologueOptions) -> bool:

@@ -21,15 +21,11 @@ from ...runtime.chain import Steps
 from ...runtime.launch import Arguments
 from ..blocks.spec import GATE_UP, QKV
 from .calls import OptionalChain
-from .spec import NEXT, ExpertsSpec, LayerOptions
+from .spec import ExpertsSpec, LayerOptions
 
 
 def as_rows(x: Tensor) -> Tensor:
     return x[:, 0] if x.dim() == 3 else x
-
-
-def next_weights(tensors: Arguments) -> list[Tensor]:
-    return [x for name, x in tensors.items() if name.startswith(NEXT)]
 
 
 class Layer:
@@ -63,16 +59,15 @@ class Layer:
         return tuple(self.tensors["o.weight"].shape[:1])
 
     def result(self) -> Tensor:
-        steps, h, weights = self.steps, as_rows(self.tensors["h"]), self.weights
+        steps, h = self.steps, as_rows(self.tensors["h"])
         qkv = self.linear(h, QKV, norm=self.norm("input_norm")).out
-        attended = attend(steps, self.attention_tensors(qkv), self.attention, weights("o"))
+        attended = attend(steps, self.attention_tensors(qkv), self.attention)
         norm = self.norm("attention_norm")
         out = self.linear(
             attended,
             ("o",),
             residual=None if norm else h,
             advance=self.tensors.get("length"),
-            prefetch=weights(*GATE_UP, "router"),
         ).out
         h, branch = (h, Branch(out, norm)) if norm else (out, None)
         experts = self.spec.experts
@@ -85,12 +80,10 @@ class Layer:
             norm=self.norm("mlp_norm"),
             branch=branch,
             activation=self.spec.activation,
-            prefetch=self.weights("down"),
         )
         norm = self.norm("down_norm")
         residual = None if norm else inner.hidden
-        prefetch = next_weights(self.tensors)
-        out = self.linear(inner.out, ("down",), residual=residual, prefetch=prefetch).out
+        out = self.linear(inner.out, ("down",), residual=residual).out
         return normalise(self.steps, inner.hidden, branch=Branch(out, norm)).hidden if norm else out
 
     def experts(self, h: Tensor, branch: Branch | None, spec: ExpertsSpec) -> Tensor:

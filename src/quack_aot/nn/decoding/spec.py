@@ -6,7 +6,6 @@ The formula and the weights' names are those of `nn/blocks/spec.py`, with no ada
     cos, sin                   the same, with a batch that may be 1
     keys, values, length, position, sinks, mask...    as in `ops/decoding/attention.py`
     weight1, weight2, bias1, bias2    as in `ops/experts/layer_spec.py`
-    next.<layer>.weight        the weights of the GEMM that follows this layer, to prefetch
 
 The layer adds 1 to `length`.
 """
@@ -17,8 +16,6 @@ from typing import NamedTuple
 from ...core.routing import Routing
 from ...ops.experts.layer_spec import ExpertOptions
 from ..blocks.spec import NormSpec
-
-NEXT = "next."
 
 
 class ExpertsSpec(NamedTuple):

@@ -84,10 +84,8 @@ class Memo:
     def watch_tensors(self, modules: list[nn.Module], groups: list[dict[str, Tensor]]) -> None:
         holders = [table for x in modules for table in (x._parameters, x._buffers)]
         places = {id(x): (table, key) for table in holders for key, x in table.items()}
-        ids = dict.fromkeys(id(x) for group in groups for x in group.values())
-        self.holders, self.keys = [places[x][0] for x in ids], [places[x][1] for x in ids]
-        numbers = {x: i for i, x in enumerate(ids)}
-        self.order = [numbers[id(x)] for group in groups for x in group.values()]
+        found = [places[id(x)] for group in groups for x in group.values()]
+        self.holders, self.keys = [table for table, _ in found], [key for _, key in found]
         self.labels = [list(group) for group in groups]
 
     def describe(self, tensors: list[Any]) -> list[list[Any]]:
@@ -103,7 +101,7 @@ class Memo:
                 return None
         except (KeyError, RuntimeError, ValueError):  # such as from `==` on two tensors
             return None
-        rest = map(tensors.__getitem__, self.order)
+        rest = iter(tensors)
         return Found(self.value, [dict(zip(x, rest, strict=False)) for x in self.labels])
 
     def is_unchanged(self) -> bool:

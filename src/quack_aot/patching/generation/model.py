@@ -5,67 +5,31 @@ each layer, and the last norm with the head; and in place of its head one that h
 A step that is not for this path calls the real ones, whose layers may each still be one call.
 """
 
-import copy
-import inspect
-import itertools
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..._launcher import describe
 from ...nn.blocks.passes import only_sets_default_device
-from ...nn.blocks.spec import QKV, NormSpec
 from ...nn.children import is_plain
 from ...nn.decoding.calls import Call
 from ...nn.decoding.ends import HEAD, PROLOGUE
 from ...nn.decoding.layer import LAYER
-from ...nn.decoding.spec import NEXT, LayerOptions, LayerSpec
+from ...nn.decoding.spec import LayerOptions
 from ...ops.decoding.attention import mask_arguments, takes_mask
 from ...ops.routing import NO_GUARD, direct, needs_gradient
 from ...planning.decoding.prologue import TABLES
 from ...runtime.launch import Arguments, Prepared
-from ..cards import takes_over
-from ..decoder.observers import only_captures
-from ..decoder.parts import Parts
-from ..recipe import FORWARDS, RECIPE, still_holds
-from ..wrappers import WithChild, only_runs_forward, own_class
-from . import caches, reading
+from ..wrappers import WithChild, own_class
+from . import caches
 from .layer import are_usual, may_decode, narrower, slots_in, with_slot
-from .memo import LAYOUT, NOTHING, Found, Sources, recall, remember
-from .preamble import BASE, EMBEDDING, FREQUENCIES, LAYERS, NORM, ROTARY, Preamble, find_preamble
-
-HIDDEN_STATES = 0
-"""Their place among a layer's outputs."""
-LAYER_CALLS = "transformers.modeling_layers", nn.Module.__module__
-MASK_FUNCTIONS = "create_causal_mask", "create_sliding_window_causal_mask"
-STATES, USE_CACHE = "output_hidden_states", "use_cache"
-FIRST_WEIGHTS = tuple(f"{x}.weight" for x in (*QKV, "head"))
-"""Those that a native call reads first, and so the one before it prefetches."""
-
-
-class Layer(NamedTuple):
-    spec: LayerSpec
-    table: int
-    window: int | None
-    """The model's. The cache may have a narrower one."""
-    like: int
-    """The first layer with the same spec, table and layouts, whose plan may then serve."""
-
-
-class Reading(NamedTuple):
-    """Its groups of tensors are the prologue's, each layer's, and the head's."""
-
-    preamble: Preamble
-    layers: list[Layer]
-    norm: NormSpec
-    cache_keyword: str
-    asked: tuple[str, ...]
-    """The options that the config turns on."""
-    layer_types: list[str] | None
+from .memo import Found
+from .model_reading import STATES, USE_CACHE, Reading, remembered, weights_in
+from .preamble import BASE, EMBEDDING
 
 
 def decode_model(model: Any, head: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -73,133 +37,11 @@ def decode_model(model: Any, head: str, args: tuple[Any, ...], kwargs: dict[str,
     ids: Any = args[0] if args else kwargs.get("input_ids")
     if is_dynamo_compiling() or type(ids) is not Tensor or ids.shape[1:] != (1,):
         return None
-    if not may_decode(ids) or (weight := embedding_weight(model)) is None:
-        return None
-    if weight.device != ids.device:
-        return None
-    h = weight.as_strided((len(ids), 1, 1), (0, 0, 0))
-    setting = reading.setting_of(h)
-    found = recall(model, setting) or remember(
-        model, setting, sources_of(model), read(model, head, h)
-    )
-    if found.value is None:
+    if not may_decode(ids) or (found := remembered(model, head, ids)).value is None:
         return None
     base = FusedBase(model._modules[BASE], found)
     view = WithChild(WithChild(model, BASE, base), head, FusedHead(model._modules[head], base))
     return own_class(model).forward(view, *args, **kwargs)
-
-
-def embedding_weight(model: Any) -> Tensor | None:
-    base = model._modules.get(BASE)
-    embedding = None if base is None else base._modules.get(EMBEDDING)
-    weight = None if embedding is None else embedding._parameters.get("weight")
-    return weight if is_plain(weight) else None
-
-
-def sources_of(model: Any) -> Sources:
-    base = model._modules[BASE]
-    names = [(inspect.getmodule(type(base)), name) for name in MASK_FUNCTIONS]
-    names += [(own_class(model), "forward"), (nn.functional, "embedding")]
-    sources = Sources([vars(base.config)], names, LAYOUT)
-    for layer in filter(is_swapped_layer, base.modules()):
-        own = reading.sources_of(vars(layer)[RECIPE].whole, layer)
-        sources.tables.extend(own.tables)
-        sources.names.extend(own.names)
-    return sources
-
-
-def read(model: Any, head: str, h: Tensor) -> Found:
-    base = model._modules[BASE]
-    children = base._modules
-    if children.keys() != {EMBEDDING, LAYERS, NORM, ROTARY} or not len(children[LAYERS]):
-        return NOTHING
-    called = base, children[EMBEDDING], children[ROTARY]
-    if not all(only_runs_forward(x, h.device) for x in called):
-        return NOTHING
-    if not all(map(only_decodes, children[LAYERS])):
-        return NOTHING
-    layers = [reading.read(vars(x)[RECIPE].whole, x, h) for x in children[LAYERS]]
-    if any(x.value is None or x.value.cache_index != i for i, x in enumerate(layers)):
-        return NOTHING
-    if (last := read_head(children[NORM], model._modules[head], h)) is None:
-        return NOTHING
-    first = vars(children[LAYERS][0])[RECIPE].whole
-    preamble = find_preamble(model, head, first.calls.cache, first.family.holds_half_angles)
-    if preamble is None:
-        return NOTHING
-
-    tables = zip(TABLES, preamble.prefixes, strict=False)
-    prologue = {x.inv_freq: children[ROTARY]._buffers[prefix + FREQUENCIES] for x, prefix in tables}
-    if only_looks_up(children[EMBEDDING]):
-        prologue["embedding"] = children[EMBEDDING].weight
-    groups = [prologue, *(x.groups[0] for x in layers), last.tensors]
-    for group, following in itertools.pairwise(groups):
-        group.update({NEXT + name: following[name] for name in FIRST_WEIGHTS if name in following})
-    with torch.no_grad(), torch._C.DisableTorchFunction():
-        if not direct(*weights_in(groups)):
-            return NOTHING
-    options = preamble.options._replace(table_dtype=preamble.options.table_dtype or h.dtype)
-    found = Reading(
-        preamble=preamble._replace(options=options),
-        layers=list(alike(layers, preamble)),
-        norm=last.norms[0],
-        cache_keyword=first.calls.cache,
-        asked=reading.asked_by(base.config, (*reading.INNER_OUTPUTS, STATES, USE_CACHE)),
-        layer_types=copy.copy(vars(base.config).get("layer_types")),
-    )
-    return Found(found, groups)
-
-
-def alike(layers: list[Found], preamble: Preamble) -> Iterator[Layer]:
-    firsts: dict[Hashable, int] = {}
-    for index, (found, inputs) in enumerate(zip(layers, preamble.layers, strict=True)):
-        own: reading.Reading = found.value
-        like = firsts.setdefault((own.spec, inputs.table, describe(found.groups[0])), index)
-        window = own.window if own.implementation in reading.FLASH else inputs.window
-        yield Layer(own.spec, inputs.table, window, like)
-
-
-def read_head(norm: Any, head: Any, h: Tensor) -> Parts | None:
-    parts = Parts(h, h.dtype, torch.is_autocast_enabled(h.device.type))
-    if not (parts.add_norm(NORM, norm) and parts.is_bare_linear(head)):
-        return None
-    del parts.tensors["h"]
-    if (
-        not parts.add_layer("head", head)
-        or (weight := parts.tensors["head.weight"]).dtype != h.dtype
-    ):
-        return None
-    return parts if takes_over(h, "linear", h.dtype, *weight.shape) else None
-
-
-def weights_in(groups: list[Arguments]) -> Iterable[Tensor]:
-    return itertools.chain.from_iterable(map(dict.values, groups))
-
-
-def is_swapped_layer(module: nn.Module) -> bool:
-    return (recipe := vars(module).get(RECIPE)) is not None and recipe.kind == "decoder"
-
-
-def only_decodes(layer: Any) -> bool:
-    """Whether calling it would do nothing but run the forward that `patch` gave it."""
-    kind = type(layer)
-    if not is_swapped_layer(layer) or not still_holds(layer, vars(layer)[RECIPE]):
-        return False
-    if kind.forward not in FORWARDS or kind.__call__.__module__ not in LAYER_CALLS:
-        return False
-    if layer.training and getattr(layer, "gradient_checkpointing", False):
-        return False
-    return only_captures(layer, HIDDEN_STATES)
-
-
-def only_looks_up(embedding: Any) -> bool:
-    """Any other is called, such as Gemma's, which scales its rows."""
-    return (
-        type(embedding).forward.__module__ == nn.Embedding.__module__
-        and type(embedding) is nn.Embedding
-        and nn.functional.embedding.__module__ == nn.functional.__name__
-        and embedding.max_norm is None
-    )
 
 
 class FusedBase:

@@ -20,7 +20,7 @@ is not written, and the token then sees what the cache has, and itself.
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -41,12 +41,7 @@ SCALARS = ("position", *MASK_SCALARS)
 """Whole numbers, given as floats so that no plan depends on them. Each is 0 unless given."""
 
 
-def attend(
-    steps: Steps,
-    tensors: Mapping[str, Any],
-    options: AttentionOptions,
-    prefetch: Sequence[Tensor] = (),
-) -> Tensor:
+def attend(steps: Steps, tensors: Mapping[str, Any], options: AttentionOptions) -> Tensor:
     """The result is (B, heads * D). `tensors` may also hold `position`, and `mask_arguments`."""
     arguments = {name: tensors[name] for name in TENSORS if tensors.get(name) is not None}
     arguments |= {name: tensors.get(name, 0.0) for name in SCALARS}

@@ -10,7 +10,7 @@ optional: `ids` is (B,), `position_ids` (B or 1,), `length` one integer, and `po
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -40,10 +40,7 @@ class PrologueOptions(NamedTuple):
 
 
 def begin_step(
-    steps: Steps,
-    tensors: Mapping[str, Any],
-    options: PrologueOptions,
-    prefetch: Sequence[Tensor] = (),
+    steps: Steps, tensors: Mapping[str, Any], options: PrologueOptions
 ) -> dict[str, Tensor]:
     arguments = {name: tensors[name] for name in TENSORS if tensors.get(name) is not None}
     arguments["position"] = tensors.get("position", 0.0)

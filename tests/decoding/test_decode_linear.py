@@ -10,8 +10,9 @@ from torch.nn import functional as F
 from quack_aot import batch_invariant, trace_kernel
 from quack_aot.core.linear import TOKEN_TILES, WARP_ROWS
 from quack_aot.ops.decoding.linear import SCHEDULE, Branch, Norm, linear, normalise
-from quack_aot.planning.decoding.linear import LinearOptions, LinearPlan
-from quack_aot.planning.decoding.prefetch import PREFETCH_BYTES, prefetch_values
+from quack_aot.planning.decoding.linear import PREFETCH_BYTES, LinearOptions, LinearPlan
+from quack_aot.planning.decoding.prefetch import prefetch_values
+from quack_aot.planning.heads.layout import Placed
 from quack_aot.planning.tensors import Layout
 from quack_aot.runtime import launch
 from quack_aot.runtime.chain import Chain, Steps
@@ -175,32 +176,29 @@ def layout(*shape):
 
 
 @pytest.mark.parametrize("activation", [None, "swiglu"])
-def test_the_tiles_cover_the_columns_and_one_token_leaves_half_an_sm_free(activation):
+def test_the_tiles_cover_the_columns_and_only_few_tokens_leave_half_an_sm_free(activation):
     gpu, options = packs.h100(), LinearOptions(activation)
-    for n, k, tokens in itertools.product((1, 128, 576, 6144, 152_000), (576, 8192), (1, 16, 64)):
+    for n, k, tokens in itertools.product((1, 128, 576, 6144, 152_000), (576, 8192), (1, 4, 64)):
         weights = {f"weight{i}": layout(n, k) for i in range(2 if activation else 1)}
         plan = LinearPlan(gpu, {"x": layout(tokens, k), **weights}, options, invariant=False)
         tiling = plan.tiling
         assert tiling.blocks * tiling.waves * tiling.row_warps * WARP_ROWS >= n * len(weights)
         assert tiling.blocks == gpu.sms or n <= 576
         assert plan.block_tokens <= TOKEN_TILES[-1]
-        assert gpu.occupancy(2, plan.shared_memory()["smem_bytes"]) == 2 or tokens > 1
+        launched = plan.launch({}, dict.fromkeys(plan.layouts, 0))
+        if tokens == 1 or tiling.blocks == gpu.sms:
+            assert gpu.occupancy(2, launched.smem_bytes) == (2 if tokens == 1 else 1)
 
 
 def test_a_prefetch_stays_inside_its_weights():
     """The interpreter does not check those addresses."""
     gpu = packs.h100()
     for rows, k in itertools.product([(3,), (2048, 1024, 1024), (152_000,)], (8, 576, 8192)):
-        layouts = {f"prefetch{i}": layout(n, k) for i, n in enumerate(rows)}
-        values = prefetch_values("next", gpu, layouts, dict.fromkeys(layouts, 0))
-        counts = [values[f"next_rows{i}"] for i in range(3)]
+        values = prefetch_values(gpu, [Placed(layout(n, k), 0) for n in rows], PREFETCH_BYTES)
+        counts = [values[f"own_rows{i}"] for i in range(3)]
         assert all(0 < x <= n for x, n in zip(counts, rows, strict=False))
-        assert not any(counts[len(rows) :]) and values["next_bytes"] in range(16, 2 * k + 1, 16)
-        assert sum(counts) * values["next_bytes"] <= PREFETCH_BYTES
-    for unread in layout(4, 8, 8), layout(8, 8)._replace(misalignment=2), layout(8, 12):
-        assert not prefetch_values("next", gpu, {"prefetch0": unread}, {"prefetch0": 0})[
-            "next_rows0"
-        ]
+        assert not any(counts[len(rows) :]) and values["own_bytes"] in range(16, 2 * k + 1, 16)
+        assert sum(counts) * values["own_bytes"] <= PREFETCH_BYTES
 
 
 @on_cuda

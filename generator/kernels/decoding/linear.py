@@ -10,7 +10,7 @@ There is a block for each SM, and all have equal shares of the weights' rows, in
 Only the block's barrier is used. At the one before a k-tile, its copies have landed and the last
 k-tile's stage is free. At the one after a tile, and in each norm, the warps' sums meet.
 
-A block leaves half of its SM to the next kernel's, which prefetches its weights while it waits.
+A block that starts before the previous kernel has ended prefetches its weights while it waits.
 """
 
 import cutlass.cute as cute

@@ -83,7 +83,6 @@ def linear(
     out_fp32: bool = False,
     store_normed: bool = False,
     advance: Tensor | None = None,
-    prefetch: Sequence[Tensor] = (),
     schedule: Schedule = SCHEDULE,
 ) -> Projected:
     """See the module's formula.
@@ -95,7 +94,6 @@ def linear(
         biases: None at all, or one for each weight, which may be None.
         residual: In the result's shape. A gated GEMM takes neither this nor `out_fp32`.
         advance: An integer on the device, to which 1 is added. It needs `has_kernels`.
-        prefetch: Unused.
     """
     biases = biases or [None] * len(weights)
     check_product(x, weights, biases, activation, limit, residual, out_fp32)

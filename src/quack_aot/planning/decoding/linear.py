@@ -9,7 +9,7 @@ from ...core import linear as core
 from ...core.gpu import Gpu
 from ...core.rounding import ceil_div
 from ...dispatch.dispatcher import Dispatcher
-from ..heads.layout import MAX_INDEX, has_vectors
+from ..heads.layout import MAX_INDEX, Placed, has_vectors
 from ..launch import Launch, fast_divisor, float_bits
 from ..tensors import Layout, type_name
 from .prefetch import prefetch_values
@@ -19,6 +19,12 @@ BIASES = tuple(f"bias{i}" for i in range(core.MAX_WEIGHTS))
 NORM_INPUTS = "x", "branch", "norm_weight", "branch_weight"
 INVARIANT_TOKENS = 4
 """Inside `batch_invariant()` tiles are chosen as if for so many, as they set the sums' order."""
+SHARING_TOKENS = 2
+"""With more, a full grid keeps the next kernel off its SMs, which measured quicker."""
+PREFETCH_BYTES, LARGE_PREFETCH_BYTES, LARGE_BYTES = 4 << 20, 7 << 20, 40 << 20
+"""What is prefetched while the previous kernel runs; and the same for weights from that size on."""
+LEAD_BYTES = 4 << 20
+"""What is left to multiply when the next kernel starts."""
 
 Layouts = Mapping[str, Layout]
 
@@ -28,15 +34,10 @@ class Schedule(NamedTuple):
 
     most_tokens: int = 16
     """With more, the ordinary GEMMs are quicker."""
-    folded_bytes: int = 16 << 10
+    folded_bytes: int = 8 << 10
     """The most of x that every block normalises for itself. More takes a launch of its own."""
     stages: int = 0
-    """0 leaves it to the number of tokens."""
-    least_smem_bytes: int = 0
-    early_bytes: int = 4 << 20
-    """Of the weights, prefetched while the previous kernel runs."""
-    start_lead_bytes: int = 4 << 20
-    """What is left when the next kernel starts. If negative, it starts before this one's wait."""
+    """0 leaves it to `LinearPlan.best_stages`."""
     row_warps: int = 0
     """0 leaves it to `tiling`."""
     least_columns: int = 16
@@ -122,6 +123,18 @@ class LinearPlan:
         most = core.TOKEN_TILES[-1] if self.heights else 1
         self.block_tokens = ceil_div(self.tokens, ceil_div(self.tokens, most))
 
+    @property
+    def best_stages(self) -> int:
+        """As measured on an H100, where more loads on their way are not always quicker."""
+        if self.tokens > core.TOKEN_TILES[0]:
+            return core.MAX_STAGES
+        return 4 if self.options.activation and self.tokens <= SHARING_TOKENS else 5
+
+    @property
+    def least_smem_bytes(self) -> int:
+        takes_sms = self.tokens > SHARING_TOKENS and self.tiling.blocks > 0.9 * self.gpu.sms
+        return self.gpu.sm_smem_bytes // 2 if takes_sms else 16
+
     def shared_memory(self) -> dict[str, int]:
         """The pipeline, and after it what the norms need."""
         tokens, has_branch = self.block_tokens, "branch" in self.layouts
@@ -136,7 +149,7 @@ class LinearPlan:
         staged = 0 if self.keeps_rows else 128 * ceil_div(tokens * line, 128)
         stage = core.WARPS * core.PIECE_BYTES + staged
         room = (self.gpu.block_smem_bytes - sum(sizes.values())) // stage
-        wanted = self.options.schedule.stages or core.MAX_STAGES - (tokens <= core.TOKEN_TILES[0])
+        wanted = self.options.schedule.stages or self.best_stages
         stages = min(max(2, room), wanted, self.steps + 1)
         starts = itertools.accumulate(sizes.values(), initial=stages * stage * bool(self.steps))
         places = dict(zip((*sizes, "smem_bytes"), starts, strict=True))
@@ -165,15 +178,14 @@ class LinearPlan:
         return values
 
     def overlap_values(self, slots: Mapping[str, int]) -> dict[str, int]:
-        schedule = self.options.schedule
-        step_bytes = max(1, 2 * sum(self.heights) * self.k // max(1, self.steps))
-
-        lead = max(1, round(schedule.start_lead_bytes / step_bytes))
-        is_at_once = schedule.start_lead_bytes < 0 or not self.steps
-        return {
-            **prefetch_values("own", self.gpu, self.layouts, slots, schedule.early_bytes, WEIGHTS),
-            "start_step": -1 if is_at_once else max(0, self.steps - lead),
-        }
+        """A launch with no weights lets the next start at once."""
+        weights = [Placed(self.layouts[x], slots[x]) for x in WEIGHTS if x in self.layouts]
+        size = 2 * sum(self.heights) * self.k
+        prefetched = LARGE_PREFETCH_BYTES if size >= LARGE_BYTES else PREFETCH_BYTES
+        start = -1
+        if weights:
+            start = max(0, self.steps - max(1, round(LEAD_BYTES * self.steps / size)))
+        return prefetch_values(self.gpu, weights, prefetched) | {"start_step": start}
 
     def launch(self, results: Layouts, slots: Mapping[str, int]) -> Launch:
         options, (blocks, waves) = self.options, (self.tiling.blocks, self.tiling.waves)
@@ -210,5 +222,5 @@ class LinearPlan:
             grid,
             1,
             values,
-            max(16, values["smem_bytes"], options.schedule.least_smem_bytes),
+            max(values["smem_bytes"], self.least_smem_bytes),
         )

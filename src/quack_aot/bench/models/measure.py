@@ -12,7 +12,7 @@ from torch import Tensor
 from ...core.errors import QuackError
 from ...runtime.device import get_device
 from .processes import described
-from .results import SideResult, WorkloadResult
+from .results import MAX_ERROR, MAX_ROUTED_ERROR, SideResult, WorkloadResult
 from .sides import EAGER, sides_of
 from .steps import STEPS, Step, build_model
 from .workloads import Workload
@@ -62,6 +62,7 @@ class Benchmark:
                 error=x.error,
                 step_ms=1000 * times_s[name] / self.workload.new_tokens,
                 added_bytes=self.added_bytes(x.step),
+                max_error=MAX_ROUTED_ERROR if self.workload.model.has_experts else MAX_ERROR,
             )
             for name, x in self.ready.items()
         }

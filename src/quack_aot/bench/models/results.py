@@ -6,6 +6,9 @@ from .sides import EAGER, RIVALS
 
 MAX_ERROR = 0.1
 """Rounding to bf16 moves a result by a few hundredths of its norm, and a wrong layer by all."""
+MAX_ROUTED_ERROR = 0.25
+"""With experts, any change of rounding also sends the tokens near a tie to another expert. That
+alone puts `torch.compile` 0.13 from eager on Mixtral."""
 
 
 @dataclass(kw_only=True)
@@ -18,10 +21,11 @@ class SideResult:
     step_ms: float
     added_bytes: int
     """A step's peak, above what was allocated before it. 0 on a CPU."""
+    max_error: float = MAX_ERROR
 
     @property
     def right(self) -> bool:
-        return self.error < MAX_ERROR
+        return self.error < self.max_error
 
 
 @dataclass

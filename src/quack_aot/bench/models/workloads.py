@@ -30,6 +30,10 @@ class Model:
     is_causal: bool = True
     has_liger: bool = True
 
+    @property
+    def has_experts(self) -> bool:
+        return "num_experts_per_tok" in self.config
+
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:

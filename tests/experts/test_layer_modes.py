@@ -11,11 +11,13 @@ from support import layers
 from support.experts_layer import FEW, MANY, assert_same, check, formula, operands, outcome
 from support.layers import Seen, assert_near, leaf, wide
 from support.operands import Operands
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import checkpoint as checkpoints
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from quack_aot import MoE, experts_func
+from quack_aot.nn import experts
 from quack_aot.ops.experts import layer_passes
 from quack_aot.runtime import collectives
 
@@ -69,6 +71,45 @@ def test_a_selective_policy_sees_pytorchs_grouped_gemm(kinds, saves):
     found = outcome(tensors, checkpointed(context_fn=contexts))
     assert kinds.count("start") == (1 if saves else 2)
     assert_same(found, outcome(tensors))
+
+
+@pytest.mark.parametrize(
+    "frozen", [(), ("weight2", "bias2"), ("x", "weight1", "bias1", "top_k_weights")], ids=str
+)
+def test_a_large_backward_pass_in_parts_gives_the_same_bits(real, kinds, monkeypatch, frozen):
+    tensors = {y: x.detach() if y in frozen else x for y, x in operands(real, optional=ALL).items()}
+    expected = outcome(tensors)
+    monkeypatch.setattr(experts, "MAX_PLANNED_ELEMENTS", 0)
+    kinds.clear()
+    assert_same(outcome(tensors), expected)
+    assert kinds == ["forward", "inner", *["backward"] * (1 if frozen else 2)]
+
+
+def test_a_large_backward_pass_is_compiled_and_counted(real, compiled, kinds, monkeypatch):
+    tensors = operands(real, optional=ALL)
+    expected = outcome(tensors)
+    monkeypatch.setattr(experts, "MAX_PLANNED_ELEMENTS", 0)
+    assert_same(outcome(tensors, compiled(experts_func, "aot_eager")), expected)
+    assert "inner" in kinds
+    with FlopCounterMode(display=False) as counter:
+        outcome(tensors)
+    assert counter.get_total_flops() == 9 * 2 * (MANY * 2) * 32 * 16
+
+
+def test_a_large_backward_pass_frees_what_it_has_used(real, monkeypatch):
+    storages, alive, launch = {}, [], layer_passes.launch
+
+    def watched(call, tensors):
+        alive.append({name for name, x in storages.items() if not x.expired()})
+        results = launch(call, tensors)
+        for name in results.keys() & {"preact", "d_preact"}:
+            storages[name] = StorageWeakRef(results[name].untyped_storage())
+        return results
+
+    monkeypatch.setattr(layer_passes, "launch", watched)
+    monkeypatch.setattr(experts, "MAX_PLANNED_ELEMENTS", 0)
+    experts_func(**operands(real)).sum().backward()
+    assert alive == [set(), {"preact"}, {"d_preact"}, set()]
 
 
 def test_hooks_that_copy_what_is_saved(real):

@@ -18,6 +18,7 @@ from ..ops.experts.layer_spec import (
     END,
     FORWARD,
     GRADIENT,
+    INNER,
     INPUTS,
     START,
     TOTAL,
@@ -31,9 +32,15 @@ from ..ops.quack_arguments import own_activation
 from ..ops.registration import composite
 from ..ops.routing import autocast_dtype, autocasting, cast, needs_gradient, no_autocast
 from ..ops.saved import is_batched, may_be_recomputed, saved_tensors, watch_first_saved
+from .backward_plans import MAX_PLANNED_ELEMENTS
 from .weight_grad import fused_total
 
 Tensors = dict[str, Tensor]
+SERVED_BY = {
+    "d_preact": ("x", "weight1", "weight_up", "bias1"),
+    "scaled_postact": ("weight2", "bias2"),
+}
+"""The inputs whose gradients follow from each result of an `INNER` pass."""
 
 
 def experts_func(
@@ -200,6 +207,7 @@ class ExpertsFunction(torch.autograd.Function):
         call, found = ctx.call, {}
         if call.wanted:
             saved = dict(zip(ctx.saved_names, saved_tensors(ctx), strict=True))
+            ctx.maybe_clear_saved_tensors()  # so that `gradients` can free them
             by_definition = torch.is_grad_enabled() or is_batched([grad])
             with no_autocast():
                 found = (gradients_by_definition if by_definition else gradients)(ctx, saved, grad)
@@ -222,7 +230,10 @@ class EndFunction(torch.autograd.Function):
 
 
 def gradients(ctx: Any, saved: Tensors, grad: Tensor) -> dict[str, Tensor | None]:
-    """By input. A weight has None if its gradient was added to `weight.grad`."""
+    """By input. A weight has None if its gradient was added to `weight.grad`.
+
+    It takes the pre-activation out of `saved`.
+    """
     call, x = ctx.call, saved["x"]
     wide = tuple([name for name in WEIGHTS if saved.get(name, x).dtype == torch.float32])
     tensors = {**rounded(saved, x.dtype), GRADIENT + "out": cast(grad, x.dtype)}
@@ -231,9 +242,24 @@ def gradients(ctx: Any, saved: Tensors, grad: Tensor) -> dict[str, Tensor | None
             tensors[TOTAL + name] = total
             torch.autograd.graph.increment_version(total)
     backward = ExpertsPass(call.options, tuple(tensors), BACKWARD, call.wanted, wide)
-    with batch_invariant() if ctx.invariant and not call.saves else contextlib.nullcontext():
-        results = run_pass(backward, tensors)
+    elements = saved.pop("preact").numel() if call.saves else 0
+    if type(elements) is int and elements > MAX_PLANNED_ELEMENTS and backward.needs_inner_gradient:
+        results = in_three_passes(backward, tensors)
+    else:
+        with batch_invariant() if ctx.invariant and not call.saves else contextlib.nullcontext():
+            results = run_pass(backward, tensors)
     return {name: results.get(GRADIENT + name) for name in call.wanted}
+
+
+def in_three_passes(backward: ExpertsPass, tensors: Tensors) -> Tensors:
+    """The same steps. Each large tensor is freed before the next weight's gradient is allocated."""
+    results = run_pass(backward._replace(kind=INNER), tensors)
+    del tensors["preact"]
+    for name, inputs in SERVED_BY.items():
+        given = tensors | {name: results.pop(name)}
+        if wanted := tuple([x for x in backward.wanted if x in inputs]):
+            results |= run_pass(backward._replace(names=tuple(given), wanted=wanted), given)
+    return results
 
 
 def gradients_by_definition(ctx: Any, saved: Tensors, grad: Tensor) -> dict[str, Tensor | None]:

@@ -22,6 +22,7 @@ from .layer_spec import (
     END,
     FORWARD,
     GRADIENT,
+    INNER,
     START,
     WEIGHTS,
     ExpertsPass,
@@ -71,6 +72,9 @@ def unwritten(call: ExpertsPass, tensors: Tensors) -> Tensors:
         "preact": ((sizes.rows, sizes.width * (1 + call.options.is_gated)), x.dtype),
         "postact": ((sizes.rows, sizes.width), x.dtype),
     }
+    likes |= {"d_preact": likes["preact"], "scaled_postact": likes["postact"]}
+    weights = tensors["top_k_weights"]
+    likes[GRADIENT + "top_k_weights"] = weights.shape, weights.dtype
     return {name: x.new_empty(likes[name][0], dtype=likes[name][1]) for name in call.results}
 
 
@@ -98,7 +102,7 @@ def count_flops(given: dict[str, Any]) -> int:
     """As if every index were in range: the indices are on the device."""
     call, tensors = named(given)
     sizes, first = Sizes.of(tensors), 1 + call.options.is_gated
-    units = {START: first, END: 1, FORWARD: first + 1}.get(call.kind, 0)
+    units = {START: first, END: 1, FORWARD: first + 1, INNER: 1}.get(call.kind, 0)
     if call.kind == BACKWARD:
         units += call.needs_inner_gradient * (1 + first * call.options.recompute)
         units += first * ("x" in call.wanted)

@@ -40,6 +40,10 @@ BY_TOKEN = frozenset(("x", "top_k_index", "top_k_weights", "plus", GRADIENT + "o
 FORWARD, BACKWARD = "forward", "backward"
 START, END = "start", "end"
 """The forward pass in two: all that the backward pass needs, and then the rest."""
+INNER = "inner"
+"""The start of a backward pass, up to the activation. It gives `THROUGH`, and of the gradients only
+the router's. A `BACKWARD` pass that is given one of `THROUGH` carries on from there."""
+THROUGH = ("d_preact", "scaled_postact")
 
 
 class Sizes(NamedTuple):
@@ -74,7 +78,7 @@ class ExpertOptions(NamedTuple):
 
 
 class ExpertsPass(NamedTuple):
-    """A forward or a backward pass, or a part of a forward one."""
+    """A forward or a backward pass, or a part of one."""
 
     options: ExpertOptions
     names: tuple[str, ...]
@@ -92,11 +96,13 @@ class ExpertsPass(NamedTuple):
 
     @property
     def needs_inner_gradient(self) -> bool:
-        """Whether the backward pass goes through the activation."""
-        return bool(set(self.wanted) - {"bias2"})
+        """Whether this backward pass goes through the activation."""
+        return bool(set(self.wanted) - {"bias2"}) and not set(THROUGH) & set(self.names)
 
     @property
     def results(self) -> tuple[str, ...]:
+        if self.kind == INNER:
+            return *THROUGH, *[GRADIENT + x for x in self.wanted if x == "top_k_weights"]
         if self.kind == BACKWARD:
             return tuple([GRADIENT + x for x in self.wanted if TOTAL + x not in self.names])
         return ("postact" if self.kind == START else "out", *(SAVED if self.saves else ()))

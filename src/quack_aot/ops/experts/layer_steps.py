@@ -15,11 +15,22 @@ from torch import Tensor
 
 from ...runtime.chain import Steps
 from ..gemm import grouped_steps
-from ..gemm.grouped_steps import Activated, ActivationSpec
+from ..gemm.grouped_steps import Activated, ActivationGradients, ActivationSpec
 from ..routing import no_autocast
 from .decode import decode_experts, is_decoding
 from .layer_checks import check_layer
-from .layer_spec import BACKWARD, BY_TOKEN, END, GRADIENT, START, TOTAL, WEIGHTS, ExpertsPass, Sizes
+from .layer_spec import (
+    BACKWARD,
+    BY_TOKEN,
+    END,
+    GRADIENT,
+    INNER,
+    START,
+    TOTAL,
+    WEIGHTS,
+    ExpertsPass,
+    Sizes,
+)
 from .order import Order, order_by_expert
 from .sums import choice_gradients, group_sums, sum_choices
 
@@ -28,7 +39,7 @@ Tensors = dict[str, Tensor]
 
 def chained(steps: Steps, tensors: Tensors, call: ExpertsPass) -> Tensors:
     check_layer(tensors, call.options)
-    kind = Backward if call.kind == BACKWARD else Forward
+    kind = Backward if call.kind in (INNER, BACKWARD) else Forward
     with no_autocast():
         return kind(steps, tensors, call).results()
 
@@ -118,8 +129,16 @@ class Backward(Layer):
         """The gradients so far, by input."""
 
     def results(self) -> Tensors:
+        if self.call.kind == INNER:
+            found = self.inner_gradients(self.tensors["preact"], None)._asdict()
+            found[GRADIENT + "top_k_weights"] = self.found.get("top_k_weights")
+            return {name: found[name] for name in self.call.results}
         if self.call.needs_inner_gradient:
             self.through_activation()
+        elif "d_preact" in self.tensors:
+            self.for_first_layer(self.tensors["d_preact"])
+        elif "scaled_postact" in self.tensors:
+            self.for_weight("weight2", self.dout, self.tensors["scaled_postact"])
         if "bias2" in self.call.wanted:
             order, dtype = self.by_expert, self.tensors["bias2"].dtype
             self.found["bias2"] = group_sums(
@@ -128,28 +147,32 @@ class Backward(Layer):
         return {name: self.found[name.removeprefix(GRADIENT)] for name in self.call.results}
 
     def through_activation(self) -> None:
-        tensors, order, wanted = self.tensors, self.by_expert, self.call.wanted
-        preact = tensors["preact"] if self.call.saves else self.recomputed()
+        preact = self.tensors["preact"] if self.call.saves else self.recomputed()
         borrowed = self.borrow("weight2", preact.shape, self.dtype)
-        inner = grouped_steps.activation_gradients(
-            self.steps,
-            self.dout,
-            tensors["weight2"],
-            order.offsets,
-            order.tokens,
-            self.activation(("out",)),
-            preact=preact,
-            scales=order.scales,
-            needs_d_scales="top_k_weights" in wanted,
-            out=borrowed,
-        )
-        if inner.d_scales is not None:
-            self.for_router(inner.d_scales)
+        inner = self.inner_gradients(preact, borrowed)
         if borrowed is None:  # the activations then die before x's rows are made
             self.for_weight("weight2", self.dout, inner.scaled_postact)
         self.for_first_layer(inner.d_preact)
         if borrowed is not None:
             self.for_weight("weight2", self.dout, inner.scaled_postact)
+
+    def inner_gradients(self, preact: Tensor, d_preact: Tensor | None) -> ActivationGradients:
+        order = self.by_expert
+        inner = grouped_steps.activation_gradients(
+            self.steps,
+            self.dout,
+            self.tensors["weight2"],
+            order.offsets,
+            order.tokens,
+            self.activation(("out",)),
+            preact=preact,
+            scales=order.scales,
+            needs_d_scales="top_k_weights" in self.call.wanted,
+            out=d_preact,
+        )
+        if inner.d_scales is not None:
+            self.for_router(inner.d_scales)
+        return inner
 
     def recomputed(self) -> Tensor:
         """The pre-activation, by the kernel that the forward pass ran."""

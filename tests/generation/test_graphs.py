@@ -48,6 +48,28 @@ def test_a_step_compiles_with_no_graph_break(family, kind, device, monkeypatch):
     assert counters(caches[0]) == counters(caches[1])
 
 
+@pytest.mark.parametrize(
+    "device",
+    [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)],
+)
+def test_under_inductor_every_layer_has_the_position_that_the_step_began_with(device):
+    """With no `position_ids`, that is the first layer's length, which the step advances."""
+    models = sides("llama", device)
+    ids, caches = tokens(device, (1, PROMPT + 3)), [new_cache(x, "static") for x in models]
+    ours = feed(torch.compile(models[0], fullgraph=True), caches[0], ids, prefill=models[1])
+    assert_as_accurate(
+        ours, *(feed(x, y, ids) for x, y in zip(models[1:], caches[1:], strict=True))
+    )
+    assert_as_accurate(*map(contents, caches))
+    assert counters(caches[0]) == counters(caches[1])
+
+
+def test_the_operator_writes_only_keys_and_values():
+    """Inductor reads a written input again, after the write, for what was computed from it."""
+    arguments = torch.ops.quack_aot.decode_layer.default._schema.arguments
+    assert [x.name for x in arguments if x.alias_info] == ["keys", "values"]
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_generate_compiles_a_static_cache_by_itself(device, monkeypatch):
     calls, (model, *others) = Calls(monkeypatch), sides("qwen3", device)

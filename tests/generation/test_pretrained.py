@@ -17,7 +17,7 @@ NEW, NEAR_TIE = 8, 0.25
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_greedy_text_is_the_unpatched_models_but_for_near_ties(device, monkeypatch):
-    (tokenizer, original), calls = load_pretrained(device), Calls(monkeypatch)
+    (tokenizer, original), calls = load_pretrained(), Calls(monkeypatch)
     patch(model := copy.deepcopy(original.to(device)))
     inputs = tokenizer(PROMPTS, return_tensors="pt", padding=True, padding_side="left").to(device)
     text = model.generate(**inputs, max_new_tokens=NEW, min_new_tokens=NEW, do_sample=False)

@@ -180,7 +180,7 @@ def test_gradient_checkpointing_gives_the_same_gradients():
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_pretrained_model(device):
-    tokenizer, original = load_pretrained(device)
+    tokenizer, original = load_pretrained()
     models = model, original, _ = sides(original.to(device))
     report = patch(model)
     assert len(report.swapped) == 30 * 11 + 3 and not report.skipped

@@ -171,7 +171,10 @@ def decode_sample(make):
     tensors = [make.normal(*x).clone() for x in shapes.values()]
     cache = [make.normal(2, 1, 5, 64).clone() for _ in range(2)]
     spec = LayerSpec((), "swiglu", None, 64, 0.125, None, False, False, False)
-    length, options = torch.tensor(3, device=make.device), json.dumps(LayerOptions(spec, None))
+    length, options = (
+        torch.tensor(3, device=make.device),
+        json.dumps(LayerOptions(spec, None, False)),
+    )
     return tensors, *cache, length, None, " ".join(shapes), options
 
 

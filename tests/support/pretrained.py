@@ -8,12 +8,12 @@ transformers = pytest.importorskip("transformers")
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def load_pretrained(device):
+def load_pretrained():
     """A real tokenizer and model, by name: their files may lie in different snapshots.
 
-    A GPU's time is not spent on the network: there, the model must have been downloaded already.
+    A machine with a GPU never waits for the network: it must have downloaded the model already.
     """
-    offline = device != "cpu" or not reaches_hub()
+    offline = torch.cuda.is_available() or not reaches_hub()
     try:
         model = transformers.AutoModelForCausalLM.from_pretrained(
             PRETRAINED, dtype=torch.bfloat16, local_files_only=offline

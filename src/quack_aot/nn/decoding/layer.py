@@ -31,6 +31,7 @@ def as_rows(x: Tensor) -> Tensor:
 class Layer:
     def __init__(self, steps: Steps, tensors: Arguments, options: LayerOptions) -> None:
         self.steps, self.tensors, self.spec = steps, tensors, options.spec
+        self.advanced = tensors.get("length") if options.advances else None
         spec, head_norm = options.spec, options.spec.norm("q_norm")
         self.attention = AttentionOptions(
             spec.scale, options.window, spec.softcap, half_tables=spec.half_tables
@@ -67,7 +68,7 @@ class Layer:
             attended,
             ("o",),
             residual=None if norm else h,
-            advance=self.tensors.get("length"),
+            advance=self.advanced,
         ).out
         h, branch = (h, Branch(out, norm)) if norm else (out, None)
         experts = self.spec.experts

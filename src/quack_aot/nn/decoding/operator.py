@@ -25,9 +25,16 @@ options_from_text = functools.lru_cache(maxsize=1024)(LayerOptions.from_text)
 def traced_layer(
     options: LayerOptions, tensors: dict[str, Tensor], cache: list[Tensor], mask: Tensor | None
 ) -> Tensor:
-    """`cache` holds the keys, the values and their length, which all change."""
-    names = " ".join(list(tensors))
-    return OPERATOR(list(tensors.values()), *cache, mask, names, text_of(options))
+    """`cache` holds the keys, the values and their length, which all change.
+
+    PyTorch advances the length. If the operator did, Inductor would compute the later layers' cos,
+    sin and mask again from the new length.
+    """
+    names, text = " ".join(list(tensors)), text_of(options._replace(advances=False))
+    keys, values, length = cache
+    out = OPERATOR(list(tensors.values()), keys, values, length, mask, names, text)
+    length.add_(1)
+    return out
 
 
 def can_trace(
@@ -103,7 +110,7 @@ def fake(tensors: list[Tensor], *others: Any) -> Tensor:
 
 
 OPERATOR = Operator(
-    "decode_layer(Tensor[] tensors, Tensor(a!) keys, Tensor(b!) values, Tensor(c!) length, "
+    "decode_layer(Tensor[] tensors, Tensor(a!) keys, Tensor(b!) values, Tensor length, "
     "Tensor? mask, str names, str options) -> Tensor"
 )
 OPERATOR.implement("CompositeExplicitAutograd", real)

@@ -6,8 +6,6 @@ The formula and the weights' names are those of `nn/blocks/spec.py`, with no ada
     cos, sin                   the same, with a batch that may be 1
     keys, values, length, position, sinks, mask...    as in `ops/decoding/attention.py`
     weight1, weight2, bias1, bias2    as in `ops/experts/layer_spec.py`
-
-The layer adds 1 to `length`.
 """
 
 import json
@@ -49,6 +47,8 @@ class LayerOptions(NamedTuple):
     spec: LayerSpec
     window: int | None
     """The token sees so many slots of the cache, its own among them."""
+    advances: bool = True
+    """The layer adds 1 to `length`."""
 
     @classmethod
     def from_text(cls, text: str) -> "LayerOptions":
@@ -59,4 +59,4 @@ class LayerOptions(NamedTuple):
             routing, options = Routing(*experts.routing), ExpertOptions(*experts.options)
             experts = experts._replace(routing=routing, options=options)
         norms = tuple(NormSpec(*x) for x in spec.norms)
-        return cls(spec._replace(norms=norms, experts=experts), whole.window)
+        return whole._replace(spec=spec._replace(norms=norms, experts=experts))

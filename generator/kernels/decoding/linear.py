@@ -10,7 +10,7 @@ There is a block for each SM, and all have equal shares of the weights' rows, in
 Only the block's barrier is used. At the one before a k-tile, its copies have landed and the last
 k-tile's stage is free. At the one after a tile, and in each norm, the warps' sums meet.
 
-A block leaves half of its SM to the next kernel's, which prefetches its weights while it waits.
+A block that starts before the previous kernel has ended prefetches its weights while it waits.
 """
 
 import cutlass.cute as cute
@@ -55,7 +55,8 @@ def run(g: LinearGeometry, args: LinearArgs, share: Share) -> None:
         with when(group > 0):
             loader.request()
             loader.move_on()
-    overlap_next(args, Int32(0))
+    with when(args.start_step == 0):
+        start_next()
     advance(args)
     with when(norms.are_present):
         wait_for_copies(args.stages - 1, MAX_STAGES - 1)
@@ -69,15 +70,9 @@ def run(g: LinearGeometry, args: LinearArgs, share: Share) -> None:
             loader.request()
             sums.set(*multiplier.multiply(k_tile, sums.get()))
             loader.move_on()
-            overlap_next(args, wave * args.k_tiles + k_tile + 1)
+            with when(wave * args.k_tiles + k_tile + 1 == args.start_step):
+                start_next()
         epilogue.finish(loader.stage.get()[0], sums.get())
-
-
-def overlap_next(args: LinearArgs, steps_done: Int32) -> None:
-    with when(steps_done == args.start_step):
-        start_next()
-    with when(steps_done == args.prefetch_step):
-        prefetch_weights(PrefetchArgs.of(args, "next"), WARPS)
 
 
 def advance(args: LinearArgs) -> None:

@@ -8,6 +8,9 @@ MAX_ERROR = 0.1
 """Rounding to bf16 moves a result by a few hundredths of its norm, and a wrong layer by all."""
 MAX_FP8_ERROR = 0.7
 """Rounding to FP8 moves a deep model's gradients by a few tenths."""
+MAX_ROUTED_ERROR = 0.25
+"""With experts, any change of rounding also sends the tokens near a tie to another expert. That
+alone puts `torch.compile` 0.13 from eager on Mixtral."""
 
 
 @dataclass(kw_only=True)

@@ -20,7 +20,7 @@ is not written, and the token then sees what the cache has, and itself.
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -28,7 +28,6 @@ from torch import Tensor
 
 from ...core.attention import MAX_HOST_INTEGER, AttentionOptions
 from ...planning.decoding import attention as planner
-from ...planning.decoding.prefetch import prefetch_arguments
 from ...planning.launch import slots_for
 from ...planning.tensors import Layout
 from ...runtime.chain import Steps
@@ -42,16 +41,11 @@ SCALARS = ("position", *MASK_SCALARS)
 """Whole numbers, given as floats so that no plan depends on them. Each is 0 unless given."""
 
 
-def attend(
-    steps: Steps,
-    tensors: Mapping[str, Any],
-    options: AttentionOptions,
-    prefetch: Sequence[Tensor] = (),
-) -> Tensor:
+def attend(steps: Steps, tensors: Mapping[str, Any], options: AttentionOptions) -> Tensor:
     """The result is (B, heads * D). `tensors` may also hold `position`, and `mask_arguments`."""
     arguments = {name: tensors[name] for name in TENSORS if tensors.get(name) is not None}
     arguments |= {name: tensors.get(name, 0.0) for name in SCALARS}
-    return steps.run(ATTENTION, arguments | prefetch_arguments(prefetch), options)["out"]
+    return steps.run(ATTENTION, arguments, options)["out"]
 
 
 def can_attend(steps: Steps, tensors: Mapping[str, Any], options: AttentionOptions) -> bool:

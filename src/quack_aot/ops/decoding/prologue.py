@@ -10,14 +10,13 @@ optional: `ids` is (B,), `position_ids` (B or 1,), `length` one integer, and `po
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...planning.decoding import prologue as planner
-from ...planning.decoding.prefetch import prefetch_arguments
 from ...planning.decoding.prologue import TABLES
 from ...planning.launch import slots_for
 from ...planning.tensors import Layout
@@ -41,14 +40,11 @@ class PrologueOptions(NamedTuple):
 
 
 def begin_step(
-    steps: Steps,
-    tensors: Mapping[str, Any],
-    options: PrologueOptions,
-    prefetch: Sequence[Tensor] = (),
+    steps: Steps, tensors: Mapping[str, Any], options: PrologueOptions
 ) -> dict[str, Tensor]:
     arguments = {name: tensors[name] for name in TENSORS if tensors.get(name) is not None}
     arguments["position"] = tensors.get("position", 0.0)
-    found = steps.run(PROLOGUE, arguments | prefetch_arguments(prefetch), options)
+    found = steps.run(PROLOGUE, arguments, options)
     return {name: found[name] for name in RESULTS if name in found}
 
 

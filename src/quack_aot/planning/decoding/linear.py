@@ -9,16 +9,22 @@ from ...core import linear as core
 from ...core.gpu import Gpu
 from ...core.rounding import ceil_div
 from ...dispatch.dispatcher import Dispatcher
-from ..heads.layout import MAX_INDEX, has_vectors
+from ..heads.layout import MAX_INDEX, Placed, has_vectors
 from ..launch import Launch, fast_divisor, float_bits
 from ..tensors import Layout, type_name
-from .prefetch import PREFETCH_BYTES, prefetch_values
+from .prefetch import prefetch_values
 
 WEIGHTS = tuple(f"weight{i}" for i in range(core.MAX_WEIGHTS))
 BIASES = tuple(f"bias{i}" for i in range(core.MAX_WEIGHTS))
 NORM_INPUTS = "x", "branch", "norm_weight", "branch_weight"
-NOMINAL_TOKENS = 16
-"""Tiles are chosen as if for so many, as they set the order of the sums."""
+INVARIANT_TOKENS = 4
+"""Inside `batch_invariant()` tiles are chosen as if for so many, as they set the sums' order."""
+SHARING_TOKENS = 2
+"""With more, a full grid keeps the next kernel off its SMs, which measured quicker."""
+PREFETCH_BYTES, LARGE_PREFETCH_BYTES, LARGE_BYTES = 4 << 20, 7 << 20, 40 << 20
+"""What is prefetched while the previous kernel runs; and the same for weights from that size on."""
+LEAD_BYTES = 4 << 20
+"""What is left to multiply when the next kernel starts."""
 
 Layouts = Mapping[str, Layout]
 
@@ -26,22 +32,15 @@ Layouts = Mapping[str, Layout]
 class Schedule(NamedTuple):
     """What trades one cost against another. The defaults are an H100's."""
 
-    most_tokens: int = 32
+    most_tokens: int = 16
     """With more, the ordinary GEMMs are quicker."""
-    folded_bytes: int = 32 << 10
+    folded_bytes: int = 8 << 10
     """The most of x that every block normalises for itself. More takes a launch of its own."""
-    smem_bytes: int = 113 << 10
-    """Half an SM's, so that the next kernel can be resident."""
-    early_bytes: int = PREFETCH_BYTES
-    """Of its own weights, prefetched while the previous kernel runs."""
-    next_bytes: int = PREFETCH_BYTES
-    next_lead_bytes: int = 6 << 20
-    """What is left to multiply when the next step's weights are prefetched."""
-    start_lead_bytes: int = 7 << 20
-    """What is left when the next kernel starts. If negative, it starts before this one's wait."""
+    stages: int = 0
+    """0 leaves it to `LinearPlan.best_stages`."""
     row_warps: int = 0
     """0 leaves it to `tiling`."""
-    least_columns: int = 4
+    least_columns: int = 16
     """Of a block."""
 
 
@@ -79,8 +78,6 @@ def can_read(layouts: Layouts) -> bool:
 
 
 class Tiling(NamedTuple):
-    """It depends on the card and the weights, and never on the number of tokens."""
-
     blocks: int = 1
     waves: int = 0
     """The tiles of each block."""
@@ -92,7 +89,7 @@ class Tiling(NamedTuple):
         return core.WARPS // self.row_warps * core.WARP_DEPTH
 
 
-def tiling(gpu: Gpu, columns: int, options: LinearOptions) -> Tiling:
+def tiling(gpu: Gpu, columns: int, k: int, tokens: int, options: LinearOptions) -> Tiling:
     """All blocks get equal shares. A taller tile reads x less often, but may be partly empty."""
     if not columns:
         return Tiling()
@@ -101,23 +98,42 @@ def tiling(gpu: Gpu, columns: int, options: LinearOptions) -> Tiling:
     forced = options.schedule.row_warps
     sizes = [forced] if forced else [1 << x for x in range(core.MAX_ROW_WARPS.bit_length())]
     tilings = (Tiling(blocks, ceil_div(columns, blocks * x * warp_columns), x) for x in sizes)
-    return min(tilings, key=lambda x: x.waves * (x.row_warps * core.WARP_ROWS + NOMINAL_TOKENS))
+
+    def cost(x: Tiling) -> float:
+        """A tile's end takes about as long as a k-tile."""
+        loaded_share = 1 + tokens / (x.row_warps * core.WARP_ROWS)
+        return x.waves * (ceil_div(k, x.depth) + 1) * loaded_share
+
+    return min(tilings, key=cost)
 
 
 class LinearPlan:
     """A call with no weights only normalises, with a block for each token."""
 
-    def __init__(self, gpu: Gpu, layouts: Layouts, options: LinearOptions) -> None:
+    def __init__(self, gpu: Gpu, layouts: Layouts, options: LinearOptions, invariant: bool) -> None:
         self.gpu, self.layouts, self.options = gpu, layouts, options
         self.tokens, self.k = layouts["x"].shape
         self.heights = [layouts[x].shape[0] for x in WEIGHTS if x in layouts]
         self.columns = sum(self.heights) // (2 if options.activation else 1)
-        self.tiling = tiling(gpu, self.columns, options)
+        tiled_tokens = INVARIANT_TOKENS if invariant else self.tokens
+        self.tiling = tiling(gpu, self.columns, self.k, tiled_tokens, options)
         self.k_tiles = ceil_div(self.k, self.tiling.depth)
         self.steps = self.tiling.waves * self.k_tiles
         self.keeps_rows = "norm_weight" in layouts or "branch" in layouts
         most = core.TOKEN_TILES[-1] if self.heights else 1
         self.block_tokens = ceil_div(self.tokens, ceil_div(self.tokens, most))
+
+    @property
+    def best_stages(self) -> int:
+        """As measured on an H100, where more loads on their way are not always quicker."""
+        if self.tokens > core.TOKEN_TILES[0]:
+            return core.MAX_STAGES
+        return 4 if self.options.activation and self.tokens <= SHARING_TOKENS else 5
+
+    @property
+    def least_smem_bytes(self) -> int:
+        takes_sms = self.tokens > SHARING_TOKENS and self.tiling.blocks > 0.9 * self.gpu.sms
+        return self.gpu.sm_smem_bytes // 2 if takes_sms else 16
 
     def shared_memory(self) -> dict[str, int]:
         """The pipeline, and after it what the norms need."""
@@ -132,10 +148,9 @@ class LinearPlan:
         }
         staged = 0 if self.keeps_rows else 128 * ceil_div(tokens * line, 128)
         stage = core.WARPS * core.PIECE_BYTES + staged
-        room = min(self.options.schedule.smem_bytes, self.gpu.block_smem_bytes) - sum(
-            sizes.values()
-        )
-        stages = min(max(2, room // stage), core.MAX_STAGES, self.steps + 1)
+        room = (self.gpu.block_smem_bytes - sum(sizes.values())) // stage
+        wanted = self.options.schedule.stages or self.best_stages
+        stages = min(max(2, room), wanted, self.steps + 1)
         starts = itertools.accumulate(sizes.values(), initial=stages * stage * bool(self.steps))
         places = dict(zip((*sizes, "smem_bytes"), starts, strict=True))
         return places | {"line_bytes": line, "stage_bytes": stage, "stages": stages}
@@ -163,19 +178,14 @@ class LinearPlan:
         return values
 
     def overlap_values(self, slots: Mapping[str, int]) -> dict[str, int]:
-        schedule = self.options.schedule
-        step_bytes = max(1, 2 * sum(self.heights) * self.k // max(1, self.steps))
-
-        def step_with(left_bytes: int) -> int:
-            return max(0, self.steps - max(1, round(left_bytes / step_bytes)))
-
-        start = schedule.start_lead_bytes
-        return {
-            **prefetch_values("own", self.gpu, self.layouts, slots, schedule.early_bytes, WEIGHTS),
-            **prefetch_values("next", self.gpu, self.layouts, slots, schedule.next_bytes),
-            "prefetch_step": step_with(schedule.next_lead_bytes),
-            "start_step": -1 if start < 0 or not self.steps else step_with(start),
-        }
+        """A launch with no weights lets the next start at once."""
+        weights = [Placed(self.layouts[x], slots[x]) for x in WEIGHTS if x in self.layouts]
+        size = 2 * sum(self.heights) * self.k
+        prefetched = LARGE_PREFETCH_BYTES if size >= LARGE_BYTES else PREFETCH_BYTES
+        start = -1
+        if weights:
+            start = max(0, self.steps - max(1, round(LEAD_BYTES * self.steps / size)))
+        return prefetch_values(self.gpu, weights, prefetched) | {"start_step": start}
 
     def launch(self, results: Layouts, slots: Mapping[str, int]) -> Launch:
         options, (blocks, waves) = self.options, (self.tiling.blocks, self.tiling.waves)
@@ -207,4 +217,10 @@ class LinearPlan:
         tile = next(x for x in core.TOKEN_TILES if x >= self.block_tokens)
         kernel = core.linear_kernel(tile, type_name(self.layouts["x"].dtype))
         grid = blocks * ceil_div(self.tokens, self.block_tokens)
-        return Launch(kernel, grid, 1, values, max(16, values["smem_bytes"]))
+        return Launch(
+            kernel,
+            grid,
+            1,
+            values,
+            max(values["smem_bytes"], self.least_smem_bytes),
+        )

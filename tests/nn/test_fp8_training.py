@@ -209,11 +209,12 @@ def test_the_compiler_has_no_break_and_follows_the_option(passes):
     expected = step(model)
     torch.compiler.reset()
     model.model.layers[0].compile(fullgraph=True, backend="aot_eager")
-    assert_identical(step(model), expected)
-    patch(model)
-    passes.clear()
-    step(model)
-    assert passes and not any(x.half.fp8 for x in passes)
+    for fp8 in False, True, False:
+        patch(model, fp8=fp8)
+        passes.clear()
+        found = step(model)
+        assert {x.half.fp8 for x in passes} == {fp8}
+        assert not fp8 or all(torch.equal(found[name], x) for name, x in expected.items())
 
 
 def test_the_latest_patch_decides_and_a_pickle_keeps_it():

@@ -71,6 +71,7 @@ def patched_class(original: Any) -> Any:
         "__setstate__": set_state,
         "__module__": original.__module__,
         ORIGINAL: original,
+        FP8: False,  # a missing attribute of a module is slow to look up
     }
     if has_loss(original):
         members["loss_function"] = loss_property(original)

@@ -21,6 +21,11 @@ UNFUSED_CALL = (
 )
 
 
+def is_fp8(layer: Any) -> bool:
+    """Dynamo guards on an attribute, but not on whether a module's `__dict__` has a key."""
+    return getattr(layer, FP8, False)
+
+
 def check_cards(modules: Iterable[nn.Module]) -> None:
     for module in modules:
         for x in module.parameters() if family_of(own_class(module)) else ():
@@ -52,7 +57,7 @@ def choose_fp8(modules: Iterable[nn.Module], swapped: Iterable[nn.Module], fp8: 
 
 def describe_fp8(layer: Any) -> str:
     """What the report adds to a decoder layer's line."""
-    if FP8 not in vars(layer):
+    if not is_fp8(layer):
         return ""
     ours = vars(layer)[RECIPE].whole
     others = ["its attention's input layers"] * ours.family.keeps_attention(layer.self_attn)
@@ -62,7 +67,7 @@ def describe_fp8(layer: Any) -> str:
 
 def note_unfused_call(layer: Any, args: tuple[Any, ...]) -> None:
     """The layer is about to run its original forward, which must not drop FP8 in silence."""
-    if FP8 in layer.__dict__:
+    if is_fp8(layer):
         if args and isinstance(args[0], Tensor):
             check_card(args[0])
         warn_of_unfused_call()

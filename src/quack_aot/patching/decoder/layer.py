@@ -20,10 +20,10 @@ from ...planning.launch import MAX_ARGUMENTS
 from ..cards import fuses_layers, takes_all, takes_over
 from ..forwards import gemm_dtype, needs_pytorchs_ops
 from ..generation.layer import decode_layer
-from ..recipe import FP8, NAME
+from ..recipe import NAME
 from ..wrappers import WithChild, only_runs_forward, own_class
 from .families import Family
-from .fp8 import note_unfused_call
+from .fp8 import is_fp8, note_unfused_call
 from .observers import (
     ATTENTION_WEIGHTS,
     checkpoint_notes,
@@ -104,7 +104,7 @@ class DecoderLayer:
         most = noted = notes.get(id(layer)) if notes and is_in_backward_pass() else None
         if most is None:
             # A dispatch mode does not turn FP8 off: it is shown each half as one operator.
-            is_apart = needs_separate_ops() and (FP8 not in layer.__dict__ or is_exporting())
+            is_apart = needs_separate_ops() and (not is_fp8(layer) or is_exporting())
             most = UNFUSED if is_apart or has_global_hooks() else ROUTER
         halves = None if most == UNFUSED else self.read_if_ours(layer, h, kwargs, most)
         if notes is not None and noted is None:
@@ -123,7 +123,7 @@ class DecoderLayer:
         parts = [x for x in (halves.first, halves.second) if x is not None]
         if any([len(x.tensors) + len(x.adapters) > MAX_INPUTS for x in parts]):
             return None
-        if takes_all(h) or FP8 in layer.__dict__:  # the card's timings are of 16-bit GEMMs
+        if takes_all(h) or is_fp8(layer):  # the card's timings are of 16-bit GEMMs
             return halves
         return halves if all([self.wins(x, h) for x in parts]) else None
 
@@ -238,7 +238,7 @@ class DecoderLayer:
         second.tensors["attended"] = in_type(second.dtype, attended)
         second.draw_masks()
         activation = self.mlp.activation if self.mlp and "down.weight" in second.tensors else ""
-        is_sparse, fp8 = self.sparse is not None, FP8 in layer.__dict__
+        is_sparse, fp8 = self.sparse is not None, is_fp8(layer)
         half = second.half(False, activation=activation, feeds_experts=is_sparse, fp8=fp8)
         outputs = compute(half, second.tensors)
         if self.sparse is None:
@@ -270,7 +270,7 @@ class DecoderLayer:
             head_dim=head_dim,
             kv_heads=kv_heads,
             norms_each_head=self.family.norms_each_head,
-            fp8=FP8 in layer.__dict__,
+            fp8=is_fp8(layer),
         )
         for name in ("cos", "sin") if self.family.holds_half_angles else ():
             tensors[name] = tensors[name].repeat(1, 1, 2)

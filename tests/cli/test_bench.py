@@ -85,6 +85,9 @@ SIDES = [
     "scaled_bf16_nt_24x64x272",
     "scaled_fp16_nt_24x130x300_l2_general_blocks",
     "scaled_grouped_bf16_nt_40x64x256_l3_blocks",
+    "fp8_fast_bf16_nt_24x64x272",
+    "fp8_lines_bf16_nt_24x144x272",
+    "fp8_blocks_grouped_gated_bf16_nt_40x64x256_l3",
 ]
 
 
@@ -95,7 +98,7 @@ def test_bench_runs_groups_and_fp8(command, request, monkeypatch, where):
     if where == "pretended":
         request.getfixturevalue(where)
         for name in ("_scaled_mm", "_scaled_grouped_mm"):  # they take no such scales on the CPU
-            monkeypatch.setattr(torch, name, lambda *_, **__: None)
+            monkeypatch.setattr(torch, name, lambda *_, **__: torch.ones(1))
     record(*SIDES)
     command("bench --shapes record --csv x.csv --json x.json")
     rows = json.loads(Path("x.json").read_text())["rows"]

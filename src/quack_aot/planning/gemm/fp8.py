@@ -66,7 +66,7 @@ def best_problem(
 ) -> GemmProblem:
     """A call of the scaled op, on the fp8 op if that suits it.
 
-    Scales by blocks give the same bits on both. Fast accumulation does not, so inside
+    Scales by blocks give the same bits on both ops. Fast accumulation does not, so inside
     `batch_invariant()` the size has no say in it.
     """
     form = special_form(scales, problem.variant.operands.grouped, request.use_fast_accum)

@@ -27,7 +27,7 @@ from ....spaces.gemm_args import PersistentGemmArgs
 from ....spaces.joined import GatedGemmArgs
 from ....spaces.tiled import Geometry
 from ...common import ptx
-from ...common.flow import either, select
+from ...common.flow import either, select, when
 from .. import persistent
 from ..epilogue import fused_store, gated_store, late_store
 from ..epilogue.output import AlphaBeta, Place
@@ -38,7 +38,7 @@ from . import fp8, plain
 HALF_COLUMNS = 128
 HALF_SUMS = HALF_COLUMNS // 2
 """A thread's share of a product."""
-EARLY_PAIRS = 10
+EARLY_PAIRS = 8
 """With a scale for each column: the pairs of them that there are registers to load early."""
 LOW_WORD = fp8.DESCRIPTOR % 2**32
 
@@ -198,6 +198,18 @@ def add_k_tile(
     release(g, at)
 
 
+def choose_banks(g: Geometry, total: cute.Tensor, never: Int32) -> None:
+    """Make ptxas keep each total in the register bank that its product is not in.
+
+    A store that never runs needs each pair of totals in swapped order. Multiplying by one then
+    gives the epilogue copies, which it can place as its own vectors need.
+    """
+    with when(never != 0):
+        for i in range(0, g.accumulators, 2):
+            ptx.store("st.shared.f32", ptx.shared_base() + 4 * i, [total[i + 1], total[i]])
+    fp8.scale_total(total, [Float32(never + 1)] * g.accumulators)
+
+
 @cute.jit
 def multiply(
     g: Constexpr,
@@ -221,8 +233,7 @@ def multiply(
         following = in_stage(g, first, stage)
         add_k_tile(g, total, at, functools.partial(await_stage, following, phase), has_second_half)
         at = following
-    # Times one, as in `fp8.multiply`: the form's only pair of types has the number 0.
-    fp8.scale_total(total, [Float32(args.types + 1)] * g.accumulators)
+    choose_banks(g, total, never=args.types)  # the form's only pair of types has the number 0
     return total
 
 

@@ -69,6 +69,8 @@ class TilesArgs(GridArgs):
     one_scale: I32  # for all of a tile
     measures: I32  # it writes only the maxima
     is_measured: I32
+    wide_inputs: I32  # they take the quick branch
+    wide_outputs: I32
 
 
 class RowsArgs(Args):
@@ -81,6 +83,7 @@ class RowsArgs(Args):
     residual_at: I32  # in shared memory
     weight_at: I32
     by_blocks: I32
+    wide: I32  # it takes the quick branch
     eps: F32
     weight_offset: F32
     per_columns: F32
@@ -96,6 +99,8 @@ class InverseArgs(GridArgs):
 @dataclass(frozen=True)
 class QuantizeGeometry:
     dtype: str
+    is_wide: bool = False
+    """Inside a kernel's quick branch: its units are whole and aligned, and none is in fp32."""
 
 
 def strided(*names: str) -> Params:

@@ -4,15 +4,17 @@ import math
 
 import pytest
 import torch
-from support import layers
+from support import layers, packs
 
 from quack_aot import UnsupportedDeviceError, gemm_scaled, quantize_fp8
+from quack_aot.bench import quantize_bench
 from quack_aot.core.quantize import SCALINGS
 from quack_aot.ops.gemm.scaled_steps import Scaled
 from quack_aot.ops.quantize.definition import dequantized
 from quack_aot.runtime.device import get_device
 from quack_aot.testing.views import View
 
+pytestmark = packs.on_hopper
 real, compiled = layers.real, layers.compiled
 each_scaling = pytest.mark.parametrize("scaling", SCALINGS)
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -56,11 +58,12 @@ def test_gemm_scaled_takes_the_results(real, scaling):
 
 @each_scaling
 def test_nan_and_inf_change_no_other_element(make, scaling):
-    x = make.normal(4, 136)
+    x = make.normal(8 if "x" in scaling else 4, 136)  # only 8 rows take the quick branch
     x[1], x[2, 5], x[3, 130] = 0, 0, 0
     clean = quantize_fp8(x, scaling, transposed=True)
     x[1], x[2, 5], x[3, 130] = math.nan, math.inf, -math.inf
     found = quantize_fp8(x, scaling, transposed=True)
+    assert_same(quantize_fp8(x, scaling), found[:2])
     assert_same(found[1::2], clean[1::2])
     for ours, theirs, source in zip(found[::2], clean[::2], (x, x.T), strict=True):
         assert_same([ours.float()], [theirs.float().where(source.isfinite(), math.nan)])
@@ -164,3 +167,12 @@ def test_export_keeps_the_operator(real, strict):
 def test_the_fake_has_the_real_strides(real, scaling):
     arguments = real.normal(2, 130, 136).clone(), scaling, E4M3, True
     torch.library.opcheck(torch.ops.quack_aot.quantize_fp8, arguments, test_utils="test_faketensor")
+
+
+def test_bench_checks_and_times_it(command, pretended, monkeypatch):
+    monkeypatch.setattr(quantize_bench, "SHAPES", [(3, 8)])
+    monkeypatch.setattr(quantize_bench, "SCALINGS", ["1x128"])
+    *_, plain, transposed = command("bench --suite quantize").splitlines()
+    assert "right" in plain and transposed.startswith("1x128, transposed") and "right" in transposed
+    monkeypatch.setattr(quantize_bench, "quantized", lambda x, *_: (x, x))
+    assert "differs from its definition" in command("bench --suite quantize")

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support import packs
 from torch.nn import functional as F
 
 from quack_aot.core.activations import GATED, activate
@@ -12,6 +13,7 @@ from quack_aot.runtime import launch
 from quack_aot.runtime.chain import Chain
 from quack_aot.testing.checks import is_close
 
+pytestmark = packs.on_hopper
 EVERY_COPY = Wanted(transposed=True, values=True)
 
 

@@ -24,7 +24,7 @@ from ...spaces.args import Lookup, prefixed
 from ...spaces.quantize import QuantizeGeometry, StridedArgs, TilesArgs
 from ..common import ptx
 from ..common.floats import fold, maximum
-from ..common.flow import Registers, either, loop, select, when
+from ..common.flow import either, select, when
 from . import scales, units
 from .grid import SIDE, Tile, thread_across, thread_down
 from .units import Floats
@@ -70,13 +70,13 @@ def outputs(args: TilesArgs, form: str) -> list[Any]:
 class Output:
     def __init__(self, g: QuantizeGeometry, args: TilesArgs, tile: Tile, number: Int32) -> None:
         self.g, self.args, self.tile, self.number = g, args, tile, number
+        self.fp32 = StridedArgs.of(args, "x").fp32
         self.values, self.rows, self.transposed = (
             chosen(number, outputs(args, form)) for form in ("values", "rows", "transposed")
         )
 
     def read(self, row: Any) -> Floats:
-        fp32 = StridedArgs.of(self.args, "x").fp32
-        return units.read(self.g.dtype, slot(self.number, row), fp32, TILE_BYTES)
+        return scales.read_finite(self.g, slot(self.number, row), self.fp32, TILE_BYTES)
 
     def write(self) -> None:
         args = self.args
@@ -95,15 +95,13 @@ class Output:
 
     def share_maxima(self) -> None:
         """With one scale for the tile, every column gets the maximum of the warp."""
-        down, across, of_columns = thread_down(), thread_across(), Registers(*[0] * UNIT)
-        for i in loop(0, UNIT, 1):
-            sizes = scales.magnitudes(self.read(i))
-            of_row = fold([Float32(0), *sizes], maximum)
+        down, across, of_columns = thread_down(), thread_across(), scales.Maxima(self.g)
+        for i in units.each(self.g, UNIT):
+            of_row = of_columns.add(slot(self.number, i), self.fp32, TILE_BYTES)
             ptx.store("st.shared.f32", maximum_at(UNIT * down + i, across), [of_row])
-            of_columns.set(*map(maximum, of_columns.get(), sizes))
-        own = fold(of_columns.get(), maximum).bitcast(Int32)
+        own = of_columns.greatest().bitcast(Int32)
         (of_warp,) = ptx.asm("redux.sync.max.u32 $0, $1, -1;", own, out=[Int32])
-        for j, x in enumerate(of_columns.get()):
+        for j, x in enumerate(of_columns.by_place()):
             value = select(self.args.one_scale != 0, of_warp.bitcast(Float32), x)
             ptx.store("st.shared.f32", maximum_at(BLOCK + UNIT * across + j, down), [value])
 
@@ -144,34 +142,35 @@ class Output:
         either(args.measures != 0, measure, finish)
 
     def store(self, matrix: StridedArgs, i: Int32, words: list[Int32]) -> None:
-        tile, row = self.tile, self.tile.first_row + i
-        start = units.row_of(matrix, tile.batch, row)
-        units.store(matrix, start, tile.first_column, row < self.args.rows, words)
+        tile, is_row = self.tile, self.args.rows - self.tile.first_row > i
+        start = units.row_of(matrix, tile.batch, tile.first_row) + Int64(i) * matrix.row
+        units.store(self.g, matrix, start, tile.first_column, is_row, words)
 
     def write_values(self) -> None:
-        for i in loop(0, UNIT, 1):
-            self.store(self.values, i, ptx.load("ld.shared.b32", slot(self.number, i), Int32, 4))
+        for i in units.each(self.g, UNIT):
+            self.store(self.values, i, units.read_words(slot(self.number, i)))
 
     def write_rows(self) -> None:
-        for i in loop(0, UNIT, 1):
+        for i in units.each(self.g, UNIT):
             (factor,) = ptx.load("ld.shared.f32", factor_at(UNIT * thread_down() + i), Float32)
-            scaled = [x * factor for x in scales.finite(self.read(i))]
+            scaled = [x * factor for x in self.read(i)]
             self.store(self.rows, i, scales.encoded(scaled, self.rows.e5m2))
 
     def write_transposed(self) -> None:
         tile, target, down, across = self.tile, self.transposed, thread_down(), thread_across()
         first = factor_at(BLOCK + UNIT * across)
         factors = [x for at in (0, 16) for x in ptx.load("ld.shared.f32", first + at, Float32, 4)]
-        for i in loop(0, UNIT, 4):
-            rows = [scales.finite(self.read(i + x)) for x in range(4)]
+        for i in units.each(self.g, UNIT, 4):
+            rows = [self.read(i + x) for x in range(4)]
             scaled = [row[j] * factors[j] for j in range(UNIT) for row in rows]
             for j, word in enumerate(scales.encoded(scaled, target.e5m2)):
                 place = transposed_at(UNIT * across, down) + j * BLOCK + i
                 ptx.store("st.shared.b32", place, [word])
         cute.arch.sync_threads()
-        for column in loop(down, BLOCK, SIDE):
-            words = ptx.load("ld.shared.b32", transposed_at(column, across), Int32, 2)
-            row, col = BLOCK * tile.across + column, BLOCK * tile.down + UNIT * across
-            start = units.row_of(target, tile.batch, row)
-            units.store(target, start, col, row < self.args.columns, words)
+        row, col = BLOCK * tile.across + UNIT * down, BLOCK * tile.down + UNIT * across
+        for i in units.each(self.g, UNIT):
+            place = transposed_at(UNIT * down, across) + i * BLOCK
+            start = units.row_of(target, tile.batch, row) + Int64(i) * target.row
+            words = ptx.load("ld.shared.b32", place, Int32, 2)
+            units.store(self.g, target, start, col, self.args.columns - row > i, words)
         cute.arch.sync_threads()

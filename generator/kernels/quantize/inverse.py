@@ -10,9 +10,9 @@ from quack_aot.core.rows import UNIT
 from ...spaces.quantize import InverseArgs, QuantizeGeometry, StridedArgs
 from ..common import ptx
 from ..common.flow import either, loop
+from ..common.fp8 import as_fp16
 from ..common.target import start_next, wait_for_previous
 from .grid import tile_at
-from .scales import as_fp16
 from .units import row_of
 
 

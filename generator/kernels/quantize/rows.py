@@ -33,7 +33,13 @@ BLOCK_LANES_LOG2 = (BLOCK // UNIT).bit_length() - 1
 @cute.kernel
 def kernel(args: RowsArgs, g: Constexpr) -> None:
     ptx.keep(*args)
-    Row(g, args).run()
+    wait_for_previous()
+    start_next()
+    run(g, args)
+
+
+def run(g: QuantizeGeometry, args: RowsArgs) -> None:
+    units.branch(g, args.wide, lambda own: Row(own, args).run())
 
 
 def maxima(values: Sequence[Float32], width_log2: Int32) -> Floats:
@@ -63,14 +69,12 @@ class Row:
 
     def run(self) -> None:
         args = self.args
-        wait_for_previous()
-        start_next()
         for col, slot in self.sweep():
             places = 0, args.residual_at, args.weight_at
             for x, at in zip((self.x, self.residual, self.weight), places, strict=True):
                 with when(x is self.x or x.address != 0):
                     start = units.row_of(x, 0, self.number)
-                    units.request(x, start, col, self.exists, slot + at, self.second, False)
+                    units.request(self.g, x, start, col, self.exists, slot + at, self.second, False)
         units.wait_for_slots()
         with when(args.weight_at != 0):
             self.normalise()
@@ -78,10 +82,10 @@ class Row:
             self.quantize(select(args.weight_at != 0, Int32(0), self.x.fp32))
 
     def read(self, slot: Int32, fp32: Int32) -> Floats:
-        return units.read(self.g.dtype, slot, fp32, self.second)
+        return units.read(self.g, slot, fp32, self.second)
 
     def store(self, matrix: StridedArgs, col: Int32, words: list[Int32]) -> None:
-        units.store(matrix, units.row_of(matrix, 0, self.number), col, self.exists, words)
+        units.store(self.g, matrix, units.row_of(matrix, 0, self.number), col, self.exists, words)
 
     def read_total(self, slot: Int32) -> Floats:
         x, residual = self.read(slot, self.x.fp32), self.residual
@@ -102,7 +106,10 @@ class Row:
                 else [x.bitcast(Int32) for x in total]
             )
 
-        by_size(self.total.fp32, lambda size: self.store(self.total, col, words(size)))
+        by_size(
+            0 if self.g.is_wide else self.total.fp32,
+            lambda size: self.store(self.total, col, words(size)),
+        )
 
     def normalise(self) -> None:
         """The values take x's slots. Past the row's end they are zeros, or NaN."""
@@ -136,16 +143,18 @@ class Row:
             factor.set(scales.factor_of(scale))
 
         with when(args.by_blocks == 0):
-            own = Registers(0)
+            own = scales.Maxima(self.g)
             for _, slot in self.sweep():
-                own.set(fold([*own.get(), *scales.magnitudes(self.read(slot, fp32))], maximum))
-            set_scale(self.exchange.join(own.get(), maxima)[0], first_scale, self.member == 0)
+                own.add(slot, fp32, self.second)
+            set_scale(
+                self.exchange.join([own.greatest()], maxima)[0], first_scale, self.member == 0
+            )
         for col, slot in self.sweep():
-            values = self.read(slot, fp32)
             with when(args.by_blocks != 0):
-                greatest = fold([Float32(0), *scales.magnitudes(values)], maximum)
-                place = first_scale + Int64(col // BLOCK) * target.scale_along
+                greatest = scales.Maxima(self.g).add(slot, fp32, self.second)
+                place = first_scale + Int64(col >> BLOCK.bit_length() - 1) * target.scale_along
                 is_owner = (col & BLOCK - 1 == 0) & (col < target.columns)
                 set_scale(butterfly(greatest, Int32(BLOCK_LANES_LOG2), maximum), place, is_owner)
-            scaled = [x * factor.get()[0] for x in scales.finite(values)]
+            values = scales.read_finite(self.g, slot, fp32, self.second)
+            scaled = [x * factor.get()[0] for x in values]
             self.store(target, col, scales.encoded(scaled, target.e5m2))

@@ -40,42 +40,46 @@ def run(g: QuantizeGeometry, args: TilesArgs) -> None:
     tile = tile_at(args, select(args.is_measured != 0, args.tiles - 1 - block, block))
     wait_for_previous()
     start_next()
-    request(args, tile)
+    units.branch(g, args.wide_inputs, lambda own: request(own, args, tile))
     units.wait_for_slots()
     with when(args.activation >= 0):
         either(args.outputs > 1, lambda: activate(g, args, True), lambda: activate(g, args, False))
+    units.branch(g, args.wide_outputs, lambda own: write(own, args, tile))
+
+
+def write(g: QuantizeGeometry, args: TilesArgs, tile: Tile) -> None:
     for number in loop(0, args.outputs, 1):
         Output(g, args, tile, number).write()
 
 
-def request(args: TilesArgs, tile: Tile) -> None:
+def request(g: QuantizeGeometry, args: TilesArgs, tile: Tile) -> None:
     """Interleaved, the first two inputs are the first and the second half of 8 pairs."""
     lane = cute.arch.lane_idx()
     own = tile.first_row + (lane & UNIT - 1)
     is_row, is_indexed = own < args.rows, args.index != 0
     place = args.index + Int64(own) * args.index_row
     (index,) = ptx.load("ld.global.b32", place, Int32, when=is_row & is_indexed)
-    source = select(is_row, select(is_indexed, index, own), -1)
+    source = select(is_indexed, index, own)
+    source = select(is_row & (source < args.source_rows), source, -1)
 
-    for i in loop(0, UNIT, 1):
-        row = cute.arch.shuffle_sync(source, (lane & SIDE) + i)
-        exists = (row >= 0) & (row < args.source_rows)
-        for number, name in enumerate(("x", "up", "grad")):
-            x = StridedArgs.of(args, name)
-            pairs = Int32(0) if name == "grad" else args.interleaved
-            with when(name == "x" or (args.activation >= 0 if name == "up" else args.outputs > 1)):
+    is_given = {"x": True, "up": args.activation >= 0, "grad": args.outputs > 1}
+    for number, name in enumerate(is_given):
+        x, pairs = StridedArgs.of(args, name), Int32(0) if name == "grad" else args.interleaved
+        with when(is_given[name]):
+            for i in units.each(g, UNIT):
+                row = cute.arch.shuffle_sync(source, (lane & SIDE) + i)
                 start, col = units.row_of(x, tile.batch, row), tile.first_column << pairs
-                units.request(x, start, col, exists, slot(number, i), TILE_BYTES, pairs != 0)
+                units.request(g, x, start, col, row >= 0, slot(number, i), TILE_BYTES, pairs != 0)
 
 
 def activate(g: QuantizeGeometry, args: TilesArgs, backward: bool) -> None:
     activation = ChosenActivation(list(GATED), args)  # type: ignore[arg-type]
     for i in loop(0, UNIT, 1):
-        first, second = (units.read(g.dtype, slot(x, i)) for x in range(2))
+        first, second = (units.read(g, slot(x, i)) for x in range(2))
         in_turn = [x for pair in zip(first, second, strict=True) for x in pair]
         both = zip(first + second, in_turn, strict=True)
         pre = Registers(*(select(args.interleaved != 0, x, y) for x, y in both))
-        post = Registers(*(units.read(g.dtype, slot(2, i)) if backward else [0] * UNIT))
+        post = Registers(*(units.read(g, slot(2, i)) if backward else [0] * UNIT))
         activation.apply(pre.tensor, post.tensor, backward)
         outputs = [pre.get()[::2], pre.get()[1::2], post.get()] if backward else [post.get()]
         for number, values in enumerate(outputs):

@@ -1,4 +1,4 @@
-"""What `bench` prints for the loss, the experts, and the host's times."""
+"""What `bench` prints for the loss, quantising, the experts, and the host's times."""
 
 from collections.abc import Sequence
 
@@ -8,6 +8,8 @@ from ..core.errors import QuackError
 def run_steps(suites: Sequence[str], compiled: bool) -> None:
     if "linear-loss" in suites:
         print_linear_loss(compiled)
+    if "quantize" in suites:
+        print_quantize(compiled)
     if "experts" in suites:
         from .bench_experts import print_training
 
@@ -31,6 +33,23 @@ def print_linear_loss(compiled: bool) -> None:
         print(f"{name:<10}{x.step_ms:9.2f}{ratio:7.3f}{x.peak_bytes / 2**20:10.0f}")
     if wrong := [name for name, x in sides.items() if not x.right]:
         raise QuackError(f"linear cross-entropy differs between eager PyTorch and {wrong[0]}")
+
+
+def print_quantize(compiled: bool) -> None:
+    from ..bench import quantize_bench
+
+    print("\nquantize_fp8 on bf16. TB/s count the input and the results, once.")
+    titles = "".join(f"{x:>10}" for x in ("our us", "eager", "compiled", "our TB/s"))
+    print(f"{'scaling':<21}{'shape':<15}{'check':<6}{titles}")
+    for shape in quantize_bench.SHAPES:
+        for x in quantize_bench.bench_quantize(shape, compiled):
+            name, sizes = x.scaling + ", transposed" * x.transposed, "{} x {}".format(*shape)
+            times = (x.our_us, x.eager_us, x.compiled_us)
+            cells = "".join(f"{y:10.1f}" if y else f"{'-':>10}" for y in times)
+            check = "right" if x.right else "WRONG"
+            print(f"{name:<21}{sizes:<15}{check:<6}{cells}{x.tbps:10.2f}", flush=True)
+            if not x.right:
+                raise QuackError(f"quantize_fp8 by {name} differs from its definition")
 
 
 def print_host_times(compiled: bool) -> None:

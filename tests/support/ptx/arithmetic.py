@@ -304,3 +304,16 @@ def to_fp8(kind):
 def from_fp8(kind):
     halves = fp8_values(kind).astype("f2").view("u2").astype("u4")
     return lambda a: halves[a >> 8] << 16 | halves[a & 255], "b32", ["b16"]
+
+
+@rule(r"(abs|max)\.(b?f16)x2")
+@rule(r"(fma)\.rn\.(b?f16)x2")
+def on_pairs(name, kind):
+    """By way of fp32, so a multiply-add may round twice."""
+    function, _, kinds = lookup(f"{name}{'.rn' * (name == 'fma')}.f32")
+    to_float, pack = widen(kind)[0], narrow(kind, True)[0]
+
+    def half(words, shift):
+        return function(*(to_float((x >> shift).astype("u2")) for x in words))
+
+    return lambda *words: pack(half(words, 16), half(words, 0)), "b32", ["b32"] * len(kinds)

@@ -131,6 +131,12 @@ class QuantizeCall:
             self.launches.append(Launch(kernel, blocks, 1, values, smem_bytes))
 
 
+def are_wide(*matrices: Strided) -> bool:
+    """Whether a kernel's quick branch takes all of these that are present."""
+    present = (x for x in matrices if x.address)
+    return all(x.is_wide and x.element_bytes < 4 and x.columns % UNIT == 0 for x in present)
+
+
 def grid_values(entries: int, rows: int, columns: int) -> dict[str, int]:
     """The `GridArgs`, and the number of tiles. An empty matrix gets one, as it may have scales."""
     down, across = (max(1, ceil_div(x, BLOCK)) for x in (rows, columns))

@@ -7,16 +7,16 @@ from ...core.rounding import ceil_div
 from ...core.rows import EXCHANGE_BYTES, UNIT
 from ..launch import float_bits
 from ..tensors import type_name
-from .call import NormOptions, QuantizeCall, Strided, Target
+from .call import NormOptions, QuantizeCall, Strided, Target, are_wide
 
-NORM_UNITS, PLAIN_UNITS = 2, 4
+THREAD_UNITS = 4
 """What a thread takes of each input, as long as a block has the threads."""
 
 
 def layout_values(x: Strided, residual: Strided, weight: Strided) -> dict[str, int]:
     """How threads share a row, which depends only on its width; and their shared memory."""
     row_units = max(1, ceil_div(x.columns, UNIT))
-    wanted = ceil_div(row_units, NORM_UNITS if weight.type else PLAIN_UNITS)
+    wanted = ceil_div(row_units, THREAD_UNITS)
     threads_log2 = (min(max(wanted, BLOCK // UNIT), THREADS) - 1).bit_length()
     units = ceil_div(row_units, 1 << threads_log2)
     sizes = [units * SLOT_BYTES * y.element_bytes // 2 for y in (x, residual, weight)]
@@ -57,13 +57,15 @@ def launch(
     call: QuantizeCall, x: Strided, target: Target, values: dict[str, Any], options: NormOptions
 ) -> None:
     values |= x.values("x") | target.values("out_rows", one_scale=False)
-    for name in "residual", "weight", "total", "out_values":
+    others = "residual", "weight", "total", "out_values"
+    for name in others:
         values |= call[name].values(name)
     values |= {
         "statistics": call["statistics"].address,
         "statistics_row": call["statistics"].row,
         "statistics_col": call["statistics"].col,
         "rows": x.rows,
+        "wide": are_wide(x, target.data, *(call[name] for name in others)),
         "by_blocks": options.scaling != "row",
         "eps": float_bits(options.eps),
         "weight_offset": float_bits(options.weight_offset),

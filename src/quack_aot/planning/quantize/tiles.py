@@ -8,7 +8,7 @@ from ...core.quantize import BLOCK, SCALINGS, TILE_BYTES, TILE_WORK_BYTES
 from ...core.rounding import ceil_div
 from ...core.rows import UNIT
 from ..launch import SCRATCH, Launch, float_bits
-from .call import QuantizeCall, Strided, Target, TileOptions, grid_values
+from .call import QuantizeCall, Strided, Target, TileOptions, are_wide, grid_values
 from .rows import plan_by_row
 
 BY_ROW = {"x", "out_rows", "out_rows_scale"}
@@ -36,6 +36,7 @@ def plan_tiles(call: QuantizeCall, options: TileOptions) -> None:
     elif options.activation:
         x = x._replace(columns=width)
         up = x.moved(width * x.col)
+    written = [call["out_values"], call["postact_values"], *(y.data for y in targets.values())]
     rows = call["index"].columns if "index" in call.tensors else x.rows
     values = grid_values(x.entries, rows, width) | {
         "index": call["index"].address,
@@ -48,6 +49,8 @@ def plan_tiles(call: QuantizeCall, options: TileOptions) -> None:
         "one_scale": one_scale,
         "measures": False,
         "is_measured": False,
+        "wide_inputs": are_wide(x, up, call["grad"]),
+        "wide_outputs": x.element_bytes == 2 and width % UNIT == 0 and are_wide(*written),
     }
     values |= x.values("x") | up.values("up") | call["grad"].values("grad")
     values |= call["postact_values"].values("postact_values")

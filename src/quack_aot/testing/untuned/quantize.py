@@ -164,6 +164,7 @@ def tiles_cases(dtype: str) -> list[QuantizeCase]:
         plain((1, 1), Wanted("1x128", rows=False, transposed=True)),
         plain((7, 136), Wanted("1x128"), gathered=131),
         gated((5, 133), both("1x128"), PADDED, interleaved=True),
+        gated((8, 136), both("row", E5M2), interleaved=True),
         gated((129, 20), Wanted("row", values=True)),
         gated((3, 140), both("row", E5M2), backward=True, interleaved=True),
         gated((2, 256), both("128x128"), backward=True),
@@ -181,6 +182,7 @@ def rows_cases(dtype: str) -> list[QuantizeCase]:
         plain((2, 8203), Wanted(), SHIFTED, SHIFTED),
         norm((3, 4200), Wanted("1x128"), fp32=("residual", "weight")),
         norm((17, 133), Wanted("1x128", E5M2, values=True), STRIDED, STRIDED, ("x",)),
+        norm((17, 136), Wanted("1x128")),
         norm((2, 24), Wanted("tensor", rows=False, values=True), has_residual=False),
         norm((1100, 1024), Wanted("1x128")),
     ]

@@ -13,6 +13,7 @@ from quack_aot.core.decode import (
     WARPS,
     decode_kernel,
 )
+from quack_aot.core.problem import DTYPES
 
 from .args import F32, I32, I64, Args, Ptr
 from .spec import KernelSpec
@@ -42,6 +43,18 @@ class ProductArgs(Args):
     bias_fp32: I32
     n: I32
     k: I32
+
+
+class ScaledProductArgs(ProductArgs):
+    """The fp32 scales of FP8 weights."""
+
+    scale: Ptr
+    up_scale: Ptr
+    scale_expert: I64
+    scale_row: I64
+    scale_k: I64
+    scale_shift: I32  # from a row of the weight to its row of scales
+    up_first_row: I32  # among the rows that `up_scale` is for
 
 
 class UpArgs(ProductArgs):
@@ -95,6 +108,7 @@ class WarpTile(NamedTuple):
 
 TILES = {"nt": WarpTile(16, 128, 2), "nn": WarpTile(64, 64, 2)}
 """Each keeps at least 64 KiB an SM on its way from memory, in runs of at least 128 bytes."""
+FP8_TILE = WarpTile(16, 256, 2)
 
 
 def specs(arch: str) -> Iterator[KernelSpec]:
@@ -106,6 +120,19 @@ def specs(arch: str) -> Iterator[KernelSpec]:
             yield bf16
             name, geometry = decode_kernel(product, layout, "fp16"), bf16.geometry
             yield replace(bf16, name=name, geometry=replace(geometry, dtype="fp16"), bf16_twin=bf16)
+        yield from (with_fp8_weights(arch, product, dtype) for dtype in DTYPES)
+
+
+def with_fp8_weights(arch: str, product: str, dtype: str) -> KernelSpec:
+    plain = spec(arch, product, "nt", FP8_TILE)
+    return replace(
+        plain,
+        name=decode_kernel(product, "fp8", dtype),
+        module="experts.decode_fp8",
+        function=product,
+        geometry=replace(plain.geometry, dtype=dtype),
+        params=plain.params + ScaledProductArgs.params(),
+    )
 
 
 def spec(arch: str, product: str, layout: str, tile: WarpTile) -> KernelSpec:

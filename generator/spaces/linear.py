@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from quack_aot.core.archs import ARCHS
-from quack_aot.core.linear import THREADS, TOKEN_TILES, linear_kernel
+from quack_aot.core.linear import FP8_WEIGHTS, MAX_WEIGHTS, THREADS, TOKEN_TILES, linear_kernel
+from quack_aot.core.problem import DTYPES
 
 from .args import F32, I32, I64, Args, Ptr
 from .prefetch import PrefetchArgs
@@ -16,6 +17,15 @@ class NormArgs(Args):
     weight_at: I32
     eps: F32
     offset: F32
+
+
+class ScaleArgs(Args):
+    """The fp32 scales of one weight."""
+
+    address: Ptr
+    row: I64
+    shift: I32  # from a row of the weight to its row of scales
+    k: I32  # from one block of K to the next
 
 
 class LinearArgs(Args):
@@ -94,3 +104,16 @@ def specs(arch: str) -> Iterator[KernelSpec]:
         yield bf16
         name, geometry = linear_kernel(tokens, "fp16"), LinearGeometry("fp16", tokens)
         yield replace(bf16, name=name, geometry=geometry, bf16_twin=bf16)
+        if tokens in FP8_WEIGHTS.token_tiles:
+            yield from (with_fp8_weights(bf16, tokens, dtype) for dtype in DTYPES)
+
+
+def with_fp8_weights(plain: KernelSpec, tokens: int, dtype: str) -> KernelSpec:
+    scales = (x for i in range(MAX_WEIGHTS) for x in ScaleArgs.params(f"scale{i}"))
+    return replace(
+        plain,
+        name=linear_kernel(tokens, dtype, FP8_WEIGHTS),
+        module=f"decoding.{FP8_WEIGHTS.name}",
+        geometry=LinearGeometry(dtype, tokens),
+        params=(*plain.params, *scales),
+    )

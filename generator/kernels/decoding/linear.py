@@ -13,6 +13,9 @@ k-tile's stage is free. At the one after a tile, and in each norm, the warps' su
 A block that starts before the previous kernel has ended prefetches its weights while it waits.
 """
 
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
 import cutlass.cute as cute
 from cutlass import Constexpr, Int32, Int64
 
@@ -30,20 +33,27 @@ from .linear_tiles import Share, share_of_block
 from .prefetch import prefetch_weights
 
 
+class WeightReader(NamedTuple):
+    """The parts that depend on the weights' format. `linear_pipeline.py` has the 16-bit ones."""
+
+    loader: Callable[..., Loader]
+    multiplier: Callable[..., Any]
+
+
 @cute.kernel
 def kernel(args: LinearArgs, g: Constexpr) -> None:
     ptx.keep(*args)
-    run(g, args, share_of_block(args))
+    run(g, args, share_of_block(args), WeightReader(Loader, Multiplier))
 
 
-def run(g: LinearGeometry, args: LinearArgs, share: Share) -> None:
+def run(g: LinearGeometry, args: LinearArgs, share: Share, reader: WeightReader) -> None:
     with when(args.start_step < 0):
         start_next()
     norms = Norms(g, args, share)
     norms.prefetch_weights()
     prefetch_weights(PrefetchArgs.of(args, "own"), WARPS)
-    loader = Loader(g, args, share, norms.are_present)
-    multiplier = Multiplier(g, args, share, norms.are_present)
+    loader = reader.loader(g, args, share, norms.are_present)
+    multiplier = reader.multiplier(g, args, share, norms.are_present)
 
     # Outside a loop, the assembler would move the wait up, before all that is prepared above.
     for group in loop(0, args.stages, 1):

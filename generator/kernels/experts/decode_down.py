@@ -20,6 +20,7 @@ from ..common.flow import Registers, loop, select, when
 from ..common.target import cluster_index, rank_in_cluster, start_next, wait_for_previous
 from . import decode_product as product
 from .decode_batches import SCALES, Batch, batch_at, order_choices, own_element, read, write
+from .decode_product import Multiply
 
 TERMS_AT_ONCE = 8
 
@@ -27,11 +28,15 @@ TERMS_AT_ONCE = 8
 @cute.kernel
 def kernel(args: DownArgs, g: Constexpr) -> None:
     ptx.keep(*args)
+    run(g, args, product.multiply)
+
+
+def run(g: DecodeGeometry, args: DownArgs, multiply: Multiply) -> None:
     cute.arch.cluster_arrive_relaxed()
     cute.arch.cluster_wait()
     wait_for_previous()
     start_next()
-    run_jobs(g, args, prepare(args))
+    run_jobs(g, args, prepare(args), multiply)
     cute.arch.cluster_arrive()
     cute.arch.cluster_wait()
     store_totals(g, args)
@@ -60,25 +65,25 @@ def prepare(args: DownArgs) -> Int32:
     return batches
 
 
-def run_jobs(g: DecodeGeometry, args: DownArgs, batches: Int32) -> None:
+def run_jobs(g: DecodeGeometry, args: DownArgs, batches: Int32, multiply: Multiply) -> None:
     first = rank_in_cluster() * WARPS + ptx.warp_index()
     for job in loop(first, batches * args.parts, args.cluster_warps):
         number, part = ptx.divide(job, args.parts, args.per_parts)
         batch = batch_at(number)
         addends = biases(g, args, batch, part)
-        sums = product.multiply(g, args, operands(g, args, batch), part, args.parts, addends)
+        sums = multiply(g, args, operands(g, args, batch), part, args.parts, addends)
         send(g, args, batch, part, sums)
 
 
 def operands(g: DecodeGeometry, args: DownArgs, batch: Batch) -> product.Operands:
     """A column past the weight's end loads its first, and nothing uses the sums."""
-    columns = (cluster_index() * g.tile_n + x for x in product.loaded_columns(g))
-    weights = [
-        product.weight_address(g, args, args.weight, batch.expert, select(x < args.n, x, 0))
-        for x in columns
-    ]
+    weights, columns = [], []
+    for column in (cluster_index() * g.tile_n + x for x in product.loaded_columns(g)):
+        columns.append(select(column < args.n, column, 0))
+        weights.append(product.weight_address(g, args, args.weight, batch.expert, columns[-1]))
     row = batch.first_row + product.loaded_row(batch.rows)
-    return product.Operands(weights, args.postact + 2 * Int64(row) * Int64(args.k))
+    start = args.postact + 2 * Int64(row) * Int64(args.k)
+    return product.Operands(weights, start, batch.expert, columns, [False] * len(columns))
 
 
 def biases(g: DecodeGeometry, args: DownArgs, batch: Batch, part: Int32) -> list[Float32]:

@@ -5,7 +5,7 @@ fragments. Each four lanes take 32 elements along K, 8 a lane. So the MMAs see K
 both operands in the same order. A row's sums never depend on the batch's other rows.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import cutlass.cute as cute
@@ -27,6 +27,14 @@ class Operands(NamedTuple):
     """For each of its `loaded_columns`."""
     row: Int64
     """For its `loaded_row` of the batch."""
+    expert: Int32
+    columns: Sequence[Int32]
+    are_up: Sequence[Any]
+    """Which rows of which weights those are, by which a format finds its scales."""
+
+
+Multiply = Callable[..., list[list[Float32]]]
+"""`multiply`, or its like for another format of the weights."""
 
 
 def loaded_row(rows: Int32) -> Int32:

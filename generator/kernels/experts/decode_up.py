@@ -22,29 +22,36 @@ from ..common.target import start_next, wait_for_previous
 from ..gemm.epilogue.dual import Dual
 from . import decode_product as product
 from .decode_batches import Batch, batch_at, order_choices
+from .decode_product import Multiply
 
 
 @cute.kernel
 def kernel(args: UpArgs, g: Constexpr) -> None:
     ptx.keep(*args)
+    run(g, args, product.multiply)
+
+
+def run(g: DecodeGeometry, args: UpArgs, multiply: Multiply) -> None:
     wait_for_previous()
     start_next()
     batches, _ = order_choices(args)
-    run_jobs(g, args, batches)
+    run_jobs(g, args, batches, multiply)
     prefetch_next_weights(args, batches)
 
 
-def run_jobs(g: DecodeGeometry, args: UpArgs, batches: Int32) -> None:
+def run_jobs(g: DecodeGeometry, args: UpArgs, batches: Int32, multiply: Multiply) -> None:
     """All batches take a tile at about one time, so those of one expert share it in the L2."""
     offset = Registers(0, kind=Int32)
     for job in loop(cute.arch.block_idx()[0], args.tiles * batches, args.blocks):
         tile, number = ptx.divide(job, batches)
         (own,) = offset.get()
-        run_job(g, args, tile, batch_at(number), ptx.shared_base() + TABLE_BYTES + own)
+        run_job(g, args, tile, batch_at(number), ptx.shared_base() + TABLE_BYTES + own, multiply)
         offset.set(own ^ 4 * WARPS * BATCH_ROWS * g.tile_n)
 
 
-def run_job(g: DecodeGeometry, args: UpArgs, tile: Int32, batch: Batch, buffer: Int32) -> None:
+def run_job(
+    g: DecodeGeometry, args: UpArgs, tile: Int32, batch: Batch, buffer: Int32, multiply: Multiply
+) -> None:
     """If gate and up lie apart, the tile's first half is the gate's. Else it lies as the weight."""
 
     def place(warp: Int32 | int, row: Int32, column: Int32) -> Int32:
@@ -59,7 +66,7 @@ def run_job(g: DecodeGeometry, args: UpArgs, tile: Int32, batch: Batch, buffer: 
 
     columns, warp = product.summed_columns(g), ptx.warp_index()
     zeros = [0] * len(columns)
-    sums = product.multiply(g, args, operands(g, args, tile, batch), warp, WARPS, zeros)
+    sums = multiply(g, args, operands(g, args, tile, batch), warp, WARPS, zeros)
     for column, values in zip(columns, sums, strict=True):
         for summed, value in zip(product.summed_rows(), values, strict=True):
             ptx.store("st.shared.f32", place(warp, summed, column), [value], summed < batch.rows)
@@ -77,14 +84,17 @@ def run_job(g: DecodeGeometry, args: UpArgs, tile: Int32, batch: Batch, buffer: 
 
 def operands(g: DecodeGeometry, args: UpArgs, tile: Int32, batch: Batch) -> product.Operands:
     """A column past the weight's end loads its first, and nothing uses the sums."""
-    apart, half, weights = args.up != 0, g.tile_n // 2, []
+    apart, half, weights, columns, are_up = args.up != 0, g.tile_n // 2, [], [], []
     for own in product.loaded_columns(g):
         column = select(apart, tile * half + (own & half - 1), tile * g.tile_n + own)
         column = select(column < select(apart, args.n >> 1, args.n), column, 0)
-        base = select(apart & (own >= half), args.up, args.weight)
+        columns.append(column)
+        are_up.append(apart & (own >= half))
+        base = select(are_up[-1], args.up, args.weight)
         weights.append(product.weight_address(g, args, base, batch.expert, column))
     token, _ = ptx.divide(batch.choice(product.loaded_row(batch.rows)), args.top_k, args.per_top_k)
-    return product.Operands(weights, args.x + Int64(token) * args.x_token)
+    row = args.x + Int64(token) * args.x_token
+    return product.Operands(weights, row, batch.expert, columns, are_up)
 
 
 def store_pair(g: DecodeGeometry, args: UpArgs, pair: Int64, preact: list[Float32]) -> None:

@@ -20,5 +20,8 @@ ACTIVATIONS = [*PLAIN, *GATED]
 
 
 def decode_kernel(product: str, layout: str, dtype: str) -> str:
-    """`product` is `up` or `down`. A weight's rows are contiguous in `nt`, its columns in `nn`."""
+    """`product` is `up` or `down`. A weight's rows are contiguous in `nt`, its columns in `nn`.
+
+    `fp8` is `nt` for e4m3 weights. `dtype` is x's.
+    """
     return f"decode_{product}_{layout}_{dtype}"

@@ -1,5 +1,7 @@
 """What the kernels and the planner agree on about the GEMMs of a decode layer."""
 
+from typing import NamedTuple
+
 from .activations import GATED
 
 THREADS = 256
@@ -24,5 +26,26 @@ ACTIVATIONS = [None, *GATED]
 """An activation's number is its place in this list."""
 
 
-def linear_kernel(tokens: int, dtype: str) -> str:
-    return f"linear_{tokens}_{dtype}"
+class DecodeFormat(NamedTuple):
+    """How the weights are stored. Each format has kernels of its own, with a `WeightReader`."""
+
+    name: str
+    """It starts the names of its kernels, and names their module."""
+    per_word: int = 1
+    """The elements in 16 bits."""
+    scale_bytes: int = 0
+    """Of a stage."""
+    line_padding: int = LINE_PADDING
+    token_tiles: tuple[int, ...] = TOKEN_TILES
+
+    @property
+    def warp_depth(self) -> int:
+        return self.per_word * WARP_DEPTH
+
+
+HALF_WEIGHTS = DecodeFormat("linear")
+FP8_WEIGHTS = DecodeFormat("linear_fp8", 2, 4 * WARPS * WARP_ROWS, 2 * LINE_PADDING, (8, 16))
+
+
+def linear_kernel(tokens: int, dtype: str, weights: DecodeFormat = HALF_WEIGHTS) -> str:
+    return f"{weights.name}_{tokens}_{dtype}"

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ...core.attention import AttentionOptions
+from ...core.quantize import BLOCK
 from ...ops.decoding.attention import SCALARS, attend, can_attend
 from ...ops.decoding.linear import Branch, Norm, Projected, linear, normalise
 from ...ops.experts import layer_steps, router
@@ -22,6 +23,8 @@ from ...runtime.launch import Arguments
 from ..blocks.spec import GATE_UP, QKV
 from .calls import OptionalChain
 from .spec import ExpertsSpec, LayerOptions
+
+OPTIONAL_FOR_EXPERTS = "bias1", "bias2", "weight1_scale", "weight2_scale"
 
 
 def as_rows(x: Tensor) -> Tensor:
@@ -49,6 +52,8 @@ class Layer:
         if tensors["keys"].shape[-1] != spec.head_dim or h.shape[1:] != self.hidden_shape():
             return False
         if rotated != spec.head_dim and not spec.rotates_part:
+            return False
+        if any(self.scales(x) is None for x in (QKV, GATE_UP)):
             return False
         qkv = self.steps.empty((len(h), sum(map(len, self.weights(*QKV)))), h.dtype)
         heads = (qkv.shape[1] - tensors["o.weight"].shape[1]) // (2 * spec.head_dim)
@@ -104,7 +109,7 @@ class Layer:
         given: Arguments = {"x": logits.normed, "top_k_index": index, "top_k_weights": weights}
         for name in "weight1", "weight2":
             given[name] = tensors[name].mT if spec.is_transposed else tensors[name]
-        given |= {name: tensors[name] for name in ("bias1", "bias2") if name in tensors}
+        given |= {name: tensors[name] for name in OPTIONAL_FOR_EXPERTS if name in tensors}
         given["plus"] = logits.hidden
         return layer_steps.chained(steps, given, ExpertsPass(spec.options, tuple(given)))["out"]
 
@@ -115,8 +120,17 @@ class Layer:
         return {**tensors, **tables, **norms, "qkv": qkv}
 
     def linear(self, x: Tensor, layers: tuple[str, ...], **options: Any) -> Projected:
-        biases = self.parameters("bias", layers)
-        return linear(self.steps, x, self.weights(*layers), biases=biases, **options)
+        options |= {"biases": self.parameters("bias", layers), "scales": self.scales(layers)}
+        return linear(self.steps, x, self.weights(*layers), **options)
+
+    def scales(self, layers: tuple[str, ...]) -> list[Tensor] | None:
+        """One for each weight, or none. None if some lack one, or a block has gates and ups."""
+        joint = self.tensors.get("gate_up.scale") if "gate_up" in layers else None
+        if joint is not None and len(joint) != (rows := len(self.tensors["gate_up.weight"])):
+            return None if len(joint) * BLOCK != rows or len(joint) % 2 else [*joint.chunk(2)]
+        found = self.parameters("scale", layers)
+        scales = [x for x in found if x is not None]
+        return scales if len(scales) in (0, len(found)) else None
 
     def weights(self, *layers: str) -> list[Any]:
         return self.parameters("weight", layers)

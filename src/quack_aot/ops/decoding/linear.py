@@ -7,6 +7,8 @@
 All but the product is optional. Each line is computed in fp32 and rounded once. On Hopper a few
 tokens take one launch. With more, the norms take one of their own, which changes no bit. What the
 decode kernels cannot read, or are slower at, goes to the row ops and the ordinary GEMMs.
+
+The decode kernels multiply FP8 weights by x as it is. The ordinary GEMMs need x in FP8 too.
 """
 
 import itertools
@@ -19,15 +21,17 @@ from torch import Tensor
 from ...core.activations import GATED, takes_limit
 from ...core.linear import MAX_WEIGHTS, UNIT
 from ...planning.decoding import linear as planner
-from ...planning.decoding.linear import BIASES, WEIGHTS, LinearOptions, LinearPlan, Schedule
+from ...planning.decoding.linear import BIASES, SCALES, WEIGHTS, LinearOptions, LinearPlan, Schedule
 from ...runtime.chain import Steps
 from ...runtime.launch import Arguments, device_at
 from ..gemm import joined
 from ..gemm.activated import ACT
 from ..gemm.joined import Product, check_shape
 from ..gemm.op import run_step
+from ..gemm.scaled_steps import Scaled
 from ..rows.norm import FORWARD, Formula
 from .linear_op import LINEAR
+from .linear_scaled import by_scaled_gemms
 
 SCHEDULE = Schedule()
 COUNTER_DTYPES = torch.int32, torch.int64
@@ -74,6 +78,7 @@ def linear(
     x: Tensor,
     weights: Sequence[Tensor],
     *,
+    scales: Sequence[Tensor] = (),
     biases: Sequence[Tensor | None] = (),
     norm: Norm | None = None,
     branch: Branch | None = None,
@@ -91,17 +96,23 @@ def linear(
         x: (T, K), 16-bit.
         weights: One to three of (N, K), in x's dtype. Under an `activation`, which is a gated one,
             they are the gate's and up's; pass a joint weight as its two halves.
+        scales: For e4m3 weights, one each, as `quantize_fp8` gives them.
         biases: None at all, or one for each weight, which may be None.
         residual: In the result's shape. A gated GEMM takes neither this nor `out_fp32`.
         advance: An integer on the device, to which 1 is added. It needs `has_kernels`.
     """
     biases = biases or [None] * len(weights)
-    check_product(x, weights, biases, activation, limit, residual, out_fp32)
+    check_product(x, weights, scales, biases, activation, limit, residual, out_fp32)
     if advance is not None and (advance.numel() != 1 or advance.dtype not in COUNTER_DTYPES):
         given = f"shape {tuple(advance.shape)} and dtype {advance.dtype}"
         raise ValueError(f"advance has {given}; it must be one int32 or int64")
     named = *zip(WEIGHTS, weights, strict=False), *zip(BIASES, biases, strict=False)
-    optional = *named, ("residual", residual), ("advance", advance)
+    optional = (
+        *named,
+        *zip(SCALES, scales, strict=False),
+        ("residual", residual),
+        ("advance", advance),
+    )
     tensors = {name: y for name, y in optional if y is not None}
     options = LinearOptions(activation, limit, out_fp32, schedule)
     is_few = steps.invariant or len(x) <= schedule.most_tokens
@@ -121,7 +132,11 @@ def linear(
         if advance is not None:
             unread = steps.empty((1, UNIT), x.dtype)
             steps.run(LINEAR, {"x": unread, "advance": advance}, LinearOptions())
-        out = by_ordinary_gemms(steps, rows.normed, weights, biases, residual, options)
+        if scales:
+            pairs = [*map(Scaled, weights, scales)]
+            out = by_scaled_gemms(steps, rows.normed, pairs, biases, residual, options)
+        else:
+            out = by_ordinary_gemms(steps, rows.normed, weights, biases, residual, options)
     return Projected(out, rows.hidden, rows.normed if store_normed else None)
 
 
@@ -219,6 +234,7 @@ def by_ordinary_gemms(
 def check_product(
     x: Tensor,
     weights: Sequence[Tensor],
+    scales: Sequence[Tensor],
     biases: Sequence[Tensor | None],
     activation: str | None,
     limit: float | None,
@@ -228,11 +244,13 @@ def check_product(
     joined.check_count("weights", weights, MAX_WEIGHTS)
     if len(biases) != len(weights):
         raise ValueError(f"there are {len(biases)} biases for {len(weights)} weights")
+    if scales and len(scales) != len(weights):
+        raise ValueError(f"there are {len(scales)} scales for {len(weights)} weights")
     for weight, bias in zip(weights, biases, strict=True):
         if x.dim() != 2 or weight.shape[1:] != x.shape[1:]:
             shapes = f"x has shape {tuple(x.shape)} and a weight {tuple(weight.shape)}"
             raise ValueError(f"{shapes}; they must be (T, K) and (N, K)")
-        if weight.dtype != x.dtype:
+        if weight.dtype != x.dtype and not scales:
             raise TypeError(f"a weight has dtype {weight.dtype}, but x has {x.dtype}")
         check_shape("a bias", bias, (len(weight),))
     if limit is not None and not takes_limit(activation):

@@ -7,11 +7,12 @@ from torch import Tensor
 
 from ...core.activations import GATED
 from ...planning.decoding import linear as planner
-from ...planning.decoding.linear import BIASES, WEIGHTS, LinearOptions, LinearPlan
+from ...planning.decoding.linear import BIASES, SCALES, WEIGHTS, LinearOptions, LinearPlan
 from ...planning.launch import slots_for
 from ...planning.tensors import Layout
 from ...runtime.launch import Arguments, Prepared, allocators, device_at
 from ..gemm.definition import Activation, interleaved
+from ..quantize.definition import weight_values
 from ..rows.norm import forward_definition
 
 
@@ -61,9 +62,9 @@ def define(options: LinearOptions, arguments: Arguments) -> None:
     if "out" not in arguments:
         return
     products = []
-    for weight, bias in zip(WEIGHTS, BIASES, strict=True):
+    for weight, scale, bias in zip(WEIGHTS, SCALES, BIASES, strict=True):
         if weight in arguments:
-            matrix = arguments[weight].float()
+            matrix = weight_values(arguments[weight], arguments.get(scale))
             sums = torch.stack([matrix @ row.float() for row in x])
             products.append(sums + arguments.get(bias, 0))
     if options.activation in GATED:

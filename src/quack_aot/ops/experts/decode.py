@@ -2,6 +2,8 @@
 
 They read only the chosen experts' weights, each once. `layer_spec.py` has the formula, and the
 layer has checked the tensors: x and `plus` are (T, H), and the routing is (T, k).
+
+An e4m3 weight has fp32 scales under its name with `_scale`. Nothing else is then quantised.
 """
 
 import functools
@@ -19,7 +21,10 @@ from ...planning.tensors import Layout
 from ...runtime.chain import Steps
 from ...runtime.launch import Arguments, Prepared, allocators, device_at
 from ..gemm.definition import Activation, interleaved
+from ..quantize.definition import weight_values
 from .layer_spec import INPUTS, WEIGHTS, ExpertOptions
+
+NAMES = *INPUTS, *planner.SCALES.values()
 
 
 def is_decoding(steps: Steps, tensors: Mapping[str, Tensor]) -> bool:
@@ -29,7 +34,7 @@ def is_decoding(steps: Steps, tensors: Mapping[str, Tensor]) -> bool:
     """
     if steps.invariant or (device := device_at(steps.place, "x")) is None:
         return False
-    layouts = {name: steps.layout(tensors[name]) for name in INPUTS if name in tensors}
+    layouts = {name: steps.layout(tensors[name]) for name in NAMES if name in tensors}
     copies_weights = set(planner.needing_copies(layouts)) & set(WEIGHTS)
     return planner.fits(device.dispatcher, layouts) and not copies_weights
 
@@ -42,7 +47,7 @@ def decode_experts(
     That has gate and up interleaved, and a row for each choice where `order_by_expert` puts it.
     Rows in no group are not written.
     """
-    inputs = {name: tensors[name] for name in INPUTS if name in tensors}
+    inputs = {name: tensors[name] for name in NAMES if name in tensors}
     found = steps.run(DECODE, inputs, DecodeOptions(options, store_preact))
     return {name: found[name] for name in ("out", "preact") if name in found}
 
@@ -102,7 +107,7 @@ def define(options: ExpertOptions, arguments: Arguments) -> None:
             arguments["preact"][start : start + len(tokens)] = preact
         start += len(tokens)
         postact = Activation(options.activation, options.limit)(preact).to(x.dtype)
-        y = postact.float() @ weight2[expert].float().T
+        y = postact.float() @ matrix_of(arguments, "weight2", expert).T
         if "bias2" in arguments:
             y += arguments["bias2"][expert]
         scales = arguments["top_k_weights"][tokens, places, None]
@@ -110,9 +115,16 @@ def define(options: ExpertOptions, arguments: Arguments) -> None:
     arguments["out"].copy_(total + arguments.get("plus", 0))
 
 
+def matrix_of(tensors: Arguments, name: str, expert: int) -> Tensor:
+    scale = tensors.get(planner.SCALES[name])
+    return weight_values(
+        tensors[name][expert], None if scale is None else scale[expert % len(scale)]
+    )
+
+
 def preact_of(x: Tensor, tensors: Arguments, expert: int, options: ExpertOptions) -> Tensor:
-    weights = [tensors[name][expert] for name in ("weight1", "weight_up") if name in tensors]
-    products = [x.float() @ weight.float().T for weight in weights]
+    names = (name for name in ("weight1", "weight_up") if name in tensors)
+    products = [x.float() @ matrix_of(tensors, name, expert).T for name in names]
     preact = options.alpha * interleaved(products, options.concat_layout)
     if "bias1" in tensors:
         halves = options.concat_layout or "weight_up" in tensors

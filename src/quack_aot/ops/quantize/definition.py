@@ -27,6 +27,11 @@ def dequantized(x: Scaled) -> Tensor:
     return decoded(FP8, x.data, x.scale, -1)
 
 
+def weight_values(weight: Tensor, scale: Tensor | None) -> Tensor:
+    """In fp32, of a weight that is in FP8 if it has a scale."""
+    return weight.float() if scale is None else dequantized(Scaled(weight, scale))
+
+
 def block_maxima(x: Tensor, scaling: str) -> Tensor:
     shape = scale_shape(x.shape, scaling)
     if not x.numel():

@@ -13,9 +13,11 @@ from ..heads.layout import MAX_INDEX, Placed, has_vectors
 from ..launch import Launch, fast_divisor, float_bits
 from ..tensors import Layout, type_name
 from .prefetch import prefetch_values
+from .scales import ScaleSteps, can_read_scaled, scale_steps
 
 WEIGHTS = tuple(f"weight{i}" for i in range(core.MAX_WEIGHTS))
 BIASES = tuple(f"bias{i}" for i in range(core.MAX_WEIGHTS))
+SCALES = tuple(f"scale{i}" for i in range(core.MAX_WEIGHTS))
 NORM_INPUTS = "x", "branch", "norm_weight", "branch_weight"
 INVARIANT_TOKENS = 4
 """Inside `batch_invariant()` tiles are chosen as if for so many, as they set the sums' order."""
@@ -60,18 +62,28 @@ def has_kernels(dispatcher: Dispatcher) -> bool:
     return core.linear_kernel(core.TOKEN_TILES[0], "bf16") in dispatcher.pack.kernels
 
 
+def format_of(layouts: Layouts) -> core.DecodeFormat:
+    return core.FP8_WEIGHTS if SCALES[0] in layouts else core.HALF_WEIGHTS
+
+
 def can_read(layouts: Layouts) -> bool:
     """Whether these tensors of a call have types and strides that the kernels take."""
     dtype, (tokens, k) = layouts["x"].dtype, layouts["x"].shape
-    copied = [layouts[x] for x in (*NORM_INPUTS, *WEIGHTS) if x in layouts]
+    inputs = [layouts[x] for x in NORM_INPUTS if x in layouts]
+    pairs = zip(WEIGHTS, SCALES, strict=True)
+    weights = [(layouts[x], layouts.get(scale)) for x, scale in pairs if x in layouts]
+    is_scaled = format_of(layouts) is core.FP8_WEIGHTS
     added = [layouts[x] for x in (*BIASES, "residual") if x in layouts]
     rows = sum(layouts[x].shape[0] for x in WEIGHTS if x in layouts)
     return (
         type_name(dtype) in ("bf16", "fp16")
-        and all(x.dtype == dtype and all(x.shape) and has_vectors(x) for x in copied)
+        and all(x.dtype == dtype for x in inputs)
+        and all(can_read_scaled(x, y) if is_scaled else x.dtype == dtype for x, y in weights)
+        and all(all(x.shape) and has_vectors(x) for x in (*inputs, *(y for y, _ in weights)))
         and all(x.dtype == dtype or type_name(x.dtype) == "fp32" for x in added)
         and all(x.strides[-1] == 1 or x.shape[-1] == 1 for x in added)
         and len({layouts[x].dtype for x in BIASES if x in layouts}) <= 1
+        and all(scale_steps(x, y).k <= MAX_INDEX for x, y in weights if y)
         and k % core.UNIT == 0
         and max(tokens, rows, k) <= MAX_INDEX >> 8
     )
@@ -82,14 +94,17 @@ class Tiling(NamedTuple):
     waves: int = 0
     """The tiles of each block."""
     row_warps: int = core.MAX_ROW_WARPS
+    warp_depth: int = core.WARP_DEPTH
 
     @property
     def depth(self) -> int:
         """Of a k-tile."""
-        return core.WARPS // self.row_warps * core.WARP_DEPTH
+        return core.WARPS // self.row_warps * self.warp_depth
 
 
-def tiling(gpu: Gpu, columns: int, k: int, tokens: int, options: LinearOptions) -> Tiling:
+def tiling(
+    gpu: Gpu, columns: int, k: int, tokens: int, options: LinearOptions, stored: core.DecodeFormat
+) -> Tiling:
     """All blocks get equal shares. A taller tile reads x less often, but may be partly empty."""
     if not columns:
         return Tiling()
@@ -97,11 +112,14 @@ def tiling(gpu: Gpu, columns: int, k: int, tokens: int, options: LinearOptions) 
     warp_columns = core.WARP_ROWS // (2 if options.activation else 1)
     forced = options.schedule.row_warps
     sizes = [forced] if forced else [1 << x for x in range(core.MAX_ROW_WARPS.bit_length())]
-    tilings = (Tiling(blocks, ceil_div(columns, blocks * x * warp_columns), x) for x in sizes)
+    tilings = (
+        Tiling(blocks, ceil_div(columns, blocks * x * warp_columns), x, stored.warp_depth)
+        for x in sizes
+    )
 
     def cost(x: Tiling) -> float:
         """A tile's end takes about as long as a k-tile."""
-        loaded_share = 1 + tokens / (x.row_warps * core.WARP_ROWS)
+        loaded_share = 1 + stored.per_word * tokens / (x.row_warps * core.WARP_ROWS)
         return x.waves * (ceil_div(k, x.depth) + 1) * loaded_share
 
     return min(tilings, key=cost)
@@ -116,11 +134,12 @@ class LinearPlan:
         self.heights = [layouts[x].shape[0] for x in WEIGHTS if x in layouts]
         self.columns = sum(self.heights) // (2 if options.activation else 1)
         tiled_tokens = INVARIANT_TOKENS if invariant else self.tokens
-        self.tiling = tiling(gpu, self.columns, self.k, tiled_tokens, options)
+        self.format = format_of(layouts)
+        self.tiling = tiling(gpu, self.columns, self.k, tiled_tokens, options, self.format)
         self.k_tiles = ceil_div(self.k, self.tiling.depth)
         self.steps = self.tiling.waves * self.k_tiles
         self.keeps_rows = "norm_weight" in layouts or "branch" in layouts
-        most = core.TOKEN_TILES[-1] if self.heights else 1
+        most = self.format.token_tiles[-1] if self.heights else 1
         self.block_tokens = ceil_div(self.tokens, ceil_div(self.tokens, most))
 
     @property
@@ -138,7 +157,8 @@ class LinearPlan:
     def shared_memory(self) -> dict[str, int]:
         """The pipeline, and after it what the norms need."""
         tokens, has_branch = self.block_tokens, "branch" in self.layouts
-        line = 2 * self.tiling.depth * (self.k_tiles if self.keeps_rows else 1) + core.LINE_PADDING
+        depth = self.tiling.depth * (self.k_tiles if self.keeps_rows else 1)
+        line = 2 * depth + self.format.line_padding
         sizes = {
             "rows_at": tokens * line * self.keeps_rows,
             "branch_at": tokens * line * has_branch,
@@ -147,7 +167,7 @@ class LinearPlan:
             "squares_at": 2 * 4 * core.WARPS * tokens * self.keeps_rows,
         }
         staged = 0 if self.keeps_rows else 128 * ceil_div(tokens * line, 128)
-        stage = core.WARPS * core.PIECE_BYTES + staged
+        stage = core.WARPS * core.PIECE_BYTES + self.format.scale_bytes + staged
         room = (self.gpu.block_smem_bytes - sum(sizes.values())) // stage
         wanted = self.options.schedule.stages or self.best_stages
         stages = min(max(2, room), wanted, self.steps + 1)
@@ -175,12 +195,16 @@ class LinearPlan:
             values[f"{name}_fp32"] = x is not None and type_name(x.dtype) == "fp32"
         values["bias_fp32"] = any(values[f"{x}_fp32"] for x in BIASES)
         values["advance_int64"] = "advance" in layouts and layouts["advance"].dtype.itemsize == 8
+        for weight, name in zip(WEIGHTS, SCALES, strict=True):
+            steps = scale_steps(layouts[weight], layouts[name]) if name in layouts else ScaleSteps()
+            values[name] = slots.get(name, 0)
+            values |= {f"{name}_{field}": x for field, x in steps._asdict().items()}
         return values
 
     def overlap_values(self, slots: Mapping[str, int]) -> dict[str, int]:
         """A launch with no weights lets the next start at once."""
         weights = [Placed(self.layouts[x], slots[x]) for x in WEIGHTS if x in self.layouts]
-        size = 2 * sum(self.heights) * self.k
+        size = 2 * sum(self.heights) * self.k // self.format.per_word
         prefetched = LARGE_PREFETCH_BYTES if size >= LARGE_BYTES else PREFETCH_BYTES
         start = -1
         if weights:
@@ -214,8 +238,8 @@ class LinearPlan:
             "branch_eps": float_bits(options.branch_eps),
             "branch_offset": float_bits(options.branch_weight_offset),
         }
-        tile = next(x for x in core.TOKEN_TILES if x >= self.block_tokens)
-        kernel = core.linear_kernel(tile, type_name(self.layouts["x"].dtype))
+        tile = next(x for x in self.format.token_tiles if x >= self.block_tokens)
+        kernel = core.linear_kernel(tile, type_name(self.layouts["x"].dtype), self.format)
         grid = blocks * ceil_div(self.tokens, self.block_tokens)
         return Launch(
             kernel,

@@ -15,10 +15,12 @@ def prefetch_values(gpu: Gpu, weights: Sequence[Placed], size_bytes: int) -> dic
     all_rows = sum(x.layout.shape[0] for x in weights)
     rows = min(all_rows, gpu.sms * MAX_ROW_WARPS * WARP_ROWS)
     wanted = min(size_bytes, gpu.l2_bytes // 2) // max(1, rows) // LINE_BYTES * LINE_BYTES
-    values = {"bytes": min([wanted, *(2 * x.layout.shape[1] for x in weights)])}
+    widths = (x.layout.shape[1] * x.layout.dtype.itemsize for x in weights)
+    values = {"bytes": min([wanted, *widths])}
     for i in range(MAX_WEIGHTS):
         values |= {f"weight{i}": 0, f"pitch{i}": 0, f"rows{i}": 0}
     for i, x in enumerate(weights if values["bytes"] else ()):
-        values[f"weight{i}"], values[f"pitch{i}"] = x.address, 2 * x.layout.strides[0]
+        values[f"weight{i}"] = x.address
+        values[f"pitch{i}"] = x.layout.strides[0] * x.layout.dtype.itemsize
         values[f"rows{i}"] = ceil_div(x.layout.shape[0] * rows, all_rows)
     return {f"own_{name}": value for name, value in values.items()}

@@ -16,6 +16,7 @@ from ...core.gpu import Gpu
 from ...core.rounding import ceil_div
 from ...dispatch.dispatcher import Dispatcher
 from ...packs.pack import Kernel
+from ..decoding.scales import can_read_scaled, scale_steps
 from ..heads.layout import MAX_INDEX, has_vectors
 from ..launch import SCRATCH, Launch, fast_divisor
 from ..tensors import Layout, type_name
@@ -29,6 +30,9 @@ LEAST_SHARE = 8
 """The fewest columns of a tile that a block of the second kernel takes."""
 PREFETCH_BYTES = 4 << 20
 """Of the second weights, between the kernels. On one token an H100 is quickest with 3 to 6 MiB."""
+
+SCALES = {x: f"{x}_scale" for x in ("weight1", "weight_up", "weight2")}
+"""The names of FP8 weights' scales."""
 
 Layouts = Mapping[str, Layout]
 Values = dict[str, Any]
@@ -70,7 +74,19 @@ def can_run(dispatcher: Dispatcher, layouts: Layouts) -> bool:
         and experts <= MAX_EXPERTS
         and hidden % UNIT == width % UNIT == 0
         and max(hidden, width) * MAX_CHOICES <= MAX_INDEX
+        and can_read_scales(layouts)
     )
+
+
+def can_read_scales(layouts: Layouts) -> bool:
+    """No weight has any; or all are row-major and have them, and up's lie as the gate's do."""
+    pairs = {x: (layouts[x], layouts.get(scale)) for x, scale in SCALES.items() if x in layouts}
+    if not any(scale for _, scale in pairs.values()):
+        return True
+    if not all(can_read_scaled(x, scale) and has_vectors(x) for x, scale in pairs.values()):
+        return False
+    steps = {x: scale_steps(layouts[x], layouts[SCALES[x]]) for x in pairs}
+    return steps.get("weight_up", steps["weight1"]) == steps["weight1"]
 
 
 def beats_grouped_gemms(layouts: Layouts) -> bool:
@@ -92,7 +108,8 @@ class DecodeCall(NamedTuple):
     """Of the inputs and the results. The activation's results lie in the scratch."""
 
     def kernel(self, product: str, weight: Layout) -> Kernel:
-        name = decode_kernel(product, str(layout_of(weight)), type_name(weight.dtype))
+        layout = "fp8" if SCALES["weight1"] in self.layouts else str(layout_of(weight))
+        name = decode_kernel(product, layout, type_name(self.layouts["x"].dtype))
         return self.dispatcher.pack.kernels[name]
 
     def tensor_values(self, param: str, name: str, *dimensions: str) -> Values:
@@ -104,6 +121,14 @@ class DecodeCall(NamedTuple):
         kind = type_name(x.dtype).removeprefix("torch.") if x else None
         return values | {f"{param}_{flag}": kind == flag for flag in ("bf16", "fp32", "int64")}
 
+    def scale_values(self, weight_name: str) -> Values:
+        if (name := SCALES[weight_name]) not in self.layouts:
+            return {}
+        steps = scale_steps(self.layouts[weight_name], self.layouts[name])
+        own = {f"scale_{field}": x for field, x in steps._asdict().items()}
+        up = self.slots.get(SCALES["weight_up"], self.slots[name])
+        return own | {"scale": self.slots[name], "up_scale": up, "up_first_row": 0}
+
     def product_values(self, weight_name: str, bias_name: str) -> Values:
         weight, (tokens, top_k) = self.layouts[weight_name], self.layouts["top_k_index"].shape
         experts, n, k = weight.shape
@@ -112,6 +137,7 @@ class DecodeCall(NamedTuple):
             **self.tensor_values("index", "top_k_index", "token", "choice"),
             **self.tensor_values("weight", weight_name, "expert"),
             **self.tensor_values("bias", bias_name, "expert", "col"),
+            **self.scale_values(weight_name),
             "weight_pitch": pitch * weight.dtype.itemsize,
             "postact": SCRATCH,
             "tokens": tokens,
@@ -131,6 +157,7 @@ def up_launch(call: DecodeCall, concat_layout: bool, epilogue: Values) -> Launch
         up, values["n"] = call.slots["weight_up"], 2 * values["n"]
     elif concat_layout:
         up = call.slots["weight1"] + values["n"] // 2 * weight.strides[1] * weight.dtype.itemsize
+        values["up_first_row"] = values["n"] // 2
     tiles = ceil_div(values["n"], kernel.metadata["tile_n"])
     blocks = min(tiles * values["choices"], call.dispatcher.gpu.sms * kernel.blocks_per_sm)
     values |= call.tensor_values("x", "x", "token") | prefetch_values(call) | epilogue

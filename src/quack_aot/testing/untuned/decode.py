@@ -15,11 +15,14 @@ from ...core.decode import ACTIVATIONS
 from ...ops.experts.decode import DECODE, DecodeOptions
 from ...ops.experts.layer_spec import ExpertOptions
 from ...ops.gemm.definition import Activation, interleaved
+from ...ops.quantize.definition import weight_values
+from ...planning.experts.decode import SCALES
 from .. import tensors
 from ..checks import Expected
 from ..tensors import Fill, TensorSpec, converted
 from ..views import DENSE, View
 from .case import PADDED, STRIDED, OpCall, Result, UntunedCase
+from .fp8_weights import fp8_weight
 
 EXACT = (None, "relu", "relu_sq", "reglu")
 ALPHA = 0.25
@@ -53,6 +56,8 @@ class DecodeCase(UntunedCase):
     """The matrices' lines have gaps, and the small tensors are strided."""
     index_dtype: torch.dtype = torch.int64
     scales_dtype: torch.dtype = torch.float32
+    scaling: str = ""
+    """Of the weights, if they are in FP8."""
 
     @property
     def work(self) -> int:
@@ -97,6 +102,10 @@ class DecodeCase(UntunedCase):
             for name, (shape, view) in shapes_and_views.items()
             if name in ("x", "weight1", "weight2", *self.given)
         }
+        for name in (x for x in SCALES if x in found and self.scaling):
+            found[name], found[SCALES[name]] = fp8_weight(
+                found[name].shape, self.scaling, self.padded
+            )
         found["top_k_index"], found["top_k_weights"] = self.routing(small)
         return found
 
@@ -116,7 +125,8 @@ def reference(inputs: dict[str, Tensor], options: ExpertOptions) -> tuple[Expect
     inside = (index >= 0) & (index < len(inputs["weight1"]))
 
     def chosen(name: str) -> Tensor:
-        return inputs[name][index * inside].double()
+        values = weight_values(inputs[name], inputs.get(f"{name}_scale"))
+        return values[index * inside].double()
 
     def times(weight: Tensor, rows: Tensor) -> Tensor:
         return (weight * rows[..., None, :]).sum(-1)
@@ -135,9 +145,27 @@ def reference(inputs: dict[str, Tensor], options: ExpertOptions) -> tuple[Expect
     return Expected(out, torch.finfo(x.dtype).eps * sizes.sum(1) + 1e-4), preact
 
 
+def fp8_cases(dtype: str) -> list[DecodeCase]:
+    """The larger ones have no gate, so that fp32 still holds their sums exactly."""
+    case = functools.partial(DecodeCase, dtype, "nn", scaling="128x128")
+    extras, outside = ("bias1", "bias2", "plus"), Choices.SOME_OUTSIDE
+    return [
+        case(3, 2, 3, 144, 16, given=extras, concat_layout=True, padded=True, scaling="1x128"),
+        case(1, 1, 1, 16, 16, None, scaling="tensor"),
+        case(2, 1, 2, 16, 144, concat_layout=True),
+        case(5, 3, 4, 32, 48, choices=outside, given=("weight_up",), padded=True, scaling="row"),
+        case(9, 1, 1, 16, 80),
+        case(1, 2, 2, 144, 272, "relu", given=extras),
+        case(2, 1, 2, 2320, 16, "relu"),
+        case(16, 4, 24, 272, 2320, "relu", given=extras),
+    ]
+
+
 def edge_cases(kernel: str) -> list[DecodeCase]:
     """Some give the other kernel's weight the other order. The last have many jobs a block."""
     _, product, layout, dtype = kernel.split("_")
+    if layout == "fp8":
+        return fp8_cases(dtype)
     own, other = ("n", "t") if layout == "nt" else ("t", "n")
     same = functools.partial(DecodeCase, dtype, 2 * own)
     mixed = functools.partial(DecodeCase, dtype, own + other if product == "up" else other + own)

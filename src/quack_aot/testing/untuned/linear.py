@@ -5,17 +5,21 @@ With no norm and no smooth activation, the operands are integers and the results
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...core.activations import GATED, activate
+from ...core.linear import FP8_WEIGHTS
 from ...ops.decoding.linear_op import LINEAR
-from ...planning.decoding.linear import BIASES, WEIGHTS, LinearOptions, Schedule
+from ...ops.quantize.definition import weight_values
+from ...planning.decoding.linear import BIASES, SCALES, WEIGHTS, LinearOptions, Schedule
 from ..checks import Expected
 from ..tensors import TensorSpec
 from ..views import DENSE
 from .case import PADDED, OpCall, Result, UntunedCase, normal
+from .fp8_weights import fp8_weight
 
 OPTIONS = LinearOptions(eps=0.25, weight_offset=1.0, branch_eps=0.5, branch_weight_offset=-0.5)
 LIMIT = 3.0
@@ -37,6 +41,8 @@ class LinearCase(UntunedCase):
     row_warps: int = 0
     block_columns: int = 16
     stages: int = 0
+    scalings: tuple[str, ...] = ()
+    """Of each weight, if they are in FP8."""
 
     @property
     def work(self) -> int:
@@ -55,6 +61,8 @@ class LinearCase(UntunedCase):
             found[weight] = self.integers((height, self.k), padded=weight != "weight1")
             if bias in self.given:
                 found[bias] = self.integers((height,), "bias" in self.fp32)
+        for weight, scale, scaling in zip(WEIGHTS, SCALES, self.scalings, strict=False):
+            found[weight], found[scale] = fp8_weight(found[weight].shape, scaling, self.padded)
         if "residual" in self.given:
             shape = self.tokens, sum(self.heights)
             found["residual"] = self.integers(shape, "residual" in self.fp32)
@@ -103,8 +111,8 @@ def reference(inputs: dict[str, Tensor], options: LinearOptions) -> dict[str, Re
         results["normed"] = Result(Expected(x, slack), dtype)
         slack = slack + half_eps * x.abs()
     pairs = [
-        (inputs[w].double(), inputs.get(b, 0))
-        for w, b in zip(WEIGHTS, BIASES, strict=True)
+        (weight_values(inputs[w], inputs.get(scale)).double(), inputs.get(b, 0))
+        for w, scale, b in zip(WEIGHTS, SCALES, BIASES, strict=True)
         if w in inputs
     ]
     if not pairs:
@@ -125,10 +133,32 @@ def reference(inputs: dict[str, Tensor], options: LinearOptions) -> dict[str, Re
     return {"out": Result(expected, torch.float32 if options.out_fp32 else dtype), **results}
 
 
+def fp8_cases(dtype: str, least: int, most: int) -> list[LinearCase]:
+    def case(tokens: int, k: int, scalings: dict[int, str], *given: str, **more: Any) -> LinearCase:
+        heights = tuple(scalings) * (1 + ("activation" in more))
+        kinds = tuple(scalings[x] for x in heights)
+        return LinearCase(dtype, tokens, k, heights, given, scalings=kinds, **more)
+
+    blocks, mixed = "128x128", {9: "row", 5: "1x128", 7: "128x128"}
+    cases = [
+        case(most - 1, 272, mixed, "norm", "branch", *BIASES, "residual", padded=True, row_warps=4),
+        case(least, 16, {1: "tensor"}),
+        case(most, 2192, {17: blocks, 3: "row"}, "bias1", fp32=("out",), padded=True, row_warps=1),
+        case(least, 144, {131: blocks}, activation="reglu", row_warps=2, block_columns=66),
+        case(most, 528, {3: "row", 130: blocks}, row_warps=4, stages=2, block_columns=133),
+        case(least, 4112, {5: "1x128"}, "norm"),
+        case(least, 1040, {2048: blocks, 520: blocks, 264: "row"}, *BIASES, block_columns=4),
+        case(most - 3, 14352, {150: blocks}, "residual", fp32=("out",), block_columns=4),
+    ]
+    return cases if most == 8 else [*cases, case(35, 48, {9: "row"}, "residual")]
+
+
 def edge_cases(kernel: str) -> list[LinearCase]:
-    _, size, dtype = kernel.split("_")
+    *_, size, dtype = kernel.split("_")
     most = int(size)
     least, case = 1 if most == 8 else most // 2 + 1, functools.partial(LinearCase, dtype)
+    if kernel.startswith(FP8_WEIGHTS.name):
+        return fp8_cases(dtype, least, most)
     norms, addends = ("norm", "branch"), (*BIASES, "residual")
     cases = [
         case(most - 1, 136, (9, 5, 7), (*norms, *addends), padded=True, row_warps=4),

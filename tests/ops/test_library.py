@@ -14,7 +14,16 @@ from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 
 import quack_aot
-from quack_aot import GemmConfig, SplitKMode, gemm, gemm_act, gemm_add, gemm_add_inplace, gemm_dact
+from quack_aot import (
+    GemmConfig,
+    SplitKMode,
+    gemm,
+    gemm_act,
+    gemm_add,
+    gemm_add_inplace,
+    gemm_dact,
+    pack_weight,
+)
 from quack_aot.nn.blocks import half_layer, passes  # noqa: F401  (each declares operators)
 from quack_aot.nn.blocks.spec import END, START, Half, NormSpec, Pass
 from quack_aot.nn.decoding.spec import LayerOptions, LayerSpec
@@ -135,6 +144,20 @@ def experts_samples(make):
     }
 
 
+def packed_samples(make):
+    x, weight, bias = (make.ints(*shape).clone() for shape in ((M, K), (N, K), (N,)))
+    packed, given = pack_weight(weight, "fp8"), experts_layer.operands(make)
+    first, second = (pack_weight(given[name], "fp8") for name in ("weight1", "weight2"))
+    routed = leaf(given["x"]), given["top_k_index"], leaf(given["top_k_weights"])
+    experts = *routed, first.data, second.data, *[None] * 5, "swiglu", None, True, False
+    return {
+        "quantize_fp8": (x, "1x128", torch.float8_e4m3fn, True),
+        "unpack_weight": (packed.data, packed.scale, x.dtype),
+        "packed_linear": (leaf(x), packed.data, packed.scale, leaf(bias)),
+        "packed_experts": (first.scale, second.scale, None, *experts),
+    }
+
+
 def half_layer_samples(make):
     shapes = {"h": (2, 3, K), "attended": (2, 3, 2, 8), "o.weight": (K, K), "mlp_norm.weight": (K,)}
     shapes |= {"gate_up.weight": (2 * N, K), "down.weight": (K, N)}
@@ -189,12 +212,13 @@ def test_opcheck(real, name):
     if (
         real.device == "cuda"
         and packs.ARCH != "sm_90a"
-        and re.search("grouped|scaled|fp8|decode|experts", name)
+        and re.search("grouped|scaled|fp8|pack|decode|experts", name)
     ):
         pytest.skip("only Hopper has its kernels")
     checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
-    checks += ["test_schema"] * (not re.search("scaled|fp8", name))  # `allclose` takes no FP8
-    torch.library.opcheck(getattr(OPS, name).default, samples(real)[name], test_utils=checks)
+    checks += ["test_schema"] * (not re.search("scaled|fp8|pack", name))  # `allclose` takes no FP8
+    arguments = (packed_samples if re.search("pack|quantize", name) else samples)(real)[name]
+    torch.library.opcheck(getattr(OPS, name).default, arguments, test_utils=checks)
 
 
 def test_a_plain_call_goes_around_the_dispatcher_and_a_mode_sees_every_call(real):

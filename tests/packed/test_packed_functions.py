@@ -18,8 +18,6 @@ from quack_aot import (
     mlp_func,
     pack_weight,
 )
-from quack_aot.nn import packed_linear
-from quack_aot.ops.packed.weight import UNPACK
 from quack_aot.packs.pack import shipped_packs
 
 BF16 = torch.bfloat16
@@ -113,14 +111,6 @@ def test_linear_under_autocast_and_twice_differentiated():
     (d_x,) = torch.autograd.grad(out, x, grad, create_graph=True)
     d_x.sum().backward()
     assert_identical(grad.grad, values(W).sum(1).to(BF16).expand(5, -1))
-
-
-def test_the_operators():
-    x = X.clone().requires_grad_()
-    utils = "test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"
-    calls = (packed_linear.OPERATOR, (x, W.data, W.scale, None)), (UNPACK, (W.data, W.scale, BF16))
-    for operator, arguments in calls:  # `test_schema` cannot compare FP8 tensors
-        torch.library.opcheck(operator.overload, arguments, test_utils=utils)
 
 
 LAYOUTS = {

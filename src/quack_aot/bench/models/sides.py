@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ...patching.cards import fuses_layers
+from ...patching.packed.quantize import quantize
 from ...patching.patch import patch
 from .workloads import Job, Workload
 
@@ -26,6 +27,8 @@ def sides_of(workload: Workload, model: Any, compiles: bool) -> dict[str, Callab
         sides[OURS_NO_LOGITS] = lambda: patched(twin(model), logits=False)
         if fuses_layers(next(model.parameters())):
             sides[OURS_FP8] = lambda: patched(twin(model), fp8=True)
+    if workload.quantizes and fuses_layers(next(model.parameters())):
+        sides[OURS_FP8] = lambda: quantized(twin(model))
     if workload.job.trains and workload.model.has_liger and has_liger():
         sides[LIGER] = lambda: with_liger(twin(model))
     if compiles:
@@ -45,6 +48,11 @@ def without_peft(model: Any) -> Any:
 
 def patched(model: Any, **options: Any) -> Any:
     patch(model, **options)
+    return model
+
+
+def quantized(model: Any) -> Any:
+    quantize(model, "fp8")
     return model
 
 

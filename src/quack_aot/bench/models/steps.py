@@ -86,6 +86,12 @@ class Encoding(Steps):
         return side(input_ids=self.tokens).last_hidden_state
 
 
+class Prefill(Steps):
+    @torch.no_grad()
+    def run(self, side: Any) -> Tensor:
+        return side(input_ids=self.tokens, logits_to_keep=1).logits
+
+
 class Generation(Steps):
     """The result is the first token's logits: after a near tie, the sides' texts part."""
 
@@ -169,6 +175,7 @@ STEPS: dict[Job, type[Steps]] = {
     Job.TRAIN: Training,
     Job.LORA: Training,
     Job.ENCODE: Encoding,
+    Job.PREFILL: Prefill,
     Job.DECODE: Decoding,
     Job.GENERATE: Generation,
 }

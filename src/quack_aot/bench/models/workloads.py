@@ -14,6 +14,7 @@ class Job(enum.Enum):
     TRAIN = "forward, loss and backward"
     LORA = "forward, loss and backward, with LoRA under autocast"
     ENCODE = "forward"
+    PREFILL = "forward, with a cache and the last token's logits"
     DECODE = "a token from a CUDA graph"
     GENERATE = "a token from generate()"
 
@@ -45,6 +46,8 @@ class Workload:
     """The tokens of a sequence, or of the prompt."""
     new_tokens: int = 1
     """A step makes so many, and its time is given for each."""
+    quantizes: bool = False
+    """It has a side whose weights are packed in FP8."""
 
     @property
     def packages(self) -> tuple[str, ...]:
@@ -128,7 +131,17 @@ WORKLOADS = {
         Workload(name="small_batch", model=DEEP_QWEN, job=Job.TRAIN, length=512),
         Workload(name="train_bert", model=BERT, job=Job.TRAIN, batch=8, length=128),
         Workload(name="infer_bert", model=BERT, job=Job.ENCODE, batch=8, length=128),
-        Workload(name="decode_llama", model=LLAMA, job=Job.DECODE, length=512, new_tokens=50),
+        Workload(
+            name="prefill_llama", model=LLAMA, job=Job.PREFILL, batch=4, length=2048, quantizes=True
+        ),
+        Workload(
+            name="decode_llama",
+            model=LLAMA,
+            job=Job.DECODE,
+            length=512,
+            new_tokens=50,
+            quantizes=True,
+        ),
         Workload(name="decode_qwen", model=QWEN, job=Job.DECODE, length=512, new_tokens=50),
         Workload(name="decode_moe", model=MOE, job=Job.DECODE, length=512, new_tokens=50),
         Workload(

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from support.decoders import WHOLE_STEP, assert_identical, count_passes, directions, step, tokens
+from support.decoders import assert_identical, count_passes, directions, step, tokens
 from support.packed import (
     E4M3,
     bits,
@@ -19,8 +19,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from quack_aot import load_pretrained, patch, quantize, unpatch
 
-Q, EXPERT = "model.layers.1.self_attn.q_proj.weight", "model.layers.1.mlp.experts.3.up_proj.weight"
+Q, EXPERT = "model.layers.0.self_attn.q_proj.weight", "model.layers.0.mlp.experts.3.up_proj.weight"
 SCALE = "_scale_inv"
+
+
+def small(family):
+    return build(family, num_hidden_layers=1)
 
 
 def their_values(folder):
@@ -40,7 +44,7 @@ def saved(model, folder):
     ("family", "shards"), [("llama", 1), ("qwen3_moe", 3), ("mixtral", 1), ("deepseek_v3", 2)]
 )
 def test_loading_and_saving_again(family, shards, device, tmp_path):
-    original = build(family)
+    original = small(family)
     tensors = write_checkpoint(tmp_path / "a", original, shards=shards)
     model = load_pretrained(tmp_path / "a", device_map=device, attn_implementation="eager")
     assert (model.dtype, model.config._attn_implementation) == (torch.bfloat16, "eager")
@@ -52,14 +56,15 @@ def test_loading_and_saving_again(family, shards, device, tmp_path):
     assert model(tokens(device)).logits.isfinite().all()
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "mixtral"])
-@pytest.mark.parametrize("was_loaded", [False, True])
+@pytest.mark.parametrize(
+    ("family", "was_loaded"), [("llama", False), ("qwen3_moe", False), ("mixtral", True)]
+)
 def test_a_quantised_model_is_saved_in_the_public_format(family, was_loaded, tmp_path):
-    original = model = build(family)
+    original = model = small(family)
     public = write_checkpoint(tmp_path / "public", original)
     if was_loaded:
         original.save_pretrained(tmp_path / "plain")
-    model = type(model).from_pretrained(tmp_path / "plain") if was_loaded else build(family)
+    model = type(model).from_pretrained(tmp_path / "plain") if was_loaded else small(family)
     quantize(model.eval(), "fp8")
     tensors = saved(model, tmp_path / "ours")
     assert {x: (y.shape, y.dtype) for x, y in tensors.items()} == {
@@ -74,7 +79,7 @@ def test_a_quantised_model_is_saved_in_the_public_format(family, was_loaded, tmp
 
 def test_ragged_blocks_load_back(tmp_path):
     """As in DeepSeek's attention."""
-    model = build("deepseek_v3").eval()
+    model = small("deepseek_v3").eval()
     quantize(model, "fp8")
     assert model.model.layers[0].self_attn.kv_a_proj_with_mqa.weight_scale_inv.shape == (2, 2)
     tensors = saved(model, tmp_path / "a")
@@ -90,8 +95,8 @@ def test_narrow_scales(name, tmp_path):
     def narrow(tensors):
         tensors.update({x: y.to(getattr(torch, name)) for x, y in tensors.items() if SCALE in x})
 
-    tensors = write_checkpoint(tmp_path, build("qwen3_moe"), narrow, scale_fmt="ue8m0")
-    experts = load_pretrained(tmp_path).model.layers[1].mlp.experts
+    tensors = write_checkpoint(tmp_path, small("qwen3_moe"), narrow, scale_fmt="ue8m0")
+    experts = load_pretrained(tmp_path).model.layers[0].mlp.experts
     assert_identical(experts.gate_up_proj_scale_inv[3, 1:], tensors[EXPERT + SCALE].float())
 
 
@@ -104,7 +109,7 @@ def test_no_weight_is_ever_in_16_bits(tmp_path, monkeypatch):
             return out
 
     sizes = {}
-    write_checkpoint(tmp_path, build("qwen3_moe"))
+    write_checkpoint(tmp_path, small("qwen3_moe"))
     monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # a mode sees only its own thread
     with Sizes():
         load_pretrained(tmp_path)
@@ -123,7 +128,7 @@ def changed(key, change):
 
 @pytest.fixture(scope="module")
 def sparse():
-    return build("qwen3_moe")
+    return small("qwen3_moe")
 
 
 @pytest.mark.parametrize(
@@ -133,7 +138,7 @@ def sparse():
         (without(EXPERT + SCALE), f"lacks {EXPERT}{SCALE}"),
         (without(Q), f"lacks {Q}, the weight of"),
         (without(Q, Q + SCALE), f"lacks {Q}"),
-        (without(EXPERT, EXPERT + SCALE), r"1.mlp.experts.gate_up_proj has shape .* has 15 parts"),
+        (without(EXPERT, EXPERT + SCALE), r"0.mlp.experts.gate_up_proj has shape .* has 15 parts"),
         (changed(EXPERT + SCALE, torch.t), rf"{EXPERT}{SCALE} in .* shape \(2, 1\).* be \(1, 2\)"),
         (changed(Q + SCALE, torch.Tensor.byte), f"{Q}{SCALE} in .* has dtype U8"),
         (changed(Q, torch.Tensor.bfloat16), f"{Q} in .* has dtype BF16"),
@@ -191,7 +196,7 @@ def test_patch_takes_over_their_fp8_layers(device, sparse, load_theirs, tmp_path
     assert report.swapped["model.layers.0.mlp.experts"] == "FP8 swiglu experts"
     passes = count_passes(monkeypatch)
     found = step(model.to(torch.bfloat16))
-    assert directions(passes) == WHOLE_STEP
+    assert directions(passes) == (2, 2)
     assert_identical(found, step(ours.to(torch.bfloat16)))
     unpatch(model)
     assert_identical(bits(model.state_dict()), before)

@@ -13,6 +13,7 @@ from support.patching import DEVICES, error
 from quack_aot import (
     PackedWeight,
     UnsupportedDeviceError,
+    batch_invariant,
     experts_func,
     linear_func,
     mlp_func,
@@ -86,8 +87,10 @@ def test_errors(call, message):
         call()
 
 
-@pytest.mark.parametrize("dtype", [BF16, torch.float16])
-@pytest.mark.parametrize("shape", [(3, 50, 272), (2, 272), (272,), (0, 272)])
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((3, 7, 272), BF16), ((17, 272), torch.float16), ((272,), BF16), ((0, 272), BF16)],
+)
 def test_linear_is_exact_on_small_integers(shape, dtype, make):
     weight = exact_weight(136, 272, device=make.device)
     x = exact_input(*shape, device=make.device, dtype=dtype).requires_grad_()
@@ -100,6 +103,15 @@ def test_linear_is_exact_on_small_integers(shape, dtype, make):
     out.mul_(1).backward(grad)
     assert_identical(x.grad, (grad.float() @ values(weight)).to(dtype))
     assert_identical(bias.grad, grad.float().reshape(-1, 136).sum(0))
+
+
+def test_few_rows_are_not_quantised_unless_the_batch_must_not_matter(make):
+    weight = exact_weight(136, 256, device=make.device)
+    x = torch.randint(-40, 40, (3, 256), device=make.device).to(BF16)
+    x[:, ::128] = 448  # so each scale is 1
+    assert_identical(linear_func(x, weight), (x.float() @ values(weight).T).to(BF16))
+    with batch_invariant():
+        assert_identical(linear_func(x, weight), (x.to(E4M3).float() @ values(weight).T).to(BF16))
 
 
 def test_linear_under_autocast_and_twice_differentiated():

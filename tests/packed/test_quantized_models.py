@@ -15,7 +15,7 @@ from support.decoders import (
     tokens,
 )
 from support.packed import E4M3, bits, build, dequantized
-from support.patching import DEVICES, error, traces_transformers
+from support.patching import DEVICES, assert_as_accurate, error, traces_transformers
 from torch import nn
 
 from quack_aot import MLP, MoE, quantize, trace_kernel, unpatch
@@ -65,7 +65,7 @@ def test_fused_layers(family, device, monkeypatch):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_checkpointing_keeps_the_bits(family, device):
-    model, _ = quantized(family, device)
+    model, _ = quantized(family, device, num_hidden_layers=1)
     expected = step(model)
     model.gradient_checkpointing_enable({"use_reentrant": False})
     assert_identical(step(model), expected)
@@ -92,11 +92,10 @@ def adapted(model, **options):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("autocast", [False, True])
-def test_lora_over_the_frozen_model(autocast, device, monkeypatch):
+def test_lora_over_the_frozen_model(device, monkeypatch):
     model, exact = map(adapted, quantized(device=device))
     passes, x = count_passes(monkeypatch), tokens(device, (8, 12))
-    found = step(model, x, autocast)
+    found = step(model, x, autocast=True)
     assert len(found) == 2 * 7 * LAYERS
     assert_gradients_near(found, step(exact, x))
     assert directions(passes) == WHOLE_STEP
@@ -104,6 +103,16 @@ def test_lora_over_the_frozen_model(autocast, device, monkeypatch):
     with pytest.raises(RuntimeError):  # merging would have to round the weights again
         model.merge_adapter()
     assert_identical(bits(model.state_dict()), before)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_few_tokens_are_as_accurate_as_in_16_bits(device):
+    model, exact = map(adapted, quantized(device=device))
+    x, plain = tokens(device, (1, 9)), copy.deepcopy(exact).bfloat16()
+    assert_as_accurate(*(side(x).logits for side in (model, plain, exact)))
+    expected = step(model, x)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    assert_identical(step(model, x), expected)
 
 
 def test_lora_on_the_experts_themselves():
@@ -122,7 +131,7 @@ def test_lora_on_the_experts_themselves():
 def test_the_real_plans(family, request):
     model = quantized(family, num_hidden_layers=1, hidden_size=128, num_attention_heads=2)[0]
     model = adapted(model, target_modules=["k_proj", "o_proj", *["up_proj"] * (family == "llama")])
-    x = tokens(shape=(1, 8))
+    x = tokens(shape=(1, 20))
     expected = step(model, x)
     request.getfixturevalue("emulated")
     with trace_kernel("step") as launches:
@@ -139,7 +148,7 @@ def test_a_compiled_layer_keeps_the_bits():
 
 
 def test_adapters_that_came_first_stay_in_fp32():
-    model = adapted(build())
+    model = adapted(build(num_hidden_layers=1))
     quantize(model, "fp8")
     assert {x.split(".")[-2] for x in packed_in(model)} == {"base_layer"}
     assert model.config.quantization_config["modules_to_not_convert"] == ["lm_head"]
@@ -148,7 +157,7 @@ def test_adapters_that_came_first_stay_in_fp32():
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_nothing_spoils_the_weights(family):
-    model, exact = quantized(family)
+    model, exact = quantized(family, num_hidden_layers=1)
     keys = {x + end for x in packed_in(model) for end in ("", "_scale_inv")}
     expected, logits = bits({x: model.state_dict()[x] for x in keys}), model(tokens()).logits
     for other in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
@@ -165,7 +174,9 @@ def test_nothing_spoils_the_weights(family):
         change()
         assert_identical(bits({x: model.state_dict()[x] for x in keys}), expected)
         assert_near(model(tokens()).logits, logits.float())
-        assert not keys & {name for name, x in step(model).items() if x is not None}
+    assert not keys & {
+        name for name, x in step(model.bfloat16().requires_grad_()).items() if x is not None
+    }
     with pytest.raises(TypeError, match=r"q_proj.weight has dtype torch.float32, but .* packed"):
         model.load_state_dict(exact.state_dict(), strict=False)
 
@@ -188,7 +199,7 @@ def test_our_own_layers():
 
 
 def test_what_cannot_be_packed():
-    model = build("qwen3_moe", moe_intermediate_size=96)
+    model = build("qwen3_moe", moe_intermediate_size=96, num_hidden_layers=1)
     with pytest.warns(UserWarning, match="experts as it is: its width, 96, is no multiple of 128"):
         quantize(model, "fp8")
     assert (

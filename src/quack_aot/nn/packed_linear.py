@@ -14,7 +14,7 @@ from ..ops.arguments import check_tensor_types
 from ..ops.distributed import is_dtensor
 from ..ops.gemm.plain import gemm
 from ..ops.gemm.scaled_steps import Scaled
-from ..ops.packed.formats import format_of
+from ..ops.packed.formats import format_of, has_few_rows
 from ..ops.packed.weight import PackedWeight, check_scale
 from ..ops.registration import primitive
 from ..ops.routing import autocasting, direct, no_autocast
@@ -52,9 +52,11 @@ def chained(steps: Steps, tensors: Arguments, options: None) -> dict[str, Tensor
     kind = format_of(weight.data)
     kind.check_device(steps.place)
     rows = x.view(math.prod(x.shape[:-1]), x.shape[-1])
-    out = kind.product(
-        steps, kind.operand(steps, rows), weight.transposed(), bias=bias, dtype=x.dtype
-    )
+    if has_few_rows(steps, len(rows)):
+        out = kind.few_rows(steps, rows, [weight], biases=[bias])
+    else:
+        operand = kind.operand(steps, rows)
+        out = kind.product(steps, operand, weight.transposed(), bias=bias, dtype=x.dtype)
     return {"out": out.view(*x.shape[:-1], len(weight.data))}
 
 

@@ -25,6 +25,9 @@ LAST_SCALE = f"{UNSAVED}last.scale"
 
 
 class Fp8Input(Projection):
+    keeps_values = False
+    """The norm and the activation write their results in 16 bits in any case."""
+
     def fp8_weights(self) -> list[Scaled]:
         """They are (outputs, inputs), and their results lie side by side."""
         raise NotImplementedError
@@ -39,7 +42,7 @@ class Fp8Input(Projection):
             self.kernels.steps,
             x,
             self.tensors[f"{name}.weight"],
-            TOKENS._replace(values=is_read),
+            TOKENS._replace(values=is_read or self.keeps_values),
             dtype=self.kernels.dtype,
             eps=spec.eps,
             weight_offset=spec.weight_offset,
@@ -61,7 +64,7 @@ class Fp8Input(Projection):
 
     def forward_gated(self, x: Tensor) -> tuple[Tensor | None, Tensor]:
         context, preact = self.context, self.forward(x)
-        wanted = TOKENS._replace(values=context.half.has_adapters("down"))
+        wanted = TOKENS._replace(values=self.keeps_values or context.half.has_adapters("down"))
         postact = quantising.gated(self.kernels.steps, preact, context.half.activation, wanted)
         if context.call.kind == START and not (wanted.values or context.half.norm("down_norm")):
             assert postact.rows is not None

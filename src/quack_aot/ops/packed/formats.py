@@ -10,7 +10,9 @@ from torch import Tensor
 from ...core.archs import ARCHS, CARD_ARCHS
 from ...core.errors import UnsupportedDeviceError
 from ...core.quantize import BLOCK
+from ...runtime.chain import Steps
 from ...runtime.launch import device_at
+from ..decoding.linear import SCHEDULE, linear
 from ..gemm import scaled_steps
 from ..gemm.scaled_steps import Scaled
 from ..quantize.definition import dequantized
@@ -21,7 +23,7 @@ from ..quantize.steps import dequantize, quantize
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class WeightFormat:
-    """Its functions take and give a weight as `Scaled`. The last four are steps of a chain."""
+    """Its functions take and give a weight as `Scaled`. The last five are steps of a chain."""
 
     name: str
     dtype: torch.dtype
@@ -41,6 +43,9 @@ class WeightFormat:
     """As `scaled_steps.product`."""
     activated: Callable[..., Any]
     """As `scaled_steps.activated`."""
+    few_rows: Callable[..., Tensor]
+    """(steps, x, weights, **options) -> x, as it is, times weights that lie side by side. The
+    options are those of a decode layer's GEMM."""
 
     def check_device(self, place: torch.device) -> None:
         device = device_at(place, "the weight")
@@ -50,6 +55,16 @@ class WeightFormat:
                 f"the {device.gpu.name} is {device.gpu.arch}, which has no kernels for "
                 f"{self.name} weights; there are some for {others}"
             )
+
+
+def has_few_rows(steps: Steps, rows: int) -> bool:
+    """Never inside `batch_invariant()`, as the number of rows would then decide the bits."""
+    return not steps.invariant and 0 < rows <= SCHEDULE.most_tokens
+
+
+def fp8_on_few_rows(steps: Steps, x: Tensor, weights: Sequence[Scaled], **options: Any) -> Tensor:
+    scales = [y.scale for y in weights]
+    return linear(steps, x, [y.data for y in weights], scales=scales, **options).out
 
 
 BLOCK_FP8 = WeightFormat(
@@ -64,6 +79,7 @@ BLOCK_FP8 = WeightFormat(
     operand=lambda steps, x, index=None: quantize(steps, x, Wanted("1x128"), index=index).rows,
     product=scaled_steps.product,
     activated=scaled_steps.activated,
+    few_rows=fp8_on_few_rows,
 )
 FORMATS = {x.name: x for x in (BLOCK_FP8,)}
 BY_DTYPE = {x.dtype: x for x in FORMATS.values()}

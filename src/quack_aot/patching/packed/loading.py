@@ -19,7 +19,10 @@ FOR_CONFIG = (
     *("revision", "subfolder", "token", "trust_remote_code"),
 )
 """The options that say where a checkpoint's files are."""
-REFUSED = "config", "quantization_config", "output_loading_info", "state_dict", "gguf_file"
+REFUSED = (
+    *("config", "quantization_config", "output_loading_info", "state_dict", "gguf_file"),
+    *("tp_plan", "distributed_config"),
+)
 
 
 def load_pretrained(name_or_folder: str | os.PathLike[str], **options: Any) -> nn.Module:
@@ -36,7 +39,7 @@ def load_pretrained(name_or_folder: str | os.PathLike[str], **options: Any) -> n
     from .quantizer import METHOD  # noqa: PLC0415  (it imports transformers)
 
     for name in set(REFUSED).intersection(options):
-        raise TypeError(f"load_pretrained takes no {name}: it opens the checkpoint as it is")
+        raise TypeError(f"load_pretrained takes no {name}: it opens the checkpoint whole, as it is")
     source = os.fspath(name_or_folder)
     where = {name: options[name] for name in FOR_CONFIG if name in options}
     dtype = options.pop("dtype", options.pop("torch_dtype", "auto"))

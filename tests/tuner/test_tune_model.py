@@ -114,7 +114,8 @@ def test_a_model_for_energy_saves_energy(tuner):
 def test_a_tables_model_extends_to_kernels_that_it_lacks(name):
     op, gpu = OPS[name], packs.h100()
     kernels = [x for x, pruned in space_of(op, gpu.arch).items() if not pruned]
-    kernels = kernels[:: len(kernels) // 300]  # with fewer than it has features, a fit is luck
+    # With fewer than it has features, a fit is luck. So a small space is taken whole.
+    kernels = kernels[:: max(1, len(kernels) // 300)]
     truth = extend(op, gpu, kernels, {}, []).coefficients * 1.5
     known = {
         x: dict(zip(op.COEFFICIENTS, y, strict=True))

@@ -237,3 +237,16 @@ def test_the_loss_compiles():
         models[0].loss_function, fullgraph=True, backend="aot_eager"
     )
     assert_gradients_as_accurate(*map(step, models))
+
+
+@traces_transformers
+@pytest.mark.parametrize("first", [True, False])
+def test_a_compiled_model_follows_the_latest_patch(first):
+    model = sides(build(), logits=first)[0]
+    torch.compiler.reset()
+    has_logits = torch.compile(
+        lambda x: torch.is_tensor(model(x, labels=x).logits), backend="eager"
+    )
+    assert has_logits(tokens()) == first
+    patch(model, logits=not first)
+    assert has_logits(tokens()) != first

@@ -108,7 +108,7 @@ class LanguageModel:
             return None
         if kwargs.get("labels") is None:
             return decode_model(model, self.head, args, kwargs)
-        if NO_LOGITS not in model.__dict__:
+        if not getattr(model, NO_LOGITS, False):  # the compiler would not guard a test with `in`
             return None
         if model.loss_function is not causal_lm_loss:
             return None

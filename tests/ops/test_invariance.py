@@ -66,7 +66,9 @@ def test_every_kernel_that_it_may_choose_gives_the_same_bits(dtype):
         "norm_gated": {"C": c[:, :272], "rstd": rstd, "store_preact": True, **WIDE},
     }
     for epilogue, record in EPILOGUES.items():
-        op = function_for(Variant(dtype, record.layout, epilogue))
+        if not (variant := Variant(dtype, record.layout, epilogue)).has_kernels:
+            continue  # only the `gather` op has it
+        op = function_for(variant)
         configs = packs.baked(None, dtype, record.layout, epilogue)
         for activation in record.activations or [None]:
             options = dict(inputs[epilogue])

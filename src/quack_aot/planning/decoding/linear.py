@@ -145,7 +145,7 @@ class LinearPlan:
     @property
     def best_stages(self) -> int:
         """As measured on an H100, where more loads on their way are not always quicker."""
-        if self.tokens > core.TOKEN_TILES[0]:
+        if self.tokens > core.TOKEN_TILES[0] or self.format is core.FP8_WEIGHTS:
             return core.MAX_STAGES
         return 4 if self.options.activation and self.tokens <= SHARING_TOKENS else 5
 

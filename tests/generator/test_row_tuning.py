@@ -46,13 +46,14 @@ def test_timings_choose_the_kernels_and_leave_the_gemms_alone(folders, select):
     table = select("rows")
     check_coverage(table)
     assert sum(name.endswith(FAVOURITE) for name in table.kernels) > len(rows.VARIANTS) * 3 / 4
-    assert table.estimated == [] and gemm_part(table) == gemm_part(packs.h100_table())
+    assert table.estimated == packs.h100_table().estimated and "rows" not in table.estimated
+    assert gemm_part(table) == gemm_part(packs.h100_table())
 
 
 def test_an_op_with_no_timings_gets_its_required_kernels_and_is_marked(folders, select):
     folders.timings(GPU).append(Measurement("gemm_bf16_nt_8x8x8", 1.0, {f"{packs.PINGPONG}@a": 1}))
     table = select("rows")
-    assert table.estimated == ["rows"]
+    assert table.estimated == [*packs.h100_table().estimated, "rows"]
     required = {name for variant in rows.VARIANTS for name in rows.required(variant)}
     assert {name for name in table.kernels if name.startswith("rows")} == required
     with pytest.raises(ValueError, match="there is no op 'softmax'; there are gemm, rows"):

@@ -146,5 +146,5 @@ def test_a_card_with_no_clusters_gets_only_the_kernels_that_it_can_run(on_cpu, d
 
 def test_every_other_support_kernel_only_helps_a_tuned_one():
     """`verify` runs no case for those, so a new family must be listed as untuned."""
-    helpers = "clear", "repack", "reduce_", "finish_", "sum_"
+    helpers = "clear", "repack", "reduce_", "finish_", "sum_", "widen_scales"
     assert all(x.startswith(helpers + UNTUNED_FAMILIES) for x in support.specs(packs.ARCH))

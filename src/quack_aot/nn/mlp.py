@@ -1,20 +1,16 @@
 """Two linear layers with an activation between them."""
 
 import contextlib
-import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
-from torch.utils.checkpoint import checkpoint
 
-from ..core.activations import GATED, activate, gelu_sigmoid_approx
-from ..ops.arguments import DTYPE_NAMES, check_tensor_types
+from ..core.activations import GATED
 from ..ops.distributed import is_dtensor
 from ..ops.gemm import quick_gelu
-from ..ops.gemm.activated import ACT, gemm_act, gemm_dact
-from ..ops.gemm.checks import epilogue_for
+from ..ops.gemm.activated import gemm_act, gemm_dact
 from ..ops.gemm.halves import to_halves
 from ..ops.gemm.plain import gemm, gemm_add
 from ..ops.invariance import batch_invariant, is_invariant
@@ -25,17 +21,16 @@ from ..ops.routing import autocast_dtype, autocasting, cast, direct, needs_gradi
 from ..ops.saved import saved_tensors
 from ..runtime.launch import run
 from . import launch
+from .activation import Activation, activated, check_activation, in_halves
 from .backward_plans import MAX_PLANNED_ELEMENTS, MLP_GRADIENTS, MlpGradients, fits_a_plan
-from .checks import check_input, check_weights
-from .children import is_bare_linear, is_plain, weight_and_bias
+from .checks import check_weights
+from .children import is_bare_linear, weight_and_bias
 from .launch import rows_of
 from .linear import bias_gradient, linear_func, product, shaped_like
-from .packed_linear import like
+from .mlp_checks import check_mlp
+from .packed_mlp import packed_mlp
 from .sharded import sharded_mlp
 from .weight_grad import is_transposed, weight_gradient
-
-Activation = tuple[str | None, float | None, bool]
-"""Its name, its limit, and whether gate and up are halves, not interleaved."""
 
 
 def mlp_func(
@@ -122,72 +117,6 @@ OPERATOR = composite(
     "bool recompute) -> Tensor",
     mlp,
 )
-
-
-def in_halves(concat: bool, w_up: Any, b_up: Any) -> bool:
-    if concat and w_up is not None:
-        raise ValueError("concat_layout says that weight1 holds up too, but weight_up is given")
-    if b_up is not None and w_up is None:
-        raise ValueError("bias_up is given without weight_up")
-    return bool(concat) or w_up is not None
-
-
-def packed_mlp(
-    tensors: Any, name: str | None, limit: float | None, concat: bool, recompute: bool, fuse: bool
-) -> Tensor:
-    """With a packed weight, each layer and the activation are calls of their own."""
-    x, w1, w2, w_up, b1, b_up, b2 = tensors
-    act = name, limit, in_halves(concat, w_up, b_up)
-    check_activation(*act)
-
-    def layers(x: Tensor) -> Tensor:
-        pre = linear_func(x, w1, b1, fuse)
-        if w_up is not None:
-            pre = torch.cat((pre, linear_func(x, w_up, b_up, fuse)), -1)
-        return linear_func(activated(pre, act), w2, b2, fuse)
-
-    try:
-        if w_up is not None and w_up.shape != w1.shape:
-            raise ValueError("weight1 and weight_up differ in shape")
-        if recompute and torch.is_grad_enabled():
-            return checkpoint(layers, x, use_reentrant=False, preserve_rng_state=False)
-        return layers(x)
-    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
-        check_tensor_types({"x": x})
-        dtype = autocast_dtype(x)
-        x = cast(x, dtype) if dtype else x
-        check_mlp(x, *[like(w, x) for w in (w1, w2, w_up)], b1, b_up, b2, act, dtype)
-        raise
-
-
-def check_mlp(*arguments: Any) -> None:
-    x, w1, w2, w_up, b1, b_up, b2, (activation, limit, halves), dtype = arguments
-    required = {"x": x, "weight1": w1, "weight2": w2}
-    check_tensor_types(required, weight_up=w_up, bias1=b1, bias_up=b_up, bias2=b2)
-    check_activation(activation, limit, halves)
-    check_input(x)
-    if dtype:
-        w1, w2, w_up, b1, b_up, b2 = (cast(t, dtype) for t in (w1, w2, w_up, b1, b_up, b2))
-    check_weights(x, x.shape[-1], w1, b1, "1")
-    width = w1.shape[0]
-    if w_up is not None:
-        check_weights(x, x.shape[-1], w_up, b_up, "_up")
-        if w_up.shape[0] != width:
-            raise ValueError(f"weight_up has {w_up.shape[0]} rows, but weight1 has {width}")
-    elif activation in GATED:
-        if width % 2:
-            raise ValueError(f"weight1 has {width} rows; {activation} needs an even number")
-        width //= 2
-    check_weights(x, width, w2, b2, "2")
-
-
-def check_activation(activation: str | None, limit: float | None, halves: bool) -> None:
-    if activation == quick_gelu.NAME:
-        quick_gelu.check_options(limit, ())
-    else:
-        epilogue_for(ACT.op.epilogues, {"activation": activation, "limit": limit})
-    if halves and activation not in GATED:
-        raise ValueError(f"concat_layout and weight_up need a gated activation, not {activation}")
 
 
 def hidden(
@@ -360,27 +289,6 @@ def input_gradient(d_first: Tensor, w1: Tensor, d_up: Tensor | None, w_up: Tenso
         return gemm(d_first, cast(w1, d_first.dtype))
     share = gemm(d_first, cast(w1, d_first.dtype), out_dtype=torch.float32)
     return gemm_add(d_up, cast(w_up, d_up.dtype), share)
-
-
-def activated(pre: Tensor, act: Activation) -> Tensor:
-    """It is computed in fp32 and rounded once."""
-    activation, limit, concat_layout = act
-    if is_plain(pre) and pre.dtype in DTYPE_NAMES:
-        # A GEMM of no depth is one pass, and saves no fp32 tensor for the backward pass.
-        rows = rows_of(pre)
-        a, b = pre.new_empty(rows.shape[0], 0), pre.new_empty(0, rows.shape[1])
-        halves = ("C",) if concat_layout else ()
-        options: Any = {"store_preact": False, "concat_layout": halves, "limit": limit}
-        return shaped_like(pre, gemm_act(a, b, rows, None, activation, **options)[1])
-    wide = pre.to(torch.promote_types(pre.dtype, torch.float32))
-    inputs = [wide]
-    if concat_layout:
-        inputs = list(wide.chunk(2, -1))
-    elif activation in GATED:
-        inputs = [wide[..., ::2], wide[..., 1::2]]
-    if activation == quick_gelu.NAME:
-        return gelu_sigmoid_approx(wide).to(pre.dtype)
-    return activate(activation, inputs, limit or math.inf).to(pre.dtype)
 
 
 class MLP(nn.Module):

@@ -1,5 +1,6 @@
 """How a GEMM's operands are stored, and the forms of GEMM that pair those formats."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -39,6 +40,27 @@ FP8 = OperandFormat(
     scale_block=128,
     decode=lambda x, scale: x.float() * scale,
 )
+
+
+def int4_values(codes: Any, scale: Any) -> Any:
+    """A scale may have one dimension more than the codes, for itself and its zero point."""
+    if scale.dim() == codes.dim():
+        return (codes.float() - 8) * scale.float()
+    return (codes.float() - scale[..., 1].float()) * scale[..., 0].float()
+
+
+def mxfp4_values(codes: Any, scale: Any) -> Any:
+    """A code is a sign and one of eight sizes, and a scale a power of two, in e8m0."""
+    sizes = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
+    values = codes.new_empty(0).float().new_tensor([*sizes, *(-x for x in sizes)])
+    powers = values.new_tensor([*(2.0 ** (x - 127) for x in range(255)), math.inf])
+    return values[codes.int()] * powers[scale.int()]
+
+
+INT4 = OperandFormat(title="int4", bits=4, types={"int4": "int8"}, decode=int4_values)
+MXFP4 = OperandFormat(title="MXFP4", bits=4, types={"mxfp4": "uint8"}, decode=mxfp4_values)
+NIBBLE_FORMATS = {"int4": INT4, "mxfp4": MXFP4}
+"""Weights only. `nibbles.py` has their layout."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -307,7 +307,7 @@ def from_fp8(kind):
 
 
 @rule(r"(abs|max)\.(b?f16)x2")
-@rule(r"(fma)\.rn\.(b?f16)x2")
+@rule(r"(sub|mul|fma)\.rn\.(b?f16)x2")
 def on_pairs(name, kind):
     """By way of fp32, so a multiply-add may round twice."""
     function, _, kinds = lookup(f"{name}{'.rn' * (name == 'fma')}.f32")

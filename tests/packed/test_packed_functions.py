@@ -62,7 +62,7 @@ W, X = exact_weight(136, 256), exact_input(2, 256)
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: pack_weight(X, "int4"), "format is 'int4', which this release does not run"),
+        (lambda: pack_weight(X, "int3"), "format is 'int3', which this release does not run"),
         (lambda: pack_weight(X, "fp8", 64), "group_size is 64"),
         (lambda: pack_weight(X[0], "fp8"), r"weight has shape \(256,\)"),
         (lambda: pack_weight(W.data, "fp8"), "weight has dtype torch.float8_e4m3fn"),

@@ -1,6 +1,7 @@
 """Modules that hold packed weights.
 
-A weight `w` is two frozen parameters, `w` and `w_scale_inv`, exactly as in a public checkpoint.
+A weight `w` is two frozen parameters, `w` and `w_scale_inv`: in FP8, exactly as in a public
+checkpoint. One with permuted groups has a third, `w_order`.
 """
 
 from collections.abc import Callable
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from ..ops.packed.formats import BLOCK_FP8
 from ..ops.packed.weight import PackedWeight
 from ..ops.routing import autocast_dtype
 from .experts import experts_func
@@ -18,6 +20,7 @@ from .moe import MoE
 
 SCALE = "_scale_inv"
 """It ends the name of a weight's scale, which multiplies all the same."""
+ORDER = "_order"
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 """By their size."""
 
@@ -30,9 +33,10 @@ def packed_names(module: nn.Module) -> list[str]:
 def packed_weight(module: nn.Module, name: str) -> PackedWeight:
     """It is frozen even after `requires_grad_()` on the whole model."""
     data, scale = getattr(module, name), getattr(module, name + SCALE)
+    order = module._parameters.get(name + ORDER)
     if data.requires_grad or scale.requires_grad:
-        return PackedWeight(data.detach(), scale.detach())
-    return PackedWeight(data, scale)
+        return PackedWeight(data.detach(), scale.detach(), order)
+    return PackedWeight(data, scale, order)
 
 
 def weight_for(x: Tensor, module: Any, name: str) -> PackedWeight | Tensor:
@@ -40,15 +44,17 @@ def weight_for(x: Tensor, module: Any, name: str) -> PackedWeight | Tensor:
     if name in module._parameters or not is_parametrized(module, name):
         return packed_weight(module, name)
     changes, dtype = module.parametrizations[name], autocast_dtype(x) or x.dtype
-    values = PackedWeight(changes.original, getattr(module, name + SCALE)).dequantize(dtype)
+    scale, order = getattr(module, name + SCALE), module._parameters.get(name + ORDER)
+    values = PackedWeight(changes.original, scale, order).dequantize(dtype)
     for change in changes:
         values = change(values)
     return values.to(dtype)
 
 
 def hold(module: nn.Module, name: str, weight: PackedWeight) -> None:
-    for own, x in (name, weight.data), (name + SCALE, weight.scale):
-        module._parameters[own] = nn.Parameter(x, requires_grad=False)
+    for own, x in (name, weight.data), (name + SCALE, weight.scale), (name + ORDER, weight.order):
+        if x is not None:
+            module._parameters[own] = nn.Parameter(x, requires_grad=False)
 
 
 def freeze(module: nn.Module) -> None:
@@ -57,7 +63,8 @@ def freeze(module: nn.Module) -> None:
     for name in packed_names(module):
         own[name].requires_grad_(False)
         scale = own[name + SCALE].requires_grad_(False)
-        scale.data = scale.data.float()
+        if own[name].dtype == BLOCK_FP8.dtype:
+            scale.data = scale.data.float()
 
 
 class HoldsPacked(nn.Module):
@@ -67,7 +74,8 @@ class HoldsPacked(nn.Module):
     """PEFT makes adapters in this dtype. It would otherwise round them to the weight's."""
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        packed = {id(self._parameters[x + end]) for x in packed_names(self) for end in ("", SCALE)}
+        names = [x + end for x in packed_names(self) for end in ("", SCALE, ORDER)]
+        packed = {id(self._parameters.get(name)) for name in names}
 
         def keeping_dtypes(x: Tensor) -> Tensor:
             if id(x) not in packed:
@@ -98,7 +106,14 @@ class HoldsPacked(nn.Module):
                     f"{own.dtype}; load it before the model is quantised"
                 )
             if isinstance(scale := state_dict.get(prefix + name + SCALE), Tensor):
-                state_dict[prefix + name + SCALE] = scale.float()
+                held = getattr(self, name + SCALE)
+                if held.dtype == torch.float32:
+                    state_dict[prefix + name + SCALE] = scale.float()
+                elif scale.dtype != held.dtype:  # a copy would round it
+                    raise TypeError(
+                        f"{prefix}{name}{SCALE} has dtype {scale.dtype}, but the module holds it "
+                        f"in {held.dtype}"
+                    )
         super()._load_from_state_dict(state_dict, prefix, *others)
 
 
@@ -118,13 +133,22 @@ class PackedExperts(HoldsPacked):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         weights: Any = [weight_for(hidden_states, self, name) for name in expert_names(self)]
-        out = experts_func(hidden_states, top_k_index, top_k_weights, *weights, **self.gate_options)
+        options = self.gate_options | expert_biases(self)
+        out = experts_func(hidden_states, top_k_index, top_k_weights, *weights, **options)
         return out.to(hidden_states.dtype)
 
 
 def expert_names(module: Any) -> tuple[str, str]:
     """Of `weight1` and `weight2`, in a model of `transformers`."""
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+
+
+def expert_biases(module: Any) -> dict[str, Any]:
+    """By the names that `experts_func` has for them."""
+    if not module.has_bias:
+        return {}
+    first, second = expert_names(module)
+    return {"bias1": getattr(module, f"{first}_bias"), "bias2": getattr(module, f"{second}_bias")}
 
 
 class PackedMoE(HoldsPacked, MoE):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..nn.children import has_hooks
 from ..nn.packed_modules import SCALE
+from ..ops.packed.formats import BY_DTYPE
 from ..planning.tensors import type_name
 from ..runtime.takeover import MAX_TOKENS, ModelLayer, verdict
 from . import cards
@@ -78,7 +79,9 @@ def describe(module: nn.Module, recipe: Recipe) -> str:
     if recipe.kind == "router":
         return f"{recipe.whole.routing.scoring} router"
     if recipe.kind == PACKED:
-        return "FP8 linear" if isinstance(module, nn.Linear) else f"FP8 {recipe.activation} experts"
+        data = next(x for x in module.parameters() if x.dtype in BY_DTYPE)
+        layer = "linear" if isinstance(module, nn.Linear) else f"{recipe.activation} experts"
+        return f"{BY_DTYPE[data.dtype].name.upper()} {layer}"
     if recipe.norm:
         offset = next(iter(recipe.norm.plans.values())).formula.weight_offset
         text = "LayerNorm" if recipe.kind == "layernorm" else "RMSNorm"

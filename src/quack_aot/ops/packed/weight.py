@@ -12,11 +12,9 @@ from ..arguments import DTYPE_NAMES, check_tensor_types
 from ..distributed import is_dtensor
 from ..gemm.scaled_steps import Scaled
 from ..registration import primitive
-from .formats import BLOCK_FP8, WeightFormat, format_named, format_of
+from .formats import BLOCK_FP8, WeightFormat, format_named, format_of, shape_of
 
 FLOATS = (*DTYPE_NAMES, torch.float32)
-SCALE_DTYPES = (*FLOATS, *filter(None, [getattr(torch, "float8_e8m0fnu", None)]))
-"""fp32 holds every value of each."""
 
 
 @final
@@ -24,11 +22,14 @@ SCALE_DTYPES = (*FLOATS, *filter(None, [getattr(torch, "float8_e8m0fnu", None)])
 class PackedWeight:
     """A frozen weight, (outputs, inputs) or (experts, outputs, inputs), in fewer than 16 bits.
 
-    `pack_weight` and `from_fp8` make one. Its fields are what the kernels read.
+    `pack_weight` and the `from_` methods make one. Its fields are what the kernels read.
     """
 
     data: Tensor
     scale: Tensor
+    """For int4 with zero points, a last dimension of 2 holds the scale and the zero point."""
+    order: Tensor | None = None
+    """For permuted groups: the input that each column of `data` multiplies, in int32."""
 
     @classmethod
     def from_fp8(cls, weight: Tensor, weight_scale_inv: Tensor) -> "PackedWeight":
@@ -49,7 +50,7 @@ class PackedWeight:
 
     @property
     def shape(self) -> torch.Size:
-        return self.data.shape
+        return shape_of(self.data)
 
     @property
     def device(self) -> torch.device:
@@ -59,44 +60,59 @@ class PackedWeight:
         """On another device."""
         if isinstance(device, torch.dtype):
             raise TypeError(f"a packed weight has no other dtype; use dequantize({device})")
-        return PackedWeight(self.data.to(device=device), self.scale.to(device=device))
+        order = None if self.order is None else self.order.to(device=device)
+        return PackedWeight(self.data.to(device=device), self.scale.to(device=device), order)
+
+    def inputs(self, x: Tensor) -> Tensor:
+        """The columns of x, in the order of this matrix's."""
+        return x if self.order is None else x.index_select(-1, self.order)
 
     def dequantize(self, dtype: torch.dtype = torch.bfloat16) -> Tensor:
         """Its values, computed in fp32 and rounded once."""
         if dtype not in FLOATS:
             raise TypeError(f"dtype is {dtype}; it must be {' or '.join(map(str, FLOATS))}")
-        if dtype == torch.float32:
-            return decoded(self.data, self.scale)
-        return UNPACK(self.data, self.scale, dtype)
+        if dtype == torch.float32 or format_of(self.data).unpack is None:
+            values = decoded(self.data, self.scale).to(dtype)
+        else:
+            values = UNPACK(self.data, self.scale, dtype)
+        if self.order is None:
+            return values
+        return values.gather(-1, self.order.argsort().unsqueeze(-2).expand(values.shape))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """`pickle` cannot load a tensor in FP8, so the data goes as bytes."""
-        return from_bytes, (self.data.view(torch.uint8), self.scale, self.format)
+        return from_bytes, (self.data.view(torch.uint8), self.scale, self.format, self.order)
 
     def __repr__(self) -> str:
         return f"PackedWeight({self.format}, shape={tuple(self.shape)}, device={self.device})"
 
 
-def from_bytes(data: Tensor, scale: Tensor, format: str) -> PackedWeight:
+def from_bytes(
+    data: Tensor, scale: Tensor, format: str, order: Tensor | None = None
+) -> PackedWeight:
     """Pickles name this function, so it must stay where it is."""
-    return PackedWeight(data.view(format_named(format).dtype), scale)
+    return PackedWeight(data.view(format_named(format).dtype), scale, order)
 
 
-def pack_weight(weight: Tensor, format: str, group_size: int | None = None) -> PackedWeight:
+def pack_weight(
+    weight: Tensor, format: str, group_size: int | None = None, *, zero_points: bool = False
+) -> PackedWeight:
     """Round a weight to the nearest values of a format.
 
     Args:
         weight: (outputs, inputs) or (experts, outputs, inputs), in bf16, fp16 or fp32.
-        format: "fp8" is e4m3, with a scale for each block of 128x128.
-        group_size: How many inputs share a scale. For "fp8" it can only be 128.
+        format: "fp8" is e4m3, with a scale for each block of 128x128. "int4" and "mxfp4" take a
+            multiple of 32 inputs.
+        group_size: How many inputs share a scale. For "int4" it is 128 by default, or 64, 32, or -1
+            for all of them. The other formats have one size.
+        zero_points: Give each group of "int4" its own zero. That is closer, and a little slower.
     """
     kind = format_named(format)
-    if group_size is not None and group_size not in kind.group_sizes:
-        known = " or ".join(map(str, kind.group_sizes))
-        raise ValueError(f"group_size is {group_size!r}; for {format!r} it must be {known}")
+    size = kind.group_size(group_size, zero_points)
     check_matrices(weight, FLOATS)
+    kind.check_inputs("weight", weight.shape[-1])
     kind.check_device(weight.device)
-    packed = kind.pack(weight.detach())
+    packed = kind.pack(weight.detach(), size, zero_points)
     return PackedWeight(packed.data, packed.scale)
 
 
@@ -115,13 +131,15 @@ def check_matrices(weight: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
 
 
 def check_scale(name: str, scale: Any, data: Any, kind: WeightFormat) -> None:
-    if scale.dtype not in SCALE_DTYPES:
-        known = " or ".join(map(str, SCALE_DTYPES))
+    if scale.dtype not in kind.scale_dtypes:
+        known = " or ".join(map(str, kind.scale_dtypes))
         raise TypeError(f"{name} has dtype {scale.dtype}; it must be {known}")
-    if tuple(scale.shape) != (shape := kind.scale_shape(data.shape)):
+    kind.check_inputs(f"the weight of {name}", shape_of(data)[-1])
+    if tuple(scale.shape) not in (shapes := kind.scale_shapes(shape_of(data))):
+        known = " or ".join(dict.fromkeys(map(str, shapes)))
         raise ValueError(
             f"{name} has shape {tuple(scale.shape)}; for {kind.name} data of shape "
-            f"{tuple(data.shape)} it must be {shape}"
+            f"{tuple(data.shape)} it must be {known}"
         )
     if scale.device != data.device:
         raise ValueError(f"{name} is on {scale.device}, but its weight is on {data.device}")
@@ -148,6 +166,6 @@ CHAIN = Chain(chained)
 UNPACK = primitive(
     "unpack_weight(Tensor data, Tensor scale, ScalarType dtype) -> Tensor",
     real=lambda data, scale, dtype: run(CHAIN, {"data": data, "scale": scale}, dtype)["out"],
-    fake=lambda data, scale, dtype: data.new_empty(data.shape, dtype=dtype),
+    fake=lambda data, scale, dtype: data.new_empty(shape_of(data), dtype=dtype),
     record=lambda forward, data, scale, dtype: forward(data.detach(), scale.detach(), dtype),
 )

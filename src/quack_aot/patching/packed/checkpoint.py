@@ -70,7 +70,7 @@ def check_pair(name: str, weight: Stored | None, scale: Stored | None) -> None:
         raise ValueError(f"{weight} has shape {weight.shape}; a packed weight is a matrix")
     if scale.dtype not in SCALE_TYPES:
         raise ValueError(f"{scale} has dtype {scale.dtype}; it must be {' or '.join(SCALE_TYPES)}")
-    if scale.shape != (shape := BLOCK_FP8.scale_shape(weight.shape)):
+    if scale.shape != (shape := BLOCK_FP8.scale_shapes(weight.shape)[0]):
         raise ValueError(
             f"{scale} has shape {scale.shape}; for a weight of shape {weight.shape} it must be "
             f"{shape}, one for each block of 128x128"

@@ -16,6 +16,7 @@ from ...nn.packed_modules import (
     hold,
     packed_names,
 )
+from ...ops.packed.formats import BLOCK_FP8, WeightFormat
 from ...ops.packed.weight import PackedWeight
 from ..classes import restore
 from ..experts.match import gate_of, is_experts
@@ -38,9 +39,14 @@ class Conversion(NamedTuple):
     weights: tuple[str, ...]
     attributes: dict[str, Any]
 
+    def matrices(self, module: nn.Module, name: str) -> Tensor:
+        """One of its weights, as (..., outputs, inputs)."""
+        weight = getattr(module, name)
+        return weight.mT if vars(module).get("is_transposed") else weight
+
     def apply(self, module: nn.Module, pack: Callable[[Tensor], PackedWeight]) -> None:
         """In place, so its hooks stay. If `pack` raises, nothing has changed."""
-        packed = {name: pack(getattr(module, name)) for name in self.weights}
+        packed = {name: pack(self.matrices(module, name)) for name in self.weights}
         restore(module)
         change_class(module, self.kind)
         vars(module).update(self.attributes)
@@ -48,7 +54,7 @@ class Conversion(NamedTuple):
             hold(module, name, weight)
 
 
-def conversion_of(module: Any) -> Conversion | None:
+def conversion_of(module: Any, format: WeightFormat) -> Conversion | None:
     """None if it is no linear layer and no experts. Raises for experts that cannot be packed."""
     kind = own_class(module)
     if kind in (nn.Linear, Linear):
@@ -57,15 +63,17 @@ def conversion_of(module: Any) -> Conversion | None:
         return Conversion(PackedMoE, ("weight1", "weight2"), {})
     if not is_experts(module) or packed_names(module):
         return None
-    if module.has_bias or module.is_transposed:
+    is_fp8 = format is BLOCK_FP8
+    if is_fp8 and (module.has_bias or module.is_transposed):
         raise UnsupportedPattern("the FP8 format has no experts with biases or transposed weights")
     if isinstance(gate := gate_of(module), str):
         raise UnsupportedPattern(gate)
-    if module.has_gate and (width := module.down_proj.shape[-1]) % BLOCK:
+    if is_fp8 and module.has_gate and (width := module.down_proj.shape[-1]) % BLOCK:
         raise UnsupportedPattern(
             f"its width, {width}, is no multiple of {BLOCK}, so gate and up would share a scale"
         )
-    return Conversion(PackedExperts, expert_names(module), {"gate_options": gate._asdict()})
+    attributes = {"gate_options": gate._asdict(), "is_transposed": False}
+    return Conversion(PackedExperts, expert_names(module), attributes)
 
 
 def outermost_model(model: nn.Module) -> Any:

@@ -12,14 +12,16 @@ from ...nn.children import is_plain
 from ...nn.experts import experts_func
 from ...nn.linear import linear_func
 from ...nn.packed_modules import (
+    ORDER,
     SCALE,
     PackedExperts,
     PackedLinear,
+    expert_biases,
     expert_names,
     freeze,
     packed_weight,
 )
-from ...ops.packed.formats import BLOCK_FP8
+from ...ops.packed.formats import BLOCK_FP8, BY_DTYPE
 from ...ops.packed.weight import check_scale
 from ..cards import fuses_layers
 from ..experts.forward import Experts
@@ -42,10 +44,12 @@ def holds_packed(kind: type) -> bool:
 def frozen_parts(module: Any, name: str, device: torch.device) -> tuple[Tensor, Tensor] | None:
     """A weight's data and scale, if a fused layer can read them as they are."""
     data, scale = module._parameters.get(name), module._parameters.get(name + SCALE)
-    for x, dtype in (data, BLOCK_FP8.dtype), (scale, torch.float32):
-        if not is_plain(x) or x.dtype != dtype or x.device != device or x.requires_grad:
+    for x in data, scale:
+        if not is_plain(x) or x.device != device or x.requires_grad:
             return None
-    return data, scale
+    if data.dtype not in BY_DTYPE or name + ORDER in module._parameters:
+        return None
+    return None if data.dtype == BLOCK_FP8.dtype and scale.dtype != torch.float32 else (data, scale)
 
 
 def takes(module: Any, x: Any, *names: str) -> bool:
@@ -53,9 +57,7 @@ def takes(module: Any, x: Any, *names: str) -> bool:
     if not is_plain(x) or x.is_nested or not fuses_layers(x) or needs_pytorchs_ops():
         return False
     weights = [module._parameters.get(name) for name in names]
-    return gemm_dtype(x) is not None and all(
-        [is_plain(y) and y.dtype == BLOCK_FP8.dtype for y in weights]
-    )
+    return gemm_dtype(x) is not None and all([is_plain(y) and y.dtype in BY_DTYPE for y in weights])
 
 
 @dataclass(frozen=True)
@@ -87,12 +89,13 @@ class PackedExpertsCall(Experts):
             concat_layout=gate.concat_layout,
             limit=gate.limit,
             plus=plus,
+            **expert_biases(module),
         )
         return out.to(x.dtype) if plus is None else out
 
 
 def find_packed(module: Any) -> Recipe:
-    """It freezes the weights and widens their scales to fp32, which changes no value."""
+    """It freezes the weights and widens FP8's scales to fp32, which changes no value."""
     kind, is_linear = type(module), isinstance(module, nn.Linear)
     if is_theirs(kind):
         check_scheme(module)
@@ -118,10 +121,10 @@ def check_weight(module: Any, name: str) -> None:
     data, scale = module._parameters.get(name), module._parameters.get(name + SCALE)
     if type(data) is not nn.Parameter or type(scale) is not nn.Parameter:
         raise UnsupportedPattern(f"its {name} or its {name}{SCALE} is no plain parameter")
-    if data.dtype != BLOCK_FP8.dtype:
+    if data.dtype not in ((BLOCK_FP8.dtype,) if is_theirs(type(module)) else BY_DTYPE):
         raise UnsupportedPattern(f"its {name} is {data.dtype}")
     try:
-        check_scale(f"its {name}{SCALE}", scale, data, BLOCK_FP8)
+        check_scale(f"its {name}{SCALE}", scale, data, BY_DTYPE[data.dtype])
     except (TypeError, ValueError) as error:
         raise UnsupportedPattern(str(error)) from None
 

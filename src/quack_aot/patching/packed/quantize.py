@@ -23,33 +23,42 @@ READ_BY_PARENT = nn.TransformerEncoderLayer, nn.MultiheadAttention
 """They pass their children's weights to fused ops of PyTorch's."""
 
 
-def quantize(model: nn.Module, format: str, *, skip: str | Iterable[str] = ()) -> PatchReport:
+def quantize(
+    model: nn.Module,
+    format: str,
+    *,
+    skip: str | Iterable[str] = (),
+    group_size: int | None = None,
+    zero_points: bool = False,
+) -> PatchReport:
     """Pack and freeze the weights of a model's linear layers and experts, and `patch` it.
 
     The embedding, the head, routers, adapters and tied weights stay as they are. Each weight's
     16 bits are freed as it is packed, so this cannot be undone.
 
     Args:
-        format: As for `pack_weight`.
+        format, group_size, zero_points: As for `pack_weight`.
         skip: Patterns of module names, as for `patch`. Those modules keep their weights.
     """
     check_model(model)
     kind = format_named(format)
+    size = kind.group_size(group_size, zero_points)
+    pack = functools.partial(pack_weight, format=format, group_size=size, zero_points=zero_points)
     inner = outermost_model(model)
     kept = matching(model, skip) | set(kept_modules(model)) | set(kept_by_transformers(inner))
     conversions = {}
     for name, module in model.named_modules():
         try:
-            if module not in kept and (conversion := conversion_of(module)):
+            if module not in kept and (conversion := conversion_of(module, kind)):
                 check_weights(name, module, conversion, kind)
                 conversions[module] = conversion
         except UnsupportedPattern as reason:
             warnings.warn(f"quantize leaves {name} as it is: {reason}", stacklevel=2)
     try:
         for module, conversion in conversions.items():
-            conversion.apply(module, functools.partial(pack_weight, format=format))
+            conversion.apply(module, pack)
     finally:  # if memory ran out, some are packed all the same
-        if conversions and inner is not None:
+        if conversions and inner is not None and format == "fp8":
             prepare_saving(inner)
     chosen = {name for x in model.modules() for name in (NO_LOGITS, FP8) if name in vars(x)}
     return patch(model, logits=NO_LOGITS not in chosen, fp8=FP8 in chosen)
@@ -89,4 +98,8 @@ def check_weights(name: str, module: nn.Module, conversion: Conversion, kind: We
             raise TypeError(f"{label} has dtype {weight.dtype}; it must be bf16, fp16 or fp32")
         if weight.is_meta:
             raise ValueError(f"{label} has no values: it is on the meta device, or offloaded")
+        try:
+            kind.check_inputs(f"its {own}", conversion.matrices(module, own).shape[-1])
+        except ValueError as error:
+            raise UnsupportedPattern(str(error)) from None
         kind.check_device(weight.device)

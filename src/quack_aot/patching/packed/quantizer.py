@@ -81,7 +81,7 @@ def make_packed(
     """`packed` has those of the module's `sources` of which some are packed."""
     first = min(x for keys in packed.values() for x in keys)
     try:
-        conversion = conversion_of(module)
+        conversion = conversion_of(module, BLOCK_FP8)
         if conversion is None or packed.keys() - set(conversion.weights):
             raise UnsupportedPattern("it is no weight of a linear layer or of experts")
     except UnsupportedPattern as reason:
@@ -95,5 +95,5 @@ def make_packed(
 
 
 def unfilled(weight: Tensor) -> PackedWeight:
-    scale = weight.new_empty(BLOCK_FP8.scale_shape(weight.shape), dtype=torch.float32)
+    scale = weight.new_empty(BLOCK_FP8.scale_shapes(weight.shape)[0], dtype=torch.float32)
     return PackedWeight(torch.empty_like(weight, dtype=BLOCK_FP8.dtype), scale)

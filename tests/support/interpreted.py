@@ -31,6 +31,7 @@ PREFIXES = (
     "attention_",
     "prologue_",
     "quantize_",
+    "unpack_",
 )
 KEPT = Path(__file__).parents[2] / "build/cubins/ptx"
 """Where a build in this checkout left the PTX. That of a wheel from elsewhere is traced again."""

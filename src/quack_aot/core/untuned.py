@@ -11,6 +11,7 @@ UNTUNED_FAMILIES = (
     "attention",
     "prologue",
     "quantize",
+    "unpack",
 )
 """Each one's kernels have names that start with it, and edge cases in `testing/untuned`."""
 

@@ -17,6 +17,7 @@ from . import (
     rotary,
     routing,
     topk,
+    unpack,
 )
 from .case import UntunedCase
 
@@ -53,6 +54,7 @@ EDGES: dict[str | None, Callable[[str], Sequence[UntunedCase]]] = {
     "attention": attention.edge_cases,
     "prologue": prologue.edge_cases,
     "quantize": quantize.edge_cases,
+    "unpack": unpack.edge_cases,
 }
 
 

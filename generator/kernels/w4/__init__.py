@@ -1,0 +1,1 @@
+"""16-bit activations times 4-bit weights. Start at `gemm.py`."""

@@ -1,0 +1,1 @@
+"""Planning the kernels on 4-bit weights."""

@@ -15,7 +15,8 @@ from ...runtime.chain import Steps
 from ...runtime.launch import device_at
 from ..arguments import DTYPE_NAMES
 from ..decoding.linear import SCHEDULE, linear
-from ..gemm import nibble_definition, scaled_steps
+from ..gemm import nibble_definition, nibble_steps, scaled_steps
+from ..gemm.grouped_steps import Activated, ActivationSpec
 from ..gemm.scaled_steps import Scaled
 from ..quantize.definition import dequantized
 from ..quantize.fp8 import quantize_fp8
@@ -121,15 +122,39 @@ def int4_scale_shapes(shape: Sequence[int]) -> list[tuple[int, ...]]:
     return [(*shape[:-1], count, *pair) for pair in ((), (2,)) for count in counts]
 
 
+def nibble_product(
+    steps: Steps, rows: Any, weight: Scaled, *, bias: Tensor | None = None, **options: Any
+) -> Tensor:
+    x, index = rows
+    assert index is None, "only an activated GEMM gathers"
+    return nibble_steps.product(steps, x, [weight.transposed()], biases=[bias], **options)
+
+
+def nibble_activated(
+    steps: Steps,
+    rows: Any,
+    weight: Scaled,
+    activation: ActivationSpec,
+    *,
+    weight_up: Scaled | None = None,
+    dtype: torch.dtype | None = None,
+    **options: Any,
+) -> Activated:
+    """The results have x's dtype."""
+    x, index = rows
+    options |= {"index": index, "weight_up": weight_up and weight_up.transposed()}
+    return nibble_steps.activated(steps, x, weight.transposed(), activation, **options)
+
+
 NIBBLES: dict[str, Any] = {
     "per_element": 2,
     "multiple": UNIT,
-    "op": "scaled",
+    "op": "gemm",
     "decode": nibble_definition.dequantized,
-    "unpack": None,
-    "operand": None,
-    "product": None,
-    "activated": None,
+    "unpack": nibble_steps.unpack,
+    "operand": lambda steps, x, index=None: (x, index),
+    "product": nibble_product,
+    "activated": nibble_activated,
     "few_rows": None,
 }
 """What the 4-bit formats share."""

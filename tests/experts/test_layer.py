@@ -289,6 +289,8 @@ def test_a_card_without_grouped_kernels_is_named(stand_in, driver, monkeypatch, 
     for tokens in (MANY, FEW):
         with pytest.raises(UnsupportedDeviceError, match=r"A100.*no kernels for groups"):
             experts_func(**operands(Operands("cpu"), tokens))
+    with pytest.raises(UnsupportedDeviceError, match=r"A100.*no kernels for fp8"):
+        experts_func(**operands(Operands("cpu")), fp8=True)
     assert not driver.launches
 
 

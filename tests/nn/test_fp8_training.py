@@ -26,6 +26,7 @@ from torch.utils.checkpoint import create_selective_checkpoint_contexts
 from quack_aot import UnsupportedDeviceError, batch_invariant, patch, unpatch
 from quack_aot.nn.blocks import fp8_input, fp8_training
 from quack_aot.nn.blocks.kernels import Kernels
+from quack_aot.ops.experts.layer_fp8 import LEAST_ROWS
 
 install, with_packs = takeover.install, takeover.with_packs
 pytestmark = [packs.on_hopper, pytest.mark.filterwarnings("error:fp8=True")]
@@ -164,12 +165,31 @@ def test_lora_with_dropout_is_near_the_same_masks_in_16_bits(device):
 def test_the_report_says_what_a_layer_with_experts_keeps_in_16_bits(family, device, passes):
     model = sparse_models.build(family, device, initializer_range=0.04)
     expected = step(model)
-    text = patch(model, fp8=True).swapped["model.layers.0"]
-    assert "in FP8, but for" in text and "router and routed experts" in text
+    report = patch(model, fp8=True).swapped
+    text, experts = report["model.layers.0"], report["model.layers.0.mlp.experts"]
+    assert "in FP8, but for" in text and "router and some of its experts' GEMMs" in text
+    assert f"in FP8 from {LEAST_ROWS} rows an expert" in experts
     assert ("attention's input layers" in text) == (family == "deepseek_v3")
     for name, x in step(model).items():
         assert error(x, expected[name]) < 0.25 * expected[name].norm(), name
     assert all(x.half.fp8 for x in passes) and passes
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_experts_follow_the_latest_patch_and_keep_their_bits_under_a_checkpoint(device):
+    model = sparse_models.build("qwen3_moe", device, initializer_range=0.04, attention="eager")
+    experts, x = sparse_models.experts_of(model)[0], torch.randn(9, model.config.hidden_size)
+    inputs = x.bfloat16(), torch.zeros(9, 1, dtype=torch.int64), torch.ones(9, 1)
+    with batch_invariant():
+        found = []
+        for fp8 in True, False, True:
+            patch(model, fp8=fp8)
+            found.append(experts(*(y.to(device) for y in inputs)))
+        assert 0.02 < error(found[0], found[1]) / found[1].norm() < 0.1
+        assert_identical(found[0], found[2])
+        expected = step(model)
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        assert_identical(step(model), expected)
 
 
 def saving_products():

@@ -138,7 +138,7 @@ def experts_samples(make):
     end = layer_spec.ExpertsPass(options, tuple(started), layer_spec.END)
     leaves = {name: leaf(x) if x.is_floating_point() else x for name, x in tensors.items()}
     return {
-        "experts": (*map(leaves.get, layer_spec.INPUTS), None, "swiglu", None, True, False),
+        "experts": (*map(leaves.get, layer_spec.INPUTS), None, "swiglu", None, True, False, False),
         "experts_pass": (list(tensors.values()), start.to_text()),
         "experts_end": (list(started.values()), end.to_text()),
     }
@@ -149,7 +149,7 @@ def packed_samples(make):
     packed, given = pack_weight(weight, "fp8"), experts_layer.operands(make)
     first, second = (pack_weight(given[name], "fp8") for name in ("weight1", "weight2"))
     routed = leaf(given["x"]), given["top_k_index"], leaf(given["top_k_weights"])
-    experts = *routed, first.data, second.data, *[None] * 5, "swiglu", None, True, False
+    experts = *routed, first.data, second.data, *[None] * 5, "swiglu", None, True, False, False
     return {
         "quantize_fp8": (x, "1x128", torch.float8_e4m3fn, True),
         "unpack_weight": (packed.data, packed.scale, x.dtype),

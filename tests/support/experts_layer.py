@@ -48,14 +48,17 @@ def exact_operands(make, tokens, monkeypatch):
 
 
 def formula(x, top_k_index, top_k_weights, weight1, weight2, activation="swiglu", **given):
+    """`multiply` takes rows, an expert's weight, and whether that is of the first layer."""
+    multiply = given.get("multiply", lambda a, weight, is_first: a @ weight.T)
     rows, index = x.reshape(-1, x.shape[-1]), top_k_index.reshape(-1, top_k_index.shape[-1])
     total = torch.zeros_like(rows)
     for e in range(len(weight1)):
         bias = {y: given[y][e] if y in given else 0 for y in ("bias1", "bias_up", "bias2")}
         tokens, places = torch.where(index == e)
-        pre = rows[tokens] @ weight1[e].T + bias["bias1"]
+        pre = multiply(rows[tokens], weight1[e], True) + bias["bias1"]
         if "weight_up" in given:
-            pre = interleave(pre, rows[tokens] @ given["weight_up"][e].T + bias["bias_up"])
+            up = multiply(rows[tokens], given["weight_up"][e], True)
+            pre = interleave(pre, up + bias["bias_up"])
         elif given.get("concat_layout"):
             pre = interleave(*pre.tensor_split(2, -1))
         if activation == "quick_gelu":
@@ -63,7 +66,8 @@ def formula(x, top_k_index, top_k_weights, weight1, weight2, activation="swiglu"
         else:
             post = activate(activation, pre, given.get("limit"))
         weights = top_k_weights.reshape(index.shape)[tokens, places, None]
-        total = total.index_add(0, tokens, weights * (post @ weight2[e].T + bias["bias2"]))
+        result = multiply(post, weight2[e], False) + bias["bias2"]
+        total = total.index_add(0, tokens, weights * result)
     return total.view(x.shape) + given.get("plus", 0)
 
 

@@ -63,6 +63,7 @@ def experts_func(
     bias_up: Tensor | None = None,
     limit: float | None = None,
     plus: Tensor | None = None,
+    fp8: bool = False,
 ) -> Tensor:
     """For each token, the sum over its choices of a weight times an expert's `mlp_func`.
 
@@ -75,9 +76,10 @@ def experts_func(
         weight1: (experts, width, hidden); with a gated activation, 2 * width.
         weight2: (experts, hidden, width).
         plus: It is added before the sum is rounded. It has x's shape, and the result its dtype.
+        fp8: With enough rows an expert, the GEMMs that gain by it run in FP8. Only on Hopper.
     """
     tensors = x, top_k_index, top_k_weights, weight1, weight2, weight_up, bias1, bias2, plus
-    options = own_activation(activation), limit, bool(concat_layout), bool(recompute)
+    options = own_activation(activation), limit, bool(concat_layout), bool(recompute), bool(fp8)
     if (
         type(weight1) is PackedWeight
         or type(weight2) is PackedWeight
@@ -101,7 +103,7 @@ def from_operator(*arguments: Any, scales: Sequence[Any] = ()) -> Tensor:
 PARAMETERS = (
     "Tensor x, Tensor top_k_index, Tensor top_k_weights, Tensor weight1, Tensor weight2, "
     "Tensor? weight_up, Tensor? bias1, Tensor? bias2, Tensor? plus, Tensor? bias_up, "
-    "str? activation, float? limit, bool concat_layout, bool recompute"
+    "str? activation, float? limit, bool concat_layout, bool recompute, bool fp8"
 )
 OPERATOR = composite(f"experts({PARAMETERS}) -> Tensor", from_operator)
 PACKED_OPERATOR = composite(

@@ -17,7 +17,7 @@ RECIPE, NAME = "_quack_aot_recipe", "_quack_aot_name"
 MEMO = "_quack_aot_memo"
 """The attribute in which a decoder layer or a model keeps what its decode steps have read."""
 FP8 = "_quack_aot_fp8"
-"""The attribute of a decoder layer whose GEMMs run in FP8."""
+"""The attribute of a decoder layer, and of its experts, whose GEMMs run in FP8."""
 FORWARDS: list[Any] = []
 """The forward of each patched class."""
 PACKED = "packed"

@@ -89,7 +89,7 @@ def describe(module: nn.Module, recipe: Recipe) -> str:
     names = {"linear": "linear", "transposed": "transposed linear", "decoder": "decoder layer"}
     text = names.get(recipe.kind, f"{recipe.activation} MLP") + describe_fp8(module)
     if recipe.kind == "experts":
-        text = f"{recipe.activation} experts"
+        text = f"{recipe.activation} experts" + describe_fp8(module)
     if recipe.ungated and len(recipe.ungated.layers) == 1:
         text = f"linear and {recipe.activation}"
     if recipe.ungated and any(module.get_submodule(x).p for x in recipe.ungated.inner_dropouts):

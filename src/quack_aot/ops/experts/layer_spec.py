@@ -71,6 +71,8 @@ class ExpertOptions(NamedTuple):
     concat_layout: bool = False
     """`weight1` and `bias1` hold [gate; up], and not interleaved rows."""
     recompute: bool = False
+    fp8: bool = False
+    """Weights that are not packed may multiply in FP8; see `layer_fp8.py`."""
     alpha: float = 1.0
     """The factor on the first product."""
 

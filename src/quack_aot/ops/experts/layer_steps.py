@@ -18,11 +18,12 @@ from ...runtime.chain import Steps
 from ..gemm import grouped_steps
 from ..gemm.grouped_steps import Activated, ActivationGradients, ActivationSpec
 from ..gemm.scaled_steps import Scaled
-from ..packed.formats import WeightFormat, format_of
+from ..packed.formats import BLOCK_FP8, WeightFormat, format_of
 from ..packed.weight import unpacked
 from ..routing import no_autocast
 from .decode import decode_experts, is_decoding
 from .layer_checks import check_layer
+from .layer_fp8 import fp8_product, multiplies_in_fp8, quantized_weight
 from .layer_spec import (
     BACKWARD,
     BY_TOKEN,
@@ -57,6 +58,7 @@ class Layer:
     def __init__(self, steps: Steps, given: Tensors, call: ExpertsPass) -> None:
         self.steps, self.given, self.call, self.options = steps, given, call, call.options
         self.sizes, self.dtype = Sizes.of(given), given["x"].dtype
+        self.in_fp8 = multiplies_in_fp8(steps, self.options, self.sizes)
         self.tensors = {
             name: x.view(self.sizes.tokens, -1) if name in BY_TOKEN else x
             for name, x in given.items()
@@ -84,12 +86,16 @@ class Layer:
 
     def packed(self, name: str) -> Scaled:
         """As a GEMM's second operand."""
+        if name + SCALE not in self.tensors:
+            return quantized_weight(self.steps, self.tensors[name].mT)
         return Scaled(self.tensors[name], self.tensors[name + SCALE]).transposed()
 
     def shared_format(self, *names: str) -> WeightFormat | None:
         """Of those of these weights that are present, if all are packed alike."""
         tensors = self.tensors
         kinds = {x + SCALE in tensors and format_of(tensors[x]) for x in names if x in tensors}
+        if kinds == {False}:
+            return BLOCK_FP8 if self.in_fp8 else None
         return (kinds.pop() or None) if len(kinds) == 1 else None
 
     def first_gemm(self, order: Order, store_preact: bool) -> Activated:
@@ -260,15 +266,12 @@ class Backward(Layer):
         if (rows := self.borrow("weight1", shape, dtype)) is None:
             rows = self.steps.empty(shape, dtype)
         for name, part in parts.items():
-            grouped_steps.product(
-                self.steps,
-                part,
-                self.weight(name),
-                order.offsets,
-                C=rows if name == "weight_up" else None,
-                alpha=self.options.alpha,
-                out=rows,
-            )
+            operands = self.steps, part, self.weight(name), order.offsets
+            addend = rows if name == "weight_up" else None
+            if self.in_fp8 and name + SCALE not in self.tensors:
+                fp8_product(*operands, C=addend, out=rows)
+            else:
+                grouped_steps.product(*operands, C=addend, alpha=self.options.alpha, out=rows)
         total = sum_choices(self.steps, rows, order.rows, None, None, self.dtype)
         self.found["x"] = total.view(self.given["x"].shape)
 

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...core.errors import UnsupportedDeviceError
+from ...ops.experts.layer_fp8 import LEAST_ROWS
 from ...ops.routing import constant
 from ...runtime.takeover import card_name
 from .. import cards
@@ -46,7 +47,8 @@ def choose_fp8(modules: Iterable[nn.Module], swapped: Iterable[nn.Module], fp8: 
         vars(module).pop(FP8, None)
     layers = [x for x in swapped if vars(x)[RECIPE].kind == "decoder"]
     for layer in layers if fp8 else ():
-        vars(layer)[FP8] = True
+        for module in layer, *experts_in(layer):
+            vars(module)[FP8] = True
     if fp8 and not layers:
         warnings.warn(
             "fp8=True changes nothing here: it needs decoder layers of transformers that can be "
@@ -55,13 +57,20 @@ def choose_fp8(modules: Iterable[nn.Module], swapped: Iterable[nn.Module], fp8: 
         )
 
 
-def describe_fp8(layer: Any) -> str:
-    """What the report adds to a decoder layer's line."""
-    if not is_fp8(layer):
+def experts_in(layer: nn.Module) -> list[nn.Module]:
+    """Those that are swapped, and not packed."""
+    return [x for x in layer.modules() if RECIPE in vars(x) and vars(x)[RECIPE].kind == "experts"]
+
+
+def describe_fp8(module: Any) -> str:
+    """What the report adds to the line of a decoder layer, or of its experts."""
+    if not is_fp8(module):
         return ""
-    ours = vars(layer)[RECIPE].whole
-    others = ["its attention's input layers"] * ours.family.keeps_attention(layer.self_attn)
-    others += ["its router and routed experts"] * (ours.sparse is not None)
+    if (recipe := vars(module)[RECIPE]).kind == "experts":
+        return f", partly in FP8 from {LEAST_ROWS} rows an expert, and in 16 bits with fewer"
+    ours = recipe.whole
+    others = ["its attention's input layers"] * ours.family.keeps_attention(module.self_attn)
+    others += ["its router and some of its experts' GEMMs"] * (ours.sparse is not None)
     return " in FP8" + f", but for {' and '.join(others)}" * bool(others)
 
 

@@ -12,13 +12,18 @@ from ...ops.saved import blame_module
 from ..cards import fuses_layers
 from ..forwards import gemm_dtype, needs_pytorchs_ops
 from ..match import check_plain
-from ..recipe import NAME, Recipe
+from ..recipe import FP8, NAME, Recipe
 from ..trace import UnsupportedPattern
 from .match import gate_of, parameter_names
 
 
 def run_experts(
-    module: Any, x: Any, top_k_index: Any, top_k_weights: Any, plus: Tensor | None = None
+    module: Any,
+    x: Any,
+    top_k_index: Any,
+    top_k_weights: Any,
+    plus: Tensor | None = None,
+    fp8: bool = False,
 ) -> Tensor | str:
     """Its result with `plus` added, or why this call is not for our kernels."""
     if needs_pytorchs_ops():
@@ -46,6 +51,7 @@ def run_experts(
             concat_layout=gate.concat_layout,
             limit=gate.limit,
             plus=plus,
+            fp8=fp8,
         )
     except (TypeError, ValueError) as refusal:  # which comes before any launch
         return str(refusal)
@@ -69,7 +75,7 @@ class Experts:
         return self.compute(module, inputs, plus)
 
     def compute(self, module: Any, inputs: list[Any], plus: Tensor | None) -> Tensor | None:
-        out = run_experts(module, inputs[0], inputs[1], inputs[2], plus)
+        out = run_experts(module, inputs[0], inputs[1], inputs[2], plus, getattr(module, FP8))
         return None if isinstance(out, str) else out
 
 

@@ -19,7 +19,8 @@ from ..pickling import patched_module
 from . import forwards
 from .feed_forward import METHOD, feed_forward_for, has_feed_forward
 from .judge import judge
-from .loss import NO_LOGITS, has_loss, loss_property
+from .language_model import has_loss, loss_property
+from .loss import NO_LOGITS
 from .packed.match import is_theirs
 from .recipe import FORWARDS, FP8, MEMO, NAME, ORIGINAL, RECIPE, Recipe, still_holds
 from .trace import UnsupportedPattern

@@ -12,7 +12,7 @@ from .experts.forward import find_experts
 from .experts.match import is_experts
 from .experts.router import find_router, is_router
 from .feed_forward import find_feed_forward, has_feed_forward
-from .loss import find_language_model, has_loss
+from .language_model import find_language_model, has_loss
 from .match import find_linear, find_recipe
 from .norm_match import find_norm
 from .packed.match import find_packed, holds_packed

@@ -16,7 +16,8 @@ from .decoder.families import family_of
 from .decoder.fp8 import check_cards, choose_fp8
 from .experts.match import is_experts
 from .judge import judge, looks_swappable
-from .loss import NO_LOGITS, can_leave_out_logits, has_loss
+from .language_model import can_leave_out_logits, has_loss
+from .loss import NO_LOGITS
 from .recipe import RECIPE, Recipe, still_holds
 from .report import PatchReport
 from .trace import UnsupportedPattern

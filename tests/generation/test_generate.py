@@ -1,10 +1,11 @@
 """`generate` and its options, and what else a caller may ask of a step."""
 
 import copy
+import functools
 
 import pytest
 import torch
-from support.decoders import LAYERS, tokens
+from support.decoders import LAYERS, tokens, transformers
 from support.generation import (
     BY_LAYER,
     PROMPT,
@@ -23,6 +24,7 @@ from support.generation import (
 )
 
 from quack_aot import batch_invariant
+from quack_aot.patching.generation.uncompiled import COMPILES
 
 NEW = 4
 RESULTS = {"return_dict_in_generate": True, "output_logits": True}
@@ -31,7 +33,7 @@ LENGTH = {"min_new_tokens": NEW, "max_new_tokens": NEW}
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"do_sample": True}, {"cache_implementation": "static", "disable_compile": True}],
+    [{}, {"do_sample": True}, {"cache_implementation": "static"}],
     ids=["greedy", "sampling", "static"],
 )
 def test_generate_scores_its_own_text_as_the_unpatched_model_does(options, make, calls):
@@ -39,10 +41,31 @@ def test_generate_scores_its_own_text_as_the_unpatched_model_does(options, make,
     ids = tokens(make.device, (2, PROMPT))
     mask = left_padding(ids, (0, 2))
     found = model.generate(ids, attention_mask=mask, **LENGTH, **RESULTS, **options)
-    assert calls.take(NEW - 1) == (BY_LAYER if "disable_compile" in options else WHOLE)
+    assert calls.take(NEW - 1) == WHOLE
     text = found.sequences[:, :-1]
     expected = [feed(x, new_cache(x), text, left_padding(text, (0, 2))).float() for x in others]
     assert_as_accurate(torch.stack(found.logits[1:], 1), *expected)
+
+
+@pytest.mark.parametrize("case", ["usual", "config", "forward", "states", "batch", "hook"])
+def test_generate_compiles_only_what_whole_steps_do_not_take(case, monkeypatch):
+    """The CPU stands for a device on which transformers would compile."""
+    model, compiled = patched(), []
+    monkeypatch.setattr(transformers.LlamaForCausalLM, COMPILES, lambda *_: True)
+    monkeypatch.setattr(
+        transformers.LlamaForCausalLM, "get_compiled_call", lambda x, _: compiled.append(x) or x
+    )
+    options = {
+        "config": {"compile_config": transformers.CompileConfig()},
+        "states": {"output_hidden_states": True, "return_dict_in_generate": True},
+    }.get(case, {})
+    if case == "forward":
+        model.forward = functools.partial(model.forward)
+    if case == "hook":
+        model.model.norm.register_forward_hook(lambda *_: None)
+    ids = tokens(shape=(65 if case == "batch" else 2, PROMPT))
+    model.generate(ids, max_new_tokens=2, cache_implementation="static", **options)
+    assert bool(compiled) == (case != "usual")
 
 
 def test_beams_have_the_scores_that_their_texts_have(make, calls):
@@ -103,7 +126,8 @@ def test_the_forwards_own_options_work(make, calls):
     assert step(model, copy.deepcopy(cache), ids, return_dict=False)[0].equal(logits)
     twice = torch.zeros(2, dtype=torch.int64, device=make.device)
     assert_steps_alike(model, original, copy.deepcopy(cache), ids, logits_to_keep=twice)
-    assert calls.take(3) == WHOLE
+    assert_steps_alike(model, original, copy.deepcopy(cache), ids, cache_position=twice[:1])
+    assert calls.take(4) == WHOLE
     embeddings = original.get_input_embeddings()(ids).detach()
     assert_steps_alike(model, original, cache, None, inputs_embeds=embeddings)
     assert calls.take() == BY_LAYER

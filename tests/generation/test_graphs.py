@@ -71,7 +71,7 @@ def test_the_operator_writes_only_keys_and_values():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_generate_compiles_a_static_cache_by_itself(device, monkeypatch):
+def test_generate_compiles_a_static_cache_if_it_is_asked_to(device, monkeypatch):
     calls, (model, *others) = Calls(monkeypatch), sides("qwen3", device)
     options = {} if device == "cuda" else {"backend": "aot_eager", "mode": None}
     config = transformers.CompileConfig(fullgraph=True, **options)

@@ -18,6 +18,7 @@ from ..nn.packed_modules import HoldsPacked
 from ..pickling import patched_module
 from . import forwards
 from .feed_forward import METHOD, feed_forward_for, has_feed_forward
+from .generation.uncompiled import generation_methods
 from .judge import judge
 from .language_model import has_loss, loss_property
 from .loss import NO_LOGITS
@@ -76,6 +77,7 @@ def patched_class(original: Any) -> Any:
     }
     if has_loss(original):
         members["loss_function"] = loss_property(original)
+        members |= generation_methods(original)
     if has_feed_forward(original):  # its recipe is for that method alone
         members[METHOD] = feed_forward_for(original)
         del members["forward"]

@@ -31,7 +31,7 @@ MAX_SEQUENCES = 64
 KNOWN_KEYWORDS = frozenset(
     (
         *("attention_mask", "position_embeddings", "position_ids", "use_cache"),
-        *("output_hidden_states", *INNER_OUTPUTS),
+        *("cache_position", "output_hidden_states", *INNER_OUTPUTS),
     )
 )
 """With the cache's. Any other may be meant for the attention function."""

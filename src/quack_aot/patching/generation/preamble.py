@@ -109,6 +109,8 @@ class Twin:
         ids, padding = torch.tensor([[1], [2]]), torch.ones(BATCH, seen + 1, dtype=torch.int64)
         padding[1, :-1] = (torch.arange(seen) - seen) % 2 == 0
         inputs = {"input_ids": ids, "attention_mask": padding, "position_ids": position_ids}
+        if position_ids is None:  # callers still pass this keyword, and a step ignores it
+            inputs["cache_position"] = torch.zeros(1, dtype=torch.int64)
         self.model.forward(**inputs, use_cache=True, **{self.cache_keyword: cache})
 
         given = ids, *(x.gave for x in self.witnesses[:-1])

@@ -13,9 +13,11 @@ from quack_aot.core.decode import (
     WARPS,
     decode_kernel,
 )
+from quack_aot.core.formats import NIBBLE_FORMATS
 from quack_aot.core.problem import DTYPES
 
 from .args import F32, I32, I64, Args, Ptr
+from .groups import GroupArgs
 from .spec import KernelSpec
 
 LOAD_DEPTH = 32
@@ -46,7 +48,7 @@ class ProductArgs(Args):
 
 
 class ScaledProductArgs(ProductArgs):
-    """The fp32 scales of FP8 weights."""
+    """The scales of FP8 or 4-bit weights."""
 
     scale: Ptr
     up_scale: Ptr
@@ -55,6 +57,10 @@ class ScaledProductArgs(ProductArgs):
     scale_k: I64
     scale_shift: I32  # from a row of the weight to its row of scales
     up_first_row: I32  # among the rows that `up_scale` is for
+
+
+class NibbleProductArgs(ScaledProductArgs, GroupArgs):
+    part_depth: I32  # the run of K that a warp takes
 
 
 class UpArgs(ProductArgs):
@@ -100,6 +106,12 @@ class DecodeGeometry:
     """A warp loads so much of a weight at once."""
 
 
+@dataclass(frozen=True)
+class NibbleGeometry(DecodeGeometry):
+    values: str
+    """The weights' format."""
+
+
 class WarpTile(NamedTuple):
     n: int
     k: int
@@ -109,6 +121,7 @@ class WarpTile(NamedTuple):
 TILES = {"nt": WarpTile(16, 128, 2), "nn": WarpTile(64, 64, 2)}
 """Each keeps at least 64 KiB an SM on its way from memory, in runs of at least 128 bytes."""
 FP8_TILE = WarpTile(16, 256, 2)
+NIBBLE_TILE = WarpTile(16, 384, 2)
 
 
 def specs(arch: str) -> Iterator[KernelSpec]:
@@ -121,6 +134,8 @@ def specs(arch: str) -> Iterator[KernelSpec]:
             name, geometry = decode_kernel(product, layout, "fp16"), bf16.geometry
             yield replace(bf16, name=name, geometry=replace(geometry, dtype="fp16"), bf16_twin=bf16)
         yield from (with_fp8_weights(arch, product, dtype) for dtype in DTYPES)
+        for values in NIBBLE_FORMATS:
+            yield from (with_nibbles(arch, product, values, dtype) for dtype in DTYPES)
 
 
 def with_fp8_weights(arch: str, product: str, dtype: str) -> KernelSpec:
@@ -132,6 +147,21 @@ def with_fp8_weights(arch: str, product: str, dtype: str) -> KernelSpec:
         function=product,
         geometry=replace(plain.geometry, dtype=dtype),
         params=plain.params + ScaledProductArgs.params(),
+    )
+
+
+def with_nibbles(
+    arch: str, product: str, values: str, dtype: str, tile: WarpTile = NIBBLE_TILE
+) -> KernelSpec:
+    plain = spec(arch, product, "nt", tile)
+    scales = ScaledProductArgs.params() + GroupArgs.params() + NibbleProductArgs.params()
+    return replace(
+        plain,
+        name=decode_kernel(product, values, dtype),
+        module="experts.decode_nibbles",
+        function=product,
+        geometry=NibbleGeometry(dtype, True, tile.n, tile.k, values),
+        params=plain.params + scales,
     )
 
 

@@ -4,10 +4,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from quack_aot.core.archs import ARCHS
-from quack_aot.core.linear import FP8_WEIGHTS, MAX_WEIGHTS, THREADS, TOKEN_TILES, linear_kernel
+from quack_aot.core.linear import (
+    DECODE_FORMATS,
+    MAX_WEIGHTS,
+    THREADS,
+    TOKEN_TILES,
+    DecodeFormat,
+    linear_kernel,
+)
 from quack_aot.core.problem import DTYPES
 
 from .args import F32, I32, I64, Args, Ptr
+from .groups import GroupArgs
 from .prefetch import PrefetchArgs
 from .spec import KernelSpec
 
@@ -20,12 +28,12 @@ class NormArgs(Args):
 
 
 class ScaleArgs(Args):
-    """The fp32 scales of one weight."""
+    """The scales of one weight."""
 
     address: Ptr
     row: I64
-    shift: I32  # from a row of the weight to its row of scales
-    k: I32  # from one block of K to the next
+    shift: I32  # from a row of the weight to its row of scales, in FP8
+    k: I32  # from one block of K to the next, in FP8
 
 
 class LinearArgs(Args):
@@ -85,6 +93,12 @@ class LinearGeometry:
     tokens: int
 
 
+@dataclass(frozen=True)
+class NibbleGeometry(LinearGeometry):
+    stored: str
+    """The name of its `DecodeFormat`."""
+
+
 def specs(arch: str) -> Iterator[KernelSpec]:
     if "persistent" not in ARCHS[arch].families:
         return
@@ -104,16 +118,25 @@ def specs(arch: str) -> Iterator[KernelSpec]:
         yield bf16
         name, geometry = linear_kernel(tokens, "fp16"), LinearGeometry("fp16", tokens)
         yield replace(bf16, name=name, geometry=geometry, bf16_twin=bf16)
-        if tokens in FP8_WEIGHTS.token_tiles:
-            yield from (with_fp8_weights(bf16, tokens, dtype) for dtype in DTYPES)
+        for stored in DECODE_FORMATS.values():
+            if stored.values and tokens in stored.token_tiles:
+                yield from (with_scales(bf16, stored, tokens, dtype) for dtype in DTYPES)
 
 
-def with_fp8_weights(plain: KernelSpec, tokens: int, dtype: str) -> KernelSpec:
+def with_scales(plain: KernelSpec, stored: DecodeFormat, tokens: int, dtype: str) -> KernelSpec:
     scales = (x for i in range(MAX_WEIGHTS) for x in ScaleArgs.params(f"scale{i}"))
-    return replace(
+    fp8 = replace(
         plain,
-        name=linear_kernel(tokens, dtype, FP8_WEIGHTS),
-        module=f"decoding.{FP8_WEIGHTS.name}",
+        name=linear_kernel(tokens, dtype, stored),
+        module="decoding.linear_fp8",
         geometry=LinearGeometry(dtype, tokens),
         params=(*plain.params, *scales),
+    )
+    if stored.values == "fp8":
+        return fp8
+    return replace(
+        fp8,
+        module="decoding.linear_nibbles",
+        geometry=NibbleGeometry(dtype, tokens, stored.name),
+        params=fp8.params + GroupArgs.params(),
     )

@@ -14,6 +14,8 @@ TABLE_BYTES = 7 * 4 * MAX_CHOICES
 """The shared memory in which a block orders the choices. The sums come after it."""
 MAX_SUMS_BYTES = 64 << 10
 PREFETCH_CHUNK_BYTES = 4096
+NIBBLE_DEPTH = 128
+"""The 4-bit elements along K that four lanes take at once."""
 
 ACTIVATIONS = [*PLAIN, *GATED]
 """An activation's number is its place in this list."""
@@ -22,6 +24,6 @@ ACTIVATIONS = [*PLAIN, *GATED]
 def decode_kernel(product: str, layout: str, dtype: str) -> str:
     """`product` is `up` or `down`. A weight's rows are contiguous in `nt`, its columns in `nn`.
 
-    `fp8` is `nt` for e4m3 weights. `dtype` is x's.
+    `fp8`, `int4` and `mxfp4` are `nt` for such weights. `dtype` is x's.
     """
     return f"decode_{product}_{layout}_{dtype}"

@@ -18,6 +18,7 @@ from ...ops.decoding.linear import Branch, Norm, Projected, linear, normalise
 from ...ops.experts import layer_steps, router
 from ...ops.experts.layer_spec import ExpertsPass
 from ...ops.routing import no_autocast
+from ...planning.decoding.scales import depth_of
 from ...runtime.chain import Steps
 from ...runtime.launch import Arguments
 from ..blocks.spec import GATE_UP, QKV
@@ -56,7 +57,7 @@ class Layer:
         if any(self.scales(x) is None for x in (QKV, GATE_UP)):
             return False
         qkv = self.steps.empty((len(h), sum(map(len, self.weights(*QKV)))), h.dtype)
-        heads = (qkv.shape[1] - tensors["o.weight"].shape[1]) // (2 * spec.head_dim)
+        heads = (qkv.shape[1] - depth_of(tensors["o.weight"])) // (2 * spec.head_dim)
         return tensors["keys"].shape[1] == heads and can_attend(
             self.steps, self.attention_tensors(qkv), self.attention
         )

@@ -6,7 +6,7 @@ The formula and the weights' names are those of `nn/blocks/spec.py`, with no ada
     cos, sin                   the same, with a batch that may be 1
     keys, values, length, position, sinks, mask...    as in `ops/decoding/attention.py`
     weight1, weight2, bias1, bias2    as in `ops/experts/layer_spec.py`
-    <layer>.scale, weight1_scale, weight2_scale    the fp32 scales of weights in e4m3
+    <layer>.scale, weight1_scale, weight2_scale    the scales of weights in FP8 or in 4 bits
 """
 
 import json

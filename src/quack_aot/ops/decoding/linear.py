@@ -8,7 +8,8 @@ All but the product is optional. Each line is computed in fp32 and rounded once.
 tokens take one launch. With more, the norms take one of their own, which changes no bit. What the
 decode kernels cannot read, or are slower at, goes to the row ops and the ordinary GEMMs.
 
-The decode kernels multiply FP8 weights by x as it is. The ordinary GEMMs need x in FP8 too.
+The decode kernels multiply FP8 and 4-bit weights by x as it is. The ordinary GEMMs on FP8 weights
+need x in FP8 too.
 """
 
 import itertools
@@ -22,6 +23,7 @@ from ...core.activations import GATED, takes_limit
 from ...core.linear import MAX_WEIGHTS, UNIT
 from ...planning.decoding import linear as planner
 from ...planning.decoding.linear import BIASES, SCALES, WEIGHTS, LinearOptions, LinearPlan, Schedule
+from ...planning.decoding.scales import depth_of
 from ...runtime.chain import Steps
 from ...runtime.launch import Arguments, device_at
 from ..gemm import joined
@@ -31,7 +33,7 @@ from ..gemm.op import run_step
 from ..gemm.scaled_steps import Scaled
 from ..rows.norm import FORWARD, Formula
 from .linear_op import LINEAR
-from .linear_scaled import by_scaled_gemms
+from .linear_scaled import by_fp8_gemms, by_nibble_gemms, joint_bias
 
 SCHEDULE = Schedule()
 COUNTER_DTYPES = torch.int32, torch.int64
@@ -96,7 +98,7 @@ def linear(
         x: (T, K), 16-bit.
         weights: One to three of (N, K), in x's dtype. Under an `activation`, which is a gated one,
             they are the gate's and up's; pass a joint weight as its two halves.
-        scales: For e4m3 weights, one each, as `quantize_fp8` gives them.
+        scales: One for each weight, if all are in e4m3, or all in 4 bits. Those are (N, K / 2).
         biases: None at all, or one for each weight, which may be None.
         residual: In the result's shape. A gated GEMM takes neither this nor `out_fp32`.
         advance: An integer on the device, to which 1 is added. It needs `has_kernels`.
@@ -133,8 +135,9 @@ def linear(
             unread = steps.empty((1, UNIT), x.dtype)
             steps.run(LINEAR, {"x": unread, "advance": advance}, LinearOptions())
         if scales:
+            by_gemms = by_fp8_gemms if weights[0].is_floating_point() else by_nibble_gemms
             pairs = [*map(Scaled, weights, scales)]
-            out = by_scaled_gemms(steps, rows.normed, pairs, biases, residual, options)
+            out = by_gemms(steps, rows.normed, pairs, biases, residual, options)
         else:
             out = by_ordinary_gemms(steps, rows.normed, weights, biases, residual, options)
     return Projected(out, rows.hidden, rows.normed if store_normed else None)
@@ -222,11 +225,8 @@ def by_ordinary_gemms(
 
     gate, up = weights
     arguments = joined.operands([Product(x, gate.T, up.T)]) | {"alpha": 1.0}
-    if has_bias:  # a GEMM with no K copies its bias
-        both = steps.empty((1, edges[-1]), torch.float32)
-        for weight, bias, part in zip(weights, biases, parts, strict=True):
-            joined.multiply(steps, Product(x[:1, :0], weight.T[:0]), bias=bias, out=both[:, part])
-        arguments["bias"] = both[0]
+    if has_bias:
+        arguments["bias"] = joint_bias(steps, x, len(gate), biases)
     gated = {"activation": options.activation, "limit": options.limit, "store_preact": False}
     return run_step(steps, ACT.op, arguments, **gated, concat_layout=("bias", "C"))["postact_out"]
 
@@ -246,9 +246,12 @@ def check_product(
         raise ValueError(f"there are {len(biases)} biases for {len(weights)} weights")
     if scales and len(scales) != len(weights):
         raise ValueError(f"there are {len(scales)} scales for {len(weights)} weights")
+    if len({y.is_floating_point() for y in weights}) > 1:
+        raise TypeError("some of the weights are in 4 bits, and some are not")
     for weight, bias in zip(weights, biases, strict=True):
-        if x.dim() != 2 or weight.shape[1:] != x.shape[1:]:
-            shapes = f"x has shape {tuple(x.shape)} and a weight {tuple(weight.shape)}"
+        shape = (*weight.shape[:-1], depth_of(weight)) if scales and weight.dim() else weight.shape
+        if x.dim() != 2 or shape[1:] != x.shape[1:]:
+            shapes = f"x has shape {tuple(x.shape)} and a weight {tuple(shape)}"
             raise ValueError(f"{shapes}; they must be (T, K) and (N, K)")
         if weight.dtype != x.dtype and not scales:
             raise TypeError(f"a weight has dtype {weight.dtype}, but x has {x.dtype}")

@@ -3,7 +3,7 @@
 They read only the chosen experts' weights, each once. `layer_spec.py` has the formula, and the
 layer has checked the tensors: x and `plus` are (T, H), and the routing is (T, k).
 
-An e4m3 weight has fp32 scales under its name with `_scale`. Nothing else is then quantised.
+An FP8 or 4-bit weight has its scales under its name with `_scale`. Nothing else is then quantised.
 """
 
 import functools
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ...core.decode import ACTIVATIONS
+from ...planning.decoding.scales import depth_of
 from ...planning.experts import decode as planner
 from ...planning.launch import float_bits, slots_for
 from ...planning.tensors import Layout
@@ -63,7 +64,7 @@ class Decode:
     def prepare(
         self, layouts: dict[str, Layout], options: DecodeOptions, invariant: bool
     ) -> Prepared:
-        x, layer, width = layouts["x"], options.layer, layouts["weight2"].shape[2]
+        x, layer, width = layouts["x"], options.layer, depth_of(layouts["weight2"])
         choices = math.prod(layouts["top_k_index"].shape)
         results = {"out": Layout.dense(x.shape, layouts.get("plus", x).dtype, x.device)}
         if options.store_preact:

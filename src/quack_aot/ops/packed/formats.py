@@ -155,7 +155,7 @@ NIBBLES: dict[str, Any] = {
     "operand": lambda steps, x, index=None: (x, index),
     "product": nibble_product,
     "activated": nibble_activated,
-    "few_rows": None,
+    "few_rows": fp8_on_few_rows,
 }
 """What the 4-bit formats share."""
 GROUPED_INT4 = WeightFormat(

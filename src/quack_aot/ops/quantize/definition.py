@@ -6,6 +6,7 @@ from torch.nn.functional import pad
 
 from ...core.formats import FP8
 from ...core.quantize import LEAST_SCALE, SCALINGS
+from ..gemm import nibble_definition
 from ..gemm.definition import decoded
 from ..gemm.scaled_steps import Scaled
 from .records import scale_shape
@@ -28,8 +29,11 @@ def dequantized(x: Scaled) -> Tensor:
 
 
 def weight_values(weight: Tensor, scale: Tensor | None) -> Tensor:
-    """In fp32, of a weight that is in FP8 if it has a scale."""
-    return weight.float() if scale is None else dequantized(Scaled(weight, scale))
+    """In fp32, of a weight that is in FP8 or in 4 bits if it has a scale."""
+    if scale is None:
+        return weight.float()
+    decode = dequantized if weight.is_floating_point() else nibble_definition.dequantized
+    return decode(Scaled(weight, scale))
 
 
 def block_maxima(x: Tensor, scaling: str) -> Tensor:

@@ -146,7 +146,7 @@ def read_experts(
     if isinstance(gate, str) or gate.activation == quick_gelu.NAME or hasattr(router, CORRECTION):
         return None
     for name, theirs in parameter_names(experts).items():
-        if recipe.kind == PACKED:
+        if recipe.kind == PACKED and name.startswith("weight"):
             packed = frozen_parts(experts, theirs, parts.device)
             if packed is None or not still_holds(experts, recipe):
                 return None

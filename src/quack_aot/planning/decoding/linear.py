@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ...core import linear as core
+from ...core import nibbles
 from ...core.gpu import Gpu
 from ...core.rounding import ceil_div
 from ...dispatch.dispatcher import Dispatcher
@@ -13,7 +14,7 @@ from ..heads.layout import MAX_INDEX, Placed, has_vectors
 from ..launch import Launch, fast_divisor, float_bits
 from ..tensors import Layout, type_name
 from .prefetch import prefetch_values
-from .scales import ScaleSteps, can_read_scaled, scale_steps
+from .scales import ScaleSteps, can_read_scaled, groups_of, scale_steps, values_of
 
 WEIGHTS = tuple(f"weight{i}" for i in range(core.MAX_WEIGHTS))
 BIASES = tuple(f"bias{i}" for i in range(core.MAX_WEIGHTS))
@@ -63,7 +64,14 @@ def has_kernels(dispatcher: Dispatcher) -> bool:
 
 
 def format_of(layouts: Layouts) -> core.DecodeFormat:
-    return core.FP8_WEIGHTS if SCALES[0] in layouts else core.HALF_WEIGHTS
+    """Of weights that the kernels can read."""
+    if SCALES[0] not in layouts:
+        return core.HALF_WEIGHTS
+    first = layouts[WEIGHTS[0]], layouts[SCALES[0]]
+    values, group_size = values_of(*first), nibbles.UNIT << groups_of(*first).group_shift
+    return next(
+        x for x in core.DECODE_FORMATS.values() if x.values == values and x.span <= group_size
+    )
 
 
 def can_read(layouts: Layouts) -> bool:
@@ -72,13 +80,14 @@ def can_read(layouts: Layouts) -> bool:
     inputs = [layouts[x] for x in NORM_INPUTS if x in layouts]
     pairs = zip(WEIGHTS, SCALES, strict=True)
     weights = [(layouts[x], layouts.get(scale)) for x, scale in pairs if x in layouts]
-    is_scaled = format_of(layouts) is core.FP8_WEIGHTS
+    is_scaled = SCALES[0] in layouts
     added = [layouts[x] for x in (*BIASES, "residual") if x in layouts]
     rows = sum(layouts[x].shape[0] for x in WEIGHTS if x in layouts)
     return (
         type_name(dtype) in ("bf16", "fp16")
         and all(x.dtype == dtype for x in inputs)
         and all(can_read_scaled(x, y) if is_scaled else x.dtype == dtype for x, y in weights)
+        and len({(values_of(*x), groups_of(*x)) for x in weights}) <= 1
         and all(all(x.shape) and has_vectors(x) for x in (*inputs, *(y for y, _ in weights)))
         and all(x.dtype == dtype or type_name(x.dtype) == "fp32" for x in added)
         and all(x.strides[-1] == 1 or x.shape[-1] == 1 for x in added)
@@ -145,7 +154,7 @@ class LinearPlan:
     @property
     def best_stages(self) -> int:
         """As measured on an H100, where more loads on their way are not always quicker."""
-        if self.tokens > core.TOKEN_TILES[0] or self.format is core.FP8_WEIGHTS:
+        if self.tokens > core.TOKEN_TILES[0] or self.format.values:
             return core.MAX_STAGES
         return 4 if self.options.activation and self.tokens <= SHARING_TOKENS else 5
 
@@ -199,6 +208,8 @@ class LinearPlan:
             steps = scale_steps(layouts[weight], layouts[name]) if name in layouts else ScaleSteps()
             values[name] = slots.get(name, 0)
             values |= {f"{name}_{field}": x for field, x in steps._asdict().items()}
+        if SCALES[0] in layouts:
+            values |= groups_of(layouts[WEIGHTS[0]], layouts[SCALES[0]])._asdict()
         return values
 
     def overlap_values(self, slots: Mapping[str, int]) -> dict[str, int]:

@@ -7,6 +7,7 @@ from ...core.decode import (
     BATCH_ROWS,
     MAX_CHOICES,
     MAX_EXPERTS,
+    NIBBLE_DEPTH,
     PREFETCH_CHUNK_BYTES,
     TABLE_BYTES,
     WARPS,
@@ -16,7 +17,7 @@ from ...core.gpu import Gpu
 from ...core.rounding import ceil_div
 from ...dispatch.dispatcher import Dispatcher
 from ...packs.pack import Kernel
-from ..decoding.scales import can_read_scaled, scale_steps
+from ..decoding.scales import can_read_scaled, depth_of, groups_of, scale_steps, values_of
 from ..heads.layout import MAX_INDEX, has_vectors
 from ..launch import SCRATCH, Launch, fast_divisor
 from ..tensors import Layout, type_name
@@ -32,7 +33,7 @@ PREFETCH_BYTES = 4 << 20
 """Of the second weights, between the kernels. On one token an H100 is quickest with 3 to 6 MiB."""
 
 SCALES = {x: f"{x}_scale" for x in ("weight1", "weight_up", "weight2")}
-"""The names of FP8 weights' scales."""
+"""The names of FP8 and 4-bit weights' scales."""
 
 Layouts = Mapping[str, Layout]
 Values = dict[str, Any]
@@ -66,7 +67,7 @@ def fits(dispatcher: Dispatcher, layouts: Layouts) -> bool:
 def can_run(dispatcher: Dispatcher, layouts: Layouts) -> bool:
     """Whether the card has the kernels, and they take these sizes."""
     tokens, top_k = layouts["top_k_index"].shape
-    experts, hidden, width = layouts["weight2"].shape
+    (experts, hidden, _), width = layouts["weight2"].shape, depth_of(layouts["weight2"])
     return (
         decode_kernel("up", "nt", "bf16") in dispatcher.pack.kernels
         and 0 < tokens <= MAX_TOKENS
@@ -85,8 +86,8 @@ def can_read_scales(layouts: Layouts) -> bool:
         return True
     if not all(can_read_scaled(x, scale) and has_vectors(x) for x, scale in pairs.values()):
         return False
-    steps = {x: scale_steps(layouts[x], layouts[SCALES[x]]) for x in pairs}
-    return steps.get("weight_up", steps["weight1"]) == steps["weight1"]
+    first = [(layouts[x], layouts[SCALES[x]]) for x in pairs if x != "weight2"]
+    return len({(values_of(*x), scale_steps(*x), groups_of(*x)) for x in first}) == 1
 
 
 def beats_grouped_gemms(layouts: Layouts) -> bool:
@@ -95,7 +96,7 @@ def beats_grouped_gemms(layouts: Layouts) -> bool:
     They also lose where many experts have a second batch, and so load their weights again.
     """
     tokens, top_k = layouts["top_k_index"].shape
-    if any(layout_of(x) == "nn" for name, x in layouts.items() if name.startswith("weight")):
+    if any(layout_of(x) == "nn" for name, x in layouts.items() if name in SCALES):
         return tokens <= MAX_TRANSPOSED_TOKENS
     mean_rows = tokens * top_k / layouts["weight2"].shape[0]
     return tokens <= 2 * BATCH_ROWS or mean_rows <= BATCH_ROWS / 2
@@ -107,8 +108,9 @@ class DecodeCall(NamedTuple):
     slots: Mapping[str, int]
     """Of the inputs and the results. The activation's results lie in the scratch."""
 
-    def kernel(self, product: str, weight: Layout) -> Kernel:
-        layout = "fp8" if SCALES["weight1"] in self.layouts else str(layout_of(weight))
+    def kernel(self, product: str, weight_name: str) -> Kernel:
+        weight = self.layouts[weight_name]
+        layout = values_of(weight, self.layouts.get(SCALES[weight_name])) or str(layout_of(weight))
         name = decode_kernel(product, layout, type_name(self.layouts["x"].dtype))
         return self.dispatcher.pack.kernels[name]
 
@@ -124,14 +126,15 @@ class DecodeCall(NamedTuple):
     def scale_values(self, weight_name: str) -> Values:
         if (name := SCALES[weight_name]) not in self.layouts:
             return {}
-        steps = scale_steps(self.layouts[weight_name], self.layouts[name])
-        own = {f"scale_{field}": x for field, x in steps._asdict().items()}
+        both = self.layouts[weight_name], self.layouts[name]
+        own = {f"scale_{field}": x for field, x in scale_steps(*both)._asdict().items()}
+        own |= groups_of(*both)._asdict()
         up = self.slots.get(SCALES["weight_up"], self.slots[name])
         return own | {"scale": self.slots[name], "up_scale": up, "up_first_row": 0}
 
     def product_values(self, weight_name: str, bias_name: str) -> Values:
         weight, (tokens, top_k) = self.layouts[weight_name], self.layouts["top_k_index"].shape
-        experts, n, k = weight.shape
+        experts, n, _ = weight.shape
         pitch = weight.strides[1 if layout_of(weight) == "nt" else 2]
         return {
             **self.tensor_values("index", "top_k_index", "token", "choice"),
@@ -146,13 +149,18 @@ class DecodeCall(NamedTuple):
             "choices": tokens * top_k,
             "experts": experts,
             "n": n,
-            "k": k,
+            "k": depth_of(weight),
         }
+
+
+def part_depth(k: int, parts: int) -> int:
+    """The run of K that each of so many warps takes, of a 4-bit weight."""
+    return NIBBLE_DEPTH * ceil_div(k, NIBBLE_DEPTH * parts)
 
 
 def up_launch(call: DecodeCall, concat_layout: bool, epilogue: Values) -> Launch:
     weight, values = call.layouts["weight1"], call.product_values("weight1", "bias1")
-    kernel, up = call.kernel("up", weight), 0
+    kernel, up = call.kernel("up", "weight1"), 0
     if "weight_up" in call.layouts:
         up, values["n"] = call.slots["weight_up"], 2 * values["n"]
     elif concat_layout:
@@ -162,6 +170,7 @@ def up_launch(call: DecodeCall, concat_layout: bool, epilogue: Values) -> Launch
     blocks = min(tiles * values["choices"], call.dispatcher.gpu.sms * kernel.blocks_per_sm)
     values |= call.tensor_values("x", "x", "token") | prefetch_values(call) | epilogue
     values |= {"up": up, "preact": call.slots.get("preact", 0), "tiles": tiles, "blocks": blocks}
+    values["part_depth"] = part_depth(values["k"], WARPS)
     return Launch(kernel.name, blocks, 1, values)
 
 
@@ -198,7 +207,7 @@ def down_split(gpu: Gpu, kernel: Kernel, hidden: int, width: int, top_k: int) ->
 
 
 def down_launch(call: DecodeCall) -> Launch:
-    kernel = call.kernel("down", call.layouts["weight2"])
+    kernel = call.kernel("down", "weight2")
     values, tile_n = call.product_values("weight2", "bias2"), kernel.metadata["tile_n"]
     split = down_split(call.dispatcher.gpu, kernel, values["n"], values["k"], values["top_k"])
     share = tile_n // split.cluster
@@ -207,6 +216,7 @@ def down_launch(call: DecodeCall) -> Launch:
         **call.tensor_values("plus", "plus", "token", "col"),
         **call.tensor_values("out", "out"),
         "parts": split.parts,
+        "part_depth": part_depth(values["k"], split.parts),
         "per_parts": fast_divisor(split.parts),
         "cluster_warps": split.cluster * WARPS,
         "share_log2": share.bit_length() - 1,

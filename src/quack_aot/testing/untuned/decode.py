@@ -5,13 +5,15 @@ So with an activation that is made of products and `relu`, the results are exact
 
 import enum
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...core.activations import GATED
 from ...core.decode import ACTIVATIONS
+from ...core.formats import NIBBLE_FORMATS
 from ...ops.experts.decode import DECODE, DecodeOptions
 from ...ops.experts.layer_spec import ExpertOptions
 from ...ops.gemm.definition import Activation, interleaved
@@ -21,6 +23,7 @@ from .. import tensors
 from ..checks import Expected
 from ..tensors import Fill, TensorSpec, converted
 from ..views import DENSE, View
+from ..w4_weights import Quantization
 from .case import PADDED, STRIDED, OpCall, Result, UntunedCase
 from .fp8_weights import fp8_weight
 
@@ -58,6 +61,8 @@ class DecodeCase(UntunedCase):
     scales_dtype: torch.dtype = torch.float32
     scaling: str = ""
     """Of the weights, if they are in FP8."""
+    quantization: Quantization | None = None
+    """Of the weights, if they are in 4 bits."""
 
     @property
     def work(self) -> int:
@@ -106,6 +111,10 @@ class DecodeCase(UntunedCase):
             found[name], found[SCALES[name]] = fp8_weight(
                 found[name].shape, self.scaling, self.padded
             )
+        for name in (x for x in SCALES if x in found):
+            if self.quantization:
+                packed = self.quantization._replace(padded=self.padded).weight(found[name].shape)
+                found[name], found[SCALES[name]] = packed.data, packed.scale
         found["top_k_index"], found["top_k_weights"] = self.routing(small)
         return found
 
@@ -161,11 +170,33 @@ def fp8_cases(dtype: str) -> list[DecodeCase]:
     ]
 
 
+def nibble_cases(values: str, dtype: str) -> list[DecodeCase]:
+    """A gate is clamped, which keeps the results within fp16's range."""
+
+    def case(kind: tuple[int, bool, str], *sizes: Any, **more: Any) -> DecodeCase:
+        plain = DecodeCase(dtype, "nn", *sizes, **more)
+        return replace(plain, quantization=Quantization(values, *kind))
+
+    extras, outside, gated = ("bias1", "bias2", "plus"), Choices.SOME_OUTSIDE, "swiglu_oai"
+    return [
+        case((32, False, "bf16"), 3, 2, 3, 160, 32, gated, given=extras, padded=True),
+        case((0, False, "fp16"), 1, 1, 1, 32, 32, None),
+        case((64, True, "fp16"), 2, 1, 2, 32, 160, gated, concat_layout=True),
+        case((0, True, "bf16"), 5, 3, 2, 96, 32, gated, outside, ("weight_up",), padded=True),
+        case((128, False, "fp16"), 9, 1, 1, 32, 416, "relu"),
+        case((128, True, "bf16"), 1, 2, 2, 3232, 32, "relu", given=extras),
+        case((32, True, "bf16"), 2, 16, 2, 32, 1312, "relu"),
+        case((64, False, "bf16"), 16, 4, 12, 288, 1312, gated, given=extras),
+    ]
+
+
 def edge_cases(kernel: str) -> list[DecodeCase]:
     """Some give the other kernel's weight the other order. The last have many jobs a block."""
     _, product, layout, dtype = kernel.split("_")
     if layout == "fp8":
         return fp8_cases(dtype)
+    if layout in NIBBLE_FORMATS:
+        return nibble_cases(layout, dtype)
     own, other = ("n", "t") if layout == "nt" else ("t", "n")
     same = functools.partial(DecodeCase, dtype, 2 * own)
     mixed = functools.partial(DecodeCase, dtype, own + other if product == "up" else other + own)

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from ...core.activations import GATED, activate
-from ...core.linear import FP8_WEIGHTS
+from ...core.linear import DECODE_FORMATS, DecodeFormat
 from ...ops.decoding.linear_op import LINEAR
 from ...ops.quantize.definition import weight_values
 from ...planning.decoding.linear import BIASES, SCALES, WEIGHTS, LinearOptions, Schedule
 from ..checks import Expected
 from ..tensors import TensorSpec
 from ..views import DENSE
+from ..w4_weights import Quantization
 from .case import PADDED, OpCall, Result, UntunedCase, normal
 from .fp8_weights import fp8_weight
 
@@ -43,6 +44,8 @@ class LinearCase(UntunedCase):
     stages: int = 0
     scalings: tuple[str, ...] = ()
     """Of each weight, if they are in FP8."""
+    quantization: Quantization | None = None
+    """Of all the weights, if they are in 4 bits."""
 
     @property
     def work(self) -> int:
@@ -63,6 +66,11 @@ class LinearCase(UntunedCase):
                 found[bias] = self.integers((height,), "bias" in self.fp32)
         for weight, scale, scaling in zip(WEIGHTS, SCALES, self.scalings, strict=False):
             found[weight], found[scale] = fp8_weight(found[weight].shape, scaling, self.padded)
+        for weight, scale in zip(WEIGHTS[: len(self.heights)], SCALES, strict=False):
+            if self.quantization:
+                own = self.quantization._replace(padded=self.padded and weight != "weight1")
+                packed = own.weight(found[weight].shape)
+                found[weight], found[scale] = packed.data, packed.scale
         if "residual" in self.given:
             shape = self.tokens, sum(self.heights)
             found["residual"] = self.integers(shape, "residual" in self.fp32)
@@ -153,12 +161,47 @@ def fp8_cases(dtype: str, least: int, most: int) -> list[LinearCase]:
     return cases if most == 8 else [*cases, case(35, 48, {9: "row"}, "residual")]
 
 
+def nibble_cases(stored: DecodeFormat, dtype: str, least: int, most: int) -> list[LinearCase]:
+    """A row with an odd number of scales starts the next within a word."""
+    small, large = (128, 0) if stored.span == 128 else (32, 64)
+
+    def case(
+        tokens: int,
+        k: int,
+        heights: tuple[int, ...],
+        kind: tuple[int, bool, str],
+        *given: str,
+        **more: Any,
+    ) -> LinearCase:
+        quantization = Quantization(stored.values, *kind)
+        return LinearCase(dtype, tokens, k, heights, given, quantization=quantization, **more)
+
+    plain, with_zeros = (small, False, "bf16"), (small, True, "fp16")
+    wide, wide_with_zeros = (large, False, "fp16"), (large, True, "bf16")
+    everything = "norm", "branch", *BIASES, "residual"
+    cases = [
+        case(most - 1, 544, (9, 5, 7), plain, *everything, padded=True, row_warps=4),
+        case(least, 96, (1,), wide),
+        case(most, 2208, (17, 3), with_zeros, "bias1", fp32=("out",), padded=True, row_warps=1),
+        case(
+            least, 160, (41, 41), wide_with_zeros, activation="reglu", row_warps=2, block_columns=41
+        ),
+        case(most, 544, (3, 70), wide, row_warps=4, stages=2, block_columns=73),
+        case(least, 2880, (2048, 520, 264), plain, *BIASES, block_columns=4),
+        case(least, 4128, (1500,), with_zeros, "norm", block_columns=4),
+        case(most - 3, 14368, (150,), plain, "residual", fp32=("out",), block_columns=4),
+    ]
+    return cases if most == 8 else [*cases, case(35, 160, (9,), plain, "residual")]
+
+
 def edge_cases(kernel: str) -> list[LinearCase]:
-    *_, size, dtype = kernel.split("_")
+    name, size, dtype = kernel.rsplit("_", 2)
     most = int(size)
     least, case = 1 if most == 8 else most // 2 + 1, functools.partial(LinearCase, dtype)
-    if kernel.startswith(FP8_WEIGHTS.name):
+    if (stored := DECODE_FORMATS[name]).values == "fp8":
         return fp8_cases(dtype, least, most)
+    if stored.values:
+        return nibble_cases(stored, dtype, least, most)
     norms, addends = ("norm", "branch"), (*BIASES, "residual")
     cases = [
         case(most - 1, 136, (9, 5, 7), (*norms, *addends), padded=True, row_warps=4),

@@ -16,15 +16,15 @@ from transformers import LlamaConfig, LlamaForCausalLM, get_cosine_schedule_with
 
 import quack_aot
 
-BATCH, LENGTH, TEST_BATCHES = 8, 64, 64
+BATCH, LENGTH, TEST_BATCHES = 32, 256, 16
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CONFIG = LlamaConfig(
     vocab_size=256,
-    hidden_size=256,
-    intermediate_size=512,
-    num_hidden_layers=2,
-    num_attention_heads=4,
-    num_key_value_heads=2,
+    hidden_size=512,
+    intermediate_size=2048,
+    num_hidden_layers=4,
+    num_attention_heads=8,
+    num_key_value_heads=4,
     use_cache=False,
 )
 
@@ -39,7 +39,7 @@ def train(batches: torch.Tensor, test: torch.Tensor, fp8: bool) -> tuple[list[fl
     torch.manual_seed(0)
     model = LlamaForCausalLM(CONFIG).to(DEVICE)
     quack_aot.patch(model, fp8=fp8)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, betas=(0.9, 0.95))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, betas=(0.9, 0.95), fused=True)
     schedule = get_cosine_schedule_with_warmup(optimizer, len(batches) // 10, len(batches))
     losses = []
     for tokens in batches:
@@ -49,9 +49,10 @@ def train(batches: torch.Tensor, test: torch.Tensor, fp8: bool) -> tuple[list[fl
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
-        losses.append(loss.item())
+        losses.append(loss.detach())
     with torch.no_grad():
-        return losses, sum(loss_on(model, tokens).item() for tokens in test) / len(test)
+        final = torch.stack([loss_on(model, tokens) for tokens in test]).mean()
+    return torch.stack(losses).tolist(), final.item()
 
 
 def main() -> None:

@@ -66,7 +66,9 @@ class TilesArgs(GridArgs):
     activation: I32  # or -1
     limit: F32
     interleaved: I32
-    one_scale: I32  # for all of a tile
+    one_scale: I32  # for all of a tile: a bit for each output
+    streamed_blocks: I32  # the first so many leave x in the L2 only until it needs the room
+    hints: I32  # bits: it takes the last tile first, streams its outputs, prefetches
     measures: I32  # it writes only the maxima
     is_measured: I32
     wide_inputs: I32  # they take the quick branch

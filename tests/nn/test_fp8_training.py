@@ -105,8 +105,8 @@ def test_every_gemm_of_a_layer_is_in_fp8_with_scales_by_blocks(monkeypatch):
     step(in_fp8("mistral", num_hidden_layers=1, **BLOCKS), tokens(shape=(6, 25)))
     assert seen == [
         *((150, 2, 4), (150, 2, 2), (150, 2, 4), (150, 2, 2)),  # qkv, o, gate and up, down
-        *((150, 2, 2), (256, 2, 256), (512, 2, 256), (150, 4, 2)),  # the MLP's gradients
-        *((256, 2, 256), (150, 2, 2), (512, 2, 256), (150, 4, 2)),  # the attention's
+        *((150, 2, 2), (256, 2, 2), (512, 2, 2), (150, 4, 2)),  # the MLP's gradients
+        *((256, 2, 2), (150, 2, 2), (512, 2, 2), (150, 4, 2)),  # the attention's
     ]
 
 
@@ -284,8 +284,9 @@ def test_a_card_without_the_kernels_is_named(install, request):
 
 def test_the_example_trains_both_ways(tmp_path, monkeypatch, capsys):
     example = runpy.run_path(str(ROOT / "examples/train_fp8.py"))["main"]
-    monkeypatch.setitem(example.__globals__, "TEST_BATCHES", 1)
-    monkeypatch.setitem(example.__globals__, "BATCH", 2)
+    for name, size in {"TEST_BATCHES": 1, "BATCH": 2, "LENGTH": 32}.items():
+        monkeypatch.setitem(example.__globals__, name, size)
+    example.__globals__["CONFIG"].update({"num_hidden_layers": 1, "intermediate_size": 256})
     curves = tmp_path / "curves.csv"
     monkeypatch.setattr("sys.argv", ["", str(ROOT / "LICENSE"), "--steps=4", f"--curves={curves}"])
     example()

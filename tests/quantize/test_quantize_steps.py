@@ -59,7 +59,8 @@ def test_an_activation_and_its_gradient(make, activation):
     width = 136 if activation == "swiglu" else 128
 
     def both(steps, x, grad):
-        back = fused.gated_gradient(steps, x, grad, activation, wanted, wanted, limit)
+        again = wanted._replace(scaling="128x128")
+        back = fused.gated_gradient(steps, x, grad, activation, wanted, again, limit)
         found = fused.gated(steps, x, activation, wanted, limit).arguments("out")
         return found | back.d_preact.arguments("dx") | back.postact.arguments("again")
 
@@ -68,7 +69,7 @@ def test_an_activation_and_its_gradient(make, activation):
     result = activate(activation, leaf.chunk(2, 1), limit)
     (dx,) = torch.autograd.grad(result, leaf, grad.double())
     for name, expected in ("out", result.detach()), ("again", result.detach()), ("dx", dx):
-        assert_copies(found, name, expected, "1x128")
+        assert_copies(found, name, expected, "128x128" if name == "again" else "1x128")
 
 
 def test_weights_go_into_one_tensor_and_back(make):

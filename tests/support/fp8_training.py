@@ -32,7 +32,7 @@ class Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx, dy):
         x, weight = ctx.saved_tensors
-        return rounded(dy, 1) @ rounded(weight, 128), rounded(dy.T, 1) @ rounded(x.T, 1).T
+        return rounded(dy, 1) @ rounded(weight, 128), rounded(dy.T, 1) @ rounded(x, 128)
 
 
 class Fp8Linear(nn.Linear):

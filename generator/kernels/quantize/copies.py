@@ -71,6 +71,7 @@ class Output:
     def __init__(self, g: QuantizeGeometry, args: TilesArgs, tile: Tile, number: Int32) -> None:
         self.g, self.args, self.tile, self.number = g, args, tile, number
         self.fp32 = StridedArgs.of(args, "x").fp32
+        self.one_scale = args.one_scale >> number & 1
         self.values, self.rows, self.transposed = (
             chosen(number, outputs(args, form)) for form in ("values", "rows", "transposed")
         )
@@ -102,7 +103,7 @@ class Output:
         own = of_columns.greatest().bitcast(Int32)
         (of_warp,) = ptx.asm("redux.sync.max.u32 $0, $1, -1;", own, out=[Int32])
         for j, x in enumerate(of_columns.by_place()):
-            value = select(self.args.one_scale != 0, of_warp.bitcast(Float32), x)
+            value = select(self.one_scale != 0, of_warp.bitcast(Float32), x)
             ptx.store("st.shared.f32", maximum_at(BLOCK + UNIT * across + j, down), [value])
 
     def share_factor(self) -> None:
@@ -115,11 +116,11 @@ class Output:
         row, batch = Int64(BLOCK * down + own), Int64(tile.batch)
         is_inside = BLOCK * down + own < select(is_column, args.columns, args.rows)
         is_inside = (target.scale != 0) & ((own == 0) | is_inside)
-        is_owner = is_inside & ((own == 0) | (args.one_scale == 0))
+        is_owner = is_inside & ((own == 0) | (self.one_scale == 0))
         measured = target.maxima + batch * target.maxima_batch + row * target.maxima_row
 
         def of_tile() -> Floats:
-            line = select(args.one_scale != 0, BLOCK + own, thread)
+            line = select(self.one_scale != 0, BLOCK + own, thread)
             parts = [
                 ptx.load("ld.shared.f32", maximum_at(line, i), Float32)[0] for i in range(SIDE)
             ]
@@ -144,7 +145,8 @@ class Output:
     def store(self, matrix: StridedArgs, i: Int32, words: list[Int32]) -> None:
         tile, is_row = self.tile, self.args.rows - self.tile.first_row > i
         start = units.row_of(matrix, tile.batch, tile.first_row) + Int64(i) * matrix.row
-        units.store(self.g, matrix, start, tile.first_column, is_row, words)
+        streams = self.args.hints & 2 != 0
+        units.store(self.g, matrix, start, tile.first_column, is_row, words, streams)
 
     def write_values(self) -> None:
         for i in units.each(self.g, UNIT):
@@ -172,5 +174,6 @@ class Output:
             place = transposed_at(UNIT * down, across) + i * BLOCK
             start = units.row_of(target, tile.batch, row) + Int64(i) * target.row
             words = ptx.load("ld.shared.b32", place, Int32, 2)
-            units.store(self.g, target, start, col, self.args.columns - row > i, words)
+            is_row, streams = self.args.columns - row > i, self.args.hints & 2 != 0
+            units.store(self.g, target, start, col, is_row, words, streams)
         cute.arch.sync_threads()

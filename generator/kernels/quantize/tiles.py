@@ -16,7 +16,7 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Int32, Int64
 
 from quack_aot.core.activations import GATED
-from quack_aot.core.quantize import TILE_BYTES
+from quack_aot.core.quantize import BLOCK, TILE_BYTES
 from quack_aot.core.rows import UNIT
 
 from ...spaces.quantize import QuantizeGeometry, StridedArgs, TilesArgs
@@ -37,10 +37,16 @@ def kernel(args: TilesArgs, g: Constexpr) -> None:
 
 def run(g: QuantizeGeometry, args: TilesArgs) -> None:
     block = cute.arch.block_idx()[0]
-    tile = tile_at(args, select(args.is_measured != 0, args.tiles - 1 - block, block))
+    tile = tile_at(args, select(args.hints & 1 != 0, args.tiles - 1 - block, block))
+    with when(args.hints & 4 != 0):
+        prefetch(args, tile)
     wait_for_previous()
     start_next()
-    units.branch(g, args.wide_inputs, lambda own: request(own, args, tile))
+    either(
+        block < args.streamed_blocks,
+        lambda: stream(args, tile),
+        lambda: units.branch(g, args.wide_inputs, lambda own: request(own, args, tile)),
+    )
     units.wait_for_slots()
     with when(args.activation >= 0):
         either(args.outputs > 1, lambda: activate(g, args, True), lambda: activate(g, args, False))
@@ -50,6 +56,26 @@ def run(g: QuantizeGeometry, args: TilesArgs) -> None:
 def write(g: QuantizeGeometry, args: TilesArgs, tile: Tile) -> None:
     for number in loop(0, args.outputs, 1):
         Output(g, args, tile, number).write()
+
+
+def prefetch(args: TilesArgs, tile: Tile) -> None:
+    """For a matrix that the quick branch takes: a line of 128 bytes a thread."""
+    x, thread = StridedArgs.of(args, "x"), cute.arch.thread_idx()[0]
+    row, col = BLOCK * tile.down + (thread >> 1), BLOCK * tile.across + BLOCK // 2 * (thread & 1)
+    with when((row < args.rows) & (col < x.columns)):
+        ptx.asm("prefetch.global.L2 [$0];", units.row_of(x, tile.batch, row) + 2 * Int64(col))
+
+
+def stream(args: TilesArgs, tile: Tile) -> None:
+    """`request`, for a matrix that the quick branch takes. `cp.async` can carry no L2 policy."""
+    x = StridedArgs.of(args, "x")
+    first = units.row_of(x, tile.batch, tile.first_row) + 2 * Int64(tile.first_column)
+    rows = select(tile.first_column < x.columns, args.rows - tile.first_row, 0)
+    loaded = [
+        ptx.load("ld.global.cs.b32", first + i * x.row, Int32, 4, rows > i) for i in range(UNIT)
+    ]
+    for i, words in enumerate(loaded):
+        ptx.store("st.shared.b32", slot(0, i), words)
 
 
 def request(g: QuantizeGeometry, args: TilesArgs, tile: Tile) -> None:

@@ -2,7 +2,7 @@
 
     y  = x @ w.T     scales by 1x128 of x,    and by 128x128 of w
     dx = dy @ w      scales by 1x128 of dy,   and by 128x128 of w
-    dw = dy.T @ x    scales by 1x128 of dy.T, and by 1x128 of x.T
+    dw = dy.T @ x    scales by 1x128 of dy.T, and by 128x128 of x.T
 
 Every operand is e4m3, with scales from its own values. An FP8 GEMM reads both operands along K, so
 the backward pass writes transposed copies. No FP8 copy outlives its pass.
@@ -19,7 +19,8 @@ from .fp8_input import TOKENS, Fp8Input
 from .spec import GATE_UP
 
 WEIGHTS = Wanted("128x128")
-TRANSPOSED = TOKENS._replace(rows=False, transposed=True)
+TRANSPOSED = TOKENS._replace(scaling="128x128", rows=False, transposed=True)
+"""With scales by 1x128 it is hardly more accurate, and the GEMM scales each sum twice."""
 
 
 class Fp8Training(Fp8Input):

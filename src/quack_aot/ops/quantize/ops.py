@@ -98,7 +98,7 @@ def check_tiles(layouts: Layouts, options: TileOptions) -> None:
     half = x.shape[0], x.shape[1] // 2
     check_tensor("grad", layouts.get("grad"), [x.dtype], *half)
     check_copies(layouts, "out", x.shape if "grad" in layouts else half, options.scaling)
-    check_copies(layouts, "postact", half, options.scaling)
+    check_copies(layouts, "postact", half, options.scaling_of("postact"))
 
 
 def define_tiles(options: TileOptions, arguments: Arguments) -> None:
@@ -115,7 +115,7 @@ def define_tiles(options: TileOptions, arguments: Arguments) -> None:
             d_preact, postact = function.backward(preact.float(), grad.float())
             results = {"out": to_halves(d_preact, -1), "postact": postact}
     for name, values in results.items():
-        write_copies(arguments, name, values.to(x.dtype), options.scaling)
+        write_copies(arguments, name, values.to(x.dtype), options.scaling_of(name))
 
 
 def check_norm(layouts: Layouts, options: NormOptions) -> None:

@@ -119,10 +119,12 @@ def gated_gradient(
 ) -> GatedGradient:
     """The gradient of `gated`'s input, from that of its result; and if wanted, that result again.
 
-    Both have the same kind of scale. The gradient has the gate's columns first, and then up's.
+    Their kinds of scale may differ if both are by blocks. The gradient has the gate's columns
+    first, and then up's.
     """
-    if postact and postact.scaling != wanted.scaling:
-        raise ValueError(f"scaling is {wanted.scaling!r}, but postact's is {postact.scaling!r}")
+    kinds = wanted.scaling, (postact or wanted).scaling
+    if kinds[0] != kinds[1] and not all(SCALINGS[x].columns for x in kinds):
+        raise ValueError(f"scaling is {kinds[0]!r}, but postact's is {kinds[1]!r}")
     copies = wanted.allocate(steps, preact.shape, preact.dtype)
     again = postact.allocate(steps, grad.shape, preact.dtype) if postact else Copies()
     first = copies
@@ -130,7 +132,8 @@ def gated_gradient(
         values = steps.empty(preact.shape, preact.dtype) if copies.values is None else copies.values
         first = Copies(values=values)
     arguments = {"x": preact, "grad": grad, **first.arguments("out"), **again.arguments("postact")}
-    steps.run(TILES, arguments, TileOptions(wanted.scaling, activation, limit, interleaved))
+    options = TileOptions(wanted.scaling, activation, limit, interleaved, kinds[1])
+    steps.run(TILES, arguments, options)
     if first is not copies:
         quantize(steps, values, wanted, copies._replace(values=None))
     return GatedGradient(copies, again)

@@ -18,6 +18,11 @@ class TileOptions(NamedTuple):
     activation: str | None = None
     limit: float | None = None
     interleaved: bool = False
+    postact_scaling: str | None = None
+    """By default, `scaling`. Both kinds must take the same number of passes."""
+
+    def scaling_of(self, name: str) -> str:
+        return (name.startswith("postact") and self.postact_scaling) or self.scaling
 
 
 class NormOptions(NamedTuple):

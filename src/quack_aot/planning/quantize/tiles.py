@@ -13,6 +13,14 @@ from .rows import plan_by_row
 
 BY_ROW = {"x", "out_rows", "out_rows_scale"}
 """The tensors of a call that the kernel on whole rows can take."""
+HINTS = {
+    "reverses": 0,
+    "second_reverses": 1,
+    "reads": 0,
+    "writes": 0,
+    "prefetches": 0,
+    "kept_bytes": 1 << 60,
+}
 
 
 def plan_tiles(call: QuantizeCall, options: TileOptions) -> None:
@@ -30,6 +38,7 @@ def plan_tiles(call: QuantizeCall, options: TileOptions) -> None:
         targets = {name: with_maxima(call, y) for name, y in targets.items()}
 
     up, one_scale, is_backward = Strided(), block.rows != 1, "grad" in call.tensors
+    postact_one_scale = SCALINGS[options.scaling_of("postact")].rows != 1
     width = x.columns // 2 if options.activation else x.columns
     if options.activation and options.interleaved:
         up = x.moved(UNIT * x.col)._replace(columns=x.columns - UNIT)
@@ -46,7 +55,7 @@ def plan_tiles(call: QuantizeCall, options: TileOptions) -> None:
         "activation": list(GATED).index(options.activation) if options.activation else -1,
         "limit": float_bits(options.limit or math.inf),
         "interleaved": bool(options.activation) and options.interleaved,
-        "one_scale": one_scale,
+        "one_scale": 0b11 * one_scale | 0b100 * postact_one_scale,
         "measures": False,
         "is_measured": False,
         "wide_inputs": are_wide(x, up, call["grad"]),
@@ -55,16 +64,24 @@ def plan_tiles(call: QuantizeCall, options: TileOptions) -> None:
     values |= x.values("x") | up.values("up") | call["grad"].values("grad")
     values |= call["postact_values"].values("postact_values")
     for name in names[2:]:
-        values |= targets[name].values(name, one_scale)
+        values |= targets[name].values(name, postact_one_scale)
     out = call["out_values"], targets["out_rows"], targets["out_transposed"]
     values |= out_values(*out, width, is_backward, one_scale)
 
     inputs = 2 + is_backward if options.activation else x.element_bytes // 2
+    can_stream, hints = is_plain and values["wide_inputs"], HINTS
+    bits = 2 * hints["writes"] + 4 * (can_stream and hints["prefetches"])
+    values |= {
+        "hints": bits | hints["second_reverses" if call.scratch_bytes else "reverses"],
+        "streamed_blocks": values["tiles"] * (can_stream and hints["reads"]),
+    }
     smem_bytes, passes = TILE_WORK_BYTES + inputs * TILE_BYTES, [values]
     if units := call.scratch_bytes // 16:
         blocks = ceil_div(units, call.dispatcher.pack.kernels["clear"].threads)
         call.launches.append(Launch("clear", blocks, 1, {"start": SCRATCH, "units": units}))
-        passes = [values | {"measures": True}, values | {"is_measured": True}]
+        streamed = max(0, values["tiles"] - hints["kept_bytes"] // TILE_BYTES) * can_stream
+        first = {"measures": True, "hints": bits | hints["reverses"], "streamed_blocks": streamed}
+        passes = [values | first, values | {"is_measured": True}]
     for own in passes:
         call.launch("tiles", x.type, values["tiles"], own, smem_bytes)
 

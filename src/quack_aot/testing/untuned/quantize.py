@@ -65,9 +65,10 @@ class QuantizeCase(UntunedCase, abc.ABC):
     def empty(self, shape: Any, dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=tensors.DEVICE)
 
-    def copies(self, name: str, shape: tuple[int, ...]) -> Arguments:
+    def copies(self, name: str, shape: tuple[int, ...], scaling: str | None = None) -> Arguments:
         steps, dtype = Steps(torch.device(tensors.DEVICE), False), tensors.TORCH_DTYPES[self.dtype]
-        return self.wanted.allocate(steps, shape, dtype).arguments(name)
+        wanted = self.wanted._replace(scaling=scaling or self.wanted.scaling)
+        return wanted.allocate(steps, shape, dtype).arguments(name)
 
     def defined(self, op: QuantizeOp, inputs: Arguments, options: Any, out: Arguments) -> OpCall:
         op.define(options, inputs | out)
@@ -101,6 +102,7 @@ class PlainCase(QuantizeCase):
 class GatedCase(QuantizeCase):
     backward: bool = False
     interleaved: bool = False
+    postact_scaling: str | None = None
 
     def call(self) -> OpCall:
         rows, width = self.shape
@@ -109,8 +111,11 @@ class GatedCase(QuantizeCase):
         inputs["x"] *= torch.arange(2 * width, device=tensors.DEVICE) % 7 + 1
         if self.backward:
             inputs["grad"] = self.integers("grad", rows, width)
-            out = self.copies("out", (rows, 2 * width)) | self.copies("postact", self.shape)
-        options = TileOptions(self.wanted.scaling, "reglu", None, self.interleaved)
+            out = self.copies("out", (rows, 2 * width))
+            out |= self.copies("postact", self.shape, self.postact_scaling)
+        options = TileOptions(
+            self.wanted.scaling, "reglu", None, self.interleaved, self.postact_scaling
+        )
         return self.defined(TILES, inputs, options, out)
 
 
@@ -168,6 +173,7 @@ def tiles_cases(dtype: str) -> list[QuantizeCase]:
         gated((129, 20), Wanted("row", values=True)),
         gated((3, 140), both("row", E5M2), backward=True, interleaved=True),
         gated((2, 256), both("128x128"), backward=True),
+        gated((130, 128), both("1x128", padded=True), backward=True, postact_scaling="128x128"),
         gated((3, 5), both("tensor"), SHIFTED, backward=True),
         plain((1100, 1160), both("tensor")),
     ]

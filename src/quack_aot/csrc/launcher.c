@@ -173,6 +173,7 @@ static PyObject *observe(PyObject *module, PyObject *function) {
 
 /* The names of a tensor's attributes and methods. */
 static PyObject *shape_name, *stride_name, *dtype_name, *device_name, *data_ptr_name;
+static PyObject *requires_grad_name, *is_neg_name;
 
 static uint64_t address_of(PyObject *tensor) {
   PyObject *number = PyObject_CallMethodObjArgs(tensor, data_ptr_name, NULL);
@@ -185,6 +186,52 @@ static uint64_t address_of(PyObject *tensor) {
   uint64_t address = (uintptr_t)PyLong_AsVoidPtr(number);
   Py_DECREF(number);
   return address;
+}
+
+/* Gives up the reference. Returns -1 after an error. */
+static int truth_of(PyObject *result) {
+  if (!result) return -1;
+  int is_true = PyObject_IsTrue(result);
+  Py_DECREF(result);
+  return is_true;
+}
+
+/* Whether x's memory does not hold its values, or -1 after an error. See ops/memory.py. */
+static int is_unreadable(PyObject *x, PyObject *lacks_memory) {
+  const uint64_t low_address = 1ULL << 40;
+  int found = truth_of(PyObject_CallMethodObjArgs(x, is_neg_name, NULL));
+  if (!found && address_of(x) < low_address) {
+    found = PyErr_Occurred() ? -1 : truth_of(PyObject_CallFunctionObjArgs(lacks_memory, x, NULL));
+  }
+  if (found >= 0 || !PyErr_ExceptionMatches(PyExc_RuntimeError)) return found;
+  PyErr_Clear(); /* it has no storage at all: it is sparse, or a wrapper */
+  return 1;
+}
+
+enum { DIRECT, RECORDED, DISPATCHED };
+
+/* The part of `ops.routing.route` that looks at each argument. */
+static PyObject *route_tensors(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+  (void)module;
+  if (count != 5 || !PyTuple_Check(args[0]) || !PyType_Check(args[2])) {
+    return PyErr_Format(PyExc_TypeError, "route_tensors takes a tuple, a flag and three callables");
+  }
+  PyObject *arguments = args[0], *lacks_memory = args[4];
+  PyTypeObject *tensor = (PyTypeObject *)args[2], *parameter = (PyTypeObject *)args[3];
+  int is_recording = args[1] == Py_True, needs_gradient = 0;
+  for (Py_ssize_t i = 0, size = PyTuple_Size(arguments); i < size; i++) {
+    PyObject *x = PyTuple_GetItem(arguments, i);
+    if (Py_TYPE(x) != tensor && Py_TYPE(x) != parameter) {
+      if (PyType_IsSubtype(Py_TYPE(x), tensor)) return PyLong_FromLong(DISPATCHED);
+      continue;
+    }
+    if (is_recording && !needs_gradient) {
+      if ((needs_gradient = truth_of(PyObject_GetAttr(x, requires_grad_name))) < 0) return NULL;
+    }
+    int unreadable = is_unreadable(x, lacks_memory);
+    if (unreadable) return unreadable < 0 ? NULL : PyLong_FromLong(DISPATCHED);
+  }
+  return PyLong_FromLong(needs_gradient ? RECORDED : DIRECT);
 }
 
 enum { LAYOUT_FIELDS = 5, MAX_ITEMS = MAX_SLOTS * (1 + LAYOUT_FIELDS) };
@@ -268,6 +315,8 @@ static PyObject *launch(PyObject *module, PyObject *const *args, Py_ssize_t coun
 static PyMethodDef methods[] = {
     {"launch", (PyCFunction)(void (*)(void))launch, METH_FASTCALL,
      "launch(plan, stream, slots) -> CUresult. A slot is a tensor, an address or a float."},
+    {"route_tensors", (PyCFunction)(void (*)(void))route_tensors, METH_FASTCALL,
+     "route_tensors(arguments, is_recording, Tensor, Parameter, lacks_memory) -> the route."},
     {"describe", describe, METH_O, "describe(arguments) -> all that a plan may depend on."},
     {"observe", observe, METH_O, "observe(function | None): call it after each launch."},
     {NULL, NULL, 0, NULL},
@@ -281,6 +330,8 @@ PyMODINIT_FUNC PyInit__launcher(void) {
                  (stride_name = PyUnicode_InternFromString("stride")) &&
                  (dtype_name = PyUnicode_InternFromString("dtype")) &&
                  (device_name = PyUnicode_InternFromString("device")) &&
+                 (requires_grad_name = PyUnicode_InternFromString("requires_grad")) &&
+                 (is_neg_name = PyUnicode_InternFromString("is_neg")) &&
                  (data_ptr_name = PyUnicode_InternFromString("data_ptr"));
   return is_named ? PyModuleDef_Init(&definition) : NULL;
 }

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops.routing import DIRECT, DISPATCHED, route
+from ..ops.routing import DIRECT, DISPATCHED, bare_apply, direct, route
 from ..ops.rows import norm as op
 from ..ops.rows.norm import BACKWARD, FORWARD, Formula
 from ..ops.saved import saved_tensors, watch_first_saved
@@ -25,7 +25,7 @@ def norm(
         return op.norm(x, weight, bias, None, formula, dtype)[0]
     if way == DIRECT:
         return launch(x, weight, bias, (*formula, dtype, None, False))["out"]
-    return PlainNormFunction.apply(x, weight, bias, formula, dtype)
+    return record_norm(x, weight, bias, formula, dtype)
 
 
 def launch(x: Tensor, weight: Any, bias: Any, options: tuple[Any, ...]) -> dict[str, Tensor]:
@@ -53,10 +53,13 @@ class PlainNormFunction(torch.autograd.Function):
         inputs = {"x": x, "dy": dy, "addend": None, "weight": weight, "statistics": statistics}
         if torch.is_grad_enabled():  # for a second derivative; autograd rounds each result
             dx, _, d_weight, d_bias = op.backward_definition(*inputs.values(), *ctx.options)
-        elif route(inputs.values()) == DIRECT:
+        elif direct(*inputs.values()):
             found: Any = run(BACKWARD, inputs, (ctx.options, None))
             dx, d_weight, d_bias = found["out"], found.get("d_weight"), found.get("d_bias")
         else:
             dx, _, d_weight, d_bias = op.BACKWARD_OPERATOR(*inputs.values(), *ctx.options)
         of_weight, of_bias = d_weight if needs[1] else None, d_bias if needs[2] else None
         return dx if needs[0] else None, of_weight, of_bias, None, None
+
+
+record_norm = bare_apply(PlainNormFunction)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 LOW_ADDRESS = 2**40
 """A tensor with no memory gives its offset as its address, which is below this. Most real addresses
-are above it, so they need no closer look."""
+are above it, so they need no closer look. `csrc/launcher.c` has the same bound."""
 
 
 def lacks_memory(x: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """Whether a call needs the dispatcher, which costs as much as the rest of the call."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -16,20 +16,22 @@ from torch._C import (
 )
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.nn import Parameter
 
-from .memory import LOW_ADDRESS, lacks_memory
+from .._launcher import route_tensors
+from .memory import lacks_memory
 
-PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 AUTOCAST_KEYS = DispatchKeySet(DispatchKey.AutocastCPU) | DispatchKeySet(DispatchKey.AutocastCUDA)
 NO_GUARD = contextlib.nullcontext()
 R = TypeVar("R")
 
 autocasting = torch._C._is_any_autocast_enabled
 
-DIRECT, RECORDED, DISPATCHED = "direct", "recorded", "dispatched"
+DIRECT, RECORDED, DISPATCHED = range(3)
+"""As in `csrc/launcher.c`."""
 
 
-def route(arguments: Iterable[Any]) -> str:
+def route(arguments: tuple[Any, ...]) -> int:
     """How a call reaches the kernels.
 
     It is `DISPATCHED` if a tracer, a mode or a tensor subclass must see it, or if a tensor's memory
@@ -44,26 +46,20 @@ def route(arguments: Iterable[Any]) -> str:
         or forward_ad._current_level >= 0
     ):
         return DISPATCHED
-    way, recording = DIRECT, is_grad_enabled()
-    for x in arguments:
-        if x is None:
-            continue
-        if type(x) in PLAIN_TYPES:
-            if recording and x.requires_grad:
-                way, recording = RECORDED, False
-            try:
-                if x.is_neg() or (x.data_ptr() < LOW_ADDRESS and lacks_memory(x)):
-                    return DISPATCHED
-            except RuntimeError:  # it has no storage at all: it is sparse, or a wrapper
-                return DISPATCHED
-        elif type(x) is not float and isinstance(x, Tensor):
-            return DISPATCHED
-    return way
+    return route_tensors(arguments, is_grad_enabled(), Tensor, Parameter, lacks_memory)
 
 
 def direct(*arguments: Any) -> bool:
     """Whether a call may go straight to the kernels."""
     return route(arguments) == DIRECT
+
+
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """A `Function`'s `apply`, for a call that is `RECORDED`.
+
+    It skips the wrapper in Python that older releases of PyTorch have for `torch.func`.
+    """
+    return super(torch.autograd.Function, function).apply
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:

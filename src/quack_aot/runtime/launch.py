@@ -84,27 +84,25 @@ class Launchable(Hashable, Protocol):
 
 
 def run(
-    op: Launchable, arguments: Arguments, options: Hashable, into: Arguments | None = None
+    op: Launchable,
+    arguments: Arguments,
+    options: Hashable,
+    into: Arguments | None = None,
+    prepared: Prepared | None = None,
 ) -> Arguments:
     """Add the results to `arguments`, and return it.
 
     `into` stands for the results that would be allocated: contiguous and aligned, and not checked.
+    `prepared` is the call's plan, if `look_up` has given it already.
     """
-    prepared = look_up(op, arguments, options)
+    if prepared is None:
+        described = describe(arguments)
+        prepared = prepare(op, described, options, not invariant_scopes, expects_collectives())
     if prepared.copies:
         for name in prepared.copies:
             x = arguments[name]
             arguments[name] = x.new_empty(x.shape).copy_(x)
         return run(op, arguments, options, into)
-    return fire(prepared, arguments, into)
-
-
-def look_up(op: Launchable, arguments: Arguments, options: Hashable) -> Prepared:
-    return prepare(op, describe(arguments), options, not invariant_scopes, expects_collectives())
-
-
-def fire(prepared: Prepared, arguments: Arguments, into: Arguments | None = None) -> Arguments:
-    """The rest of `run`, for a plan that needs no copies."""
     if prepared.claim:
         prepared.claim(arguments)
     for name, allocate, _ in prepared.allocators:
@@ -114,6 +112,10 @@ def fire(prepared: Prepared, arguments: Arguments, into: Arguments | None = None
     elif status := launch(prepared.steps, prepared.stream(), prepared.slots(arguments)):
         raise DriverError(f"a kernel's launch failed: {driver.open_driver().describe(status)}")
     return arguments
+
+
+def look_up(op: Launchable, arguments: Arguments, options: Hashable) -> Prepared:
+    return prepare(op, describe(arguments), options, not invariant_scopes, expects_collectives())
 
 
 @functools.lru_cache(maxsize=MAX_PLANS)

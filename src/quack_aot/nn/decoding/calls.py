@@ -18,13 +18,14 @@ REFUSED = Prepared()
 
 
 class Call(NamedTuple):
+    chain: Chain
     plan: Prepared
     arguments: Arguments
 
     def run(self, into: Arguments | None = None, **alike: Any) -> Arguments:
         """`into` is as for `launch.run`. `alike` replaces arguments by ones of the same layout."""
         self.arguments.update(alike)
-        return launch.fire(self.plan, self.arguments, into)
+        return launch.run(self.chain, self.arguments, None, into, self.plan)
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +35,7 @@ class OptionalChain(Chain):
 
     def plan(self, arguments: Arguments, options: Hashable) -> Call | None:
         prepared = launch.look_up(self, arguments, options)
-        return None if prepared is REFUSED else Call(prepared, arguments)
+        return None if prepared is REFUSED else Call(self, prepared, arguments)
 
     def prepare(self, layouts: dict[str, Layout], options: Any, invariant: bool) -> Prepared:
         place, *others = {x.device for x in layouts.values()}

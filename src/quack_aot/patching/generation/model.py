@@ -132,7 +132,7 @@ class FusedBase:
                 if (call := LAYER.plan(arguments, options)) is None:
                     return None
                 plan = plans[key] = call.plan
-            calls.append(Call(plan, arguments))
+            calls.append(Call(LAYER, plan, arguments))
         return calls
 
 

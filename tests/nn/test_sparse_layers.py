@@ -20,6 +20,8 @@ from support.patching import DEVICES, HOOKS, assert_as_accurate, traces_transfor
 from support.sparse_models import FAMILIES, WITH_AUXILIARY_LOSS, build, routers
 
 from quack_aot import patch, trace_kernel, unpatch
+from quack_aot.nn import experts
+from quack_aot.ops.experts import layer_passes
 from quack_aot.patching import cards
 
 each_family = pytest.mark.parametrize("family", FAMILIES)
@@ -319,3 +321,55 @@ def test_experts_with_lora(served):
         x.data *= 0.1 if "lora_B" in name else 1
     assert_steps_as_accurate(sides(original))
     assert served == [False]
+
+
+@pytest.fixture
+def late(monkeypatch):
+    """Call it, and these small layers are large enough to put a gradient off."""
+
+    def begin():
+        monkeypatch.setattr(experts, "MAX_PLANNED_ELEMENTS", 0)
+        monkeypatch.setattr(experts, "is_worth_keeping", lambda given: True)
+
+    return begin
+
+
+@each_device
+@pytest.mark.parametrize("reentrant", [None, False, True])
+@pytest.mark.parametrize(("family", "autocast"), [("qwen3_moe", False), ("gpt_oss", True)])
+def test_the_second_weights_gradient_waits_for_the_attentions(
+    family, autocast, reentrant, device, late, passes, monkeypatch
+):
+    model, x = build(family, device, torch.float32 if autocast else torch.bfloat16), tokens(device)
+    patch(model)
+    if reentrant is not None:
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    expected, launch, halves_before = step(model, x, autocast), layer_passes.launch, []
+
+    def watched(call, tensors):
+        if call.kind == "backward" and call.wanted == ("weight2",):
+            halves_before.append(sum(y.kind == "backward" and not y.half.is_first for y in passes))
+        return launch(call, tensors)
+
+    late()
+    passes.clear()
+    monkeypatch.setattr(layer_passes, "launch", watched)
+    found = step(model, x, autocast)
+    assert halves_before == list(range(1, LAYERS + 1))
+    assert all(torch.equal(found[name], y) for name, y in expected.items())
+
+
+def test_a_late_gradient_that_nobody_asks_for_is_not_kept(late):
+    model, x = build(), tokens()
+    patch(model)
+    expected = step(model, x)
+    late()
+    loss = model(input_ids=x, labels=x, use_cache=False).loss
+    for name in "model.embed_tokens.weight", "model.layers.1.mlp.experts.down_proj":
+        (found,) = torch.autograd.grad(loss, model.get_parameter(name), retain_graph=True)
+        assert torch.equal(found, expected[name])
+    nodes, left = {loss.grad_fn}, [loss.grad_fn]
+    while left:
+        new = {node for node, _ in left.pop().next_functions if node is not None} - nodes
+        nodes, left = nodes | new, [*left, *new]
+    assert [node.handed_over for node in nodes if hasattr(node, "handed_over")] == [{}] * LAYERS

@@ -1,7 +1,7 @@
 """`experts_func`: each token through the experts that were chosen for it, as one autograd node."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -35,6 +35,7 @@ from ..ops.registration import composite
 from ..ops.routing import autocast_dtype, autocasting, cast, needs_gradient, no_autocast
 from ..ops.saved import is_batched, may_be_recomputed, saved_tensors, watch_first_saved
 from .backward_plans import MAX_PLANNED_ELEMENTS
+from .late_gradient import hand_over, is_late
 from .weight_grad import fused_total
 
 Tensors = dict[str, Tensor]
@@ -275,22 +276,41 @@ def gradients(ctx: Any, saved: Tensors, grad: Tensor) -> dict[str, Tensor | None
     backward = ExpertsPass(call.options, tuple(tensors), BACKWARD, call.wanted, wide)
     elements = saved.pop("preact").numel() if call.saves else 0
     if type(elements) is int and elements > MAX_PLANNED_ELEMENTS and backward.needs_inner_gradient:
-        results = in_three_passes(backward, tensors)
+        second = saved["weight2"].grad_fn
+        results = in_three_passes(backward, tensors, second if is_late(second) else None)
     else:
         with batch_invariant() if ctx.invariant and not call.saves else contextlib.nullcontext():
             results = run_pass(backward, tensors)
     return {name: results.get(GRADIENT + name) for name in call.wanted}
 
 
-def in_three_passes(backward: ExpertsPass, tensors: Tensors) -> Tensors:
-    """The same steps. Each large tensor is freed before the next weight's gradient is allocated."""
+def in_three_passes(backward: ExpertsPass, tensors: Tensors, late_node: Any) -> Tensors:
+    """The same steps. Each large tensor is freed before the next weight's gradient is allocated.
+
+    `late_node`, if there is one, takes over the gradient of `weight2`.
+    """
     results = run_pass(backward._replace(kind=INNER), tensors)
     del tensors["preact"]
     for name, inputs in SERVED_BY.items():
         given = tensors | {name: results.pop(name)}
-        if wanted := tuple([x for x in backward.wanted if x in inputs]):
-            results |= run_pass(backward._replace(names=tuple(given), wanted=wanted), given)
+        wanted = [x for x in backward.wanted if x in inputs]
+        if late_node is not None and "weight2" in wanted and is_worth_keeping(given):
+            wanted.remove("weight2")
+            hand_over(late_node, second_gradient(backward, given))
+        if wanted:
+            results |= run_pass(backward._replace(names=tuple(given), wanted=tuple(wanted)), given)
     return results
+
+
+def is_worth_keeping(given: Tensors) -> bool:
+    return given["scaled_postact"].numel() + given["x"].numel() < given["weight2"].numel()
+
+
+def second_gradient(backward: ExpertsPass, given: Tensors) -> Callable[[], Tensor]:
+    """It keeps no node of the graph alive, and not x, of which the pass needs only the sizes."""
+    kept = {name: x.detach() for name, x in (given | {"x": given[GRADIENT + "out"]}).items()}
+    call = backward._replace(names=tuple(kept), wanted=("weight2",))
+    return lambda: run_pass(call, kept)[GRADIENT + "weight2"]
 
 
 def gradients_by_definition(ctx: Any, saved: Tensors, grad: Tensor) -> dict[str, Tensor | None]:

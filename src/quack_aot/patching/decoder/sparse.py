@@ -69,7 +69,7 @@ class SparseBlock:
 
         recipe, out = experts.__dict__.get(RECIPE), None
         if recipe is not None and only_runs_forward(experts, h.device):
-            out = recipe.whole.run(experts, (x, index, weights), {}, stream)
+            out = recipe.whole.run(experts, (x, index, weights), {}, plus=stream, layer_input=h)
         if out is None:
             out = stream + experts(x.to(h.dtype), index, weights)
         return shaped_like(h, out)

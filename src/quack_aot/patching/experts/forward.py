@@ -8,6 +8,7 @@ from torch.compiler import is_compiling
 
 from ...nn.children import is_plain
 from ...nn.experts import experts_func
+from ...nn.late_gradient import with_late_gradient
 from ...ops.saved import blame_module
 from ..cards import fuses_layers
 from ..forwards import gemm_dtype, needs_pytorchs_ops
@@ -24,8 +25,12 @@ def run_experts(
     top_k_weights: Any,
     plus: Tensor | None = None,
     fp8: bool = False,
+    layer_input: Tensor | None = None,
 ) -> Tensor | str:
-    """Its result with `plus` added, or why this call is not for our kernels."""
+    """Its result with `plus` added, or why this call is not for our kernels.
+
+    `layer_input` is the residual stream before the attention, in a fused decoder layer.
+    """
     if needs_pytorchs_ops():
         return "a transform or a tracer needs PyTorch's own ops"
     if isinstance(gate := gate_of(module), str):
@@ -38,6 +43,8 @@ def run_experts(
     weight1, weight2 = own["weight1"], own["weight2"]
     if module.is_transposed:
         weight1, weight2 = weight1.mT, weight2.mT
+    if layer_input is not None:
+        weight2 = with_late_gradient(weight2, layer_input)
     try:
         out = experts_func(
             x,
@@ -65,17 +72,19 @@ class Experts:
     """A swapped module reads no config, which it may share with a model that is not patched."""
 
     def run(
-        self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], plus: Tensor | None = None
+        self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], **in_layer: Tensor
     ) -> Tensor | None:
         """None for a call that the original forward must take."""
         rest = [kwargs.get(x) for x in ("hidden_states", "top_k_index", "top_k_weights")]
         inputs: list[Any] = [*args, *rest[len(args) :]]
         if len(args) + len(kwargs) != 3 or not is_plain(inputs[0]) or not fuses_layers(inputs[0]):
             return None
-        return self.compute(module, inputs, plus)
+        return self.compute(module, inputs, **in_layer)
 
-    def compute(self, module: Any, inputs: list[Any], plus: Tensor | None) -> Tensor | None:
-        out = run_experts(module, inputs[0], inputs[1], inputs[2], plus, getattr(module, FP8))
+    def compute(self, module: Any, inputs: list[Any], **in_layer: Any) -> Tensor | None:
+        """A fused layer gives `plus` and `layer_input`."""
+        fp8 = getattr(module, FP8)
+        out = run_experts(module, inputs[0], inputs[1], inputs[2], fp8=fp8, **in_layer)
         return None if isinstance(out, str) else out
 
 

@@ -74,8 +74,8 @@ class PackedLinearCall:
 class PackedExpertsCall(Experts):
     gate: Gate
 
-    def compute(self, module: Any, inputs: list[Any], plus: Tensor | None) -> Tensor | None:
-        x, names = inputs[0], expert_names(module)
+    def compute(self, module: Any, inputs: list[Any], **in_layer: Any) -> Tensor | None:
+        x, names, plus = inputs[0], expert_names(module), in_layer.get("plus")
         if not takes(module, x, *names) or not still_holds(module, module.__dict__[RECIPE]):
             return None
         weights, gate = [packed_weight(module, name) for name in names], self.gate

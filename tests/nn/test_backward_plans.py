@@ -6,7 +6,7 @@ from support.layers import Seen, leaf
 from support.operands import Operands
 
 from quack_aot import linear_func, mlp_func
-from quack_aot.nn import mlp, plain_norm
+from quack_aot.nn import bias_grad, mlp, plain_norm
 from quack_aot.ops.rows.norm import Formula
 from quack_aot.runtime import launch
 
@@ -70,4 +70,14 @@ def test_one_node_and_one_native_call(stand_in, monkeypatch, name):
 
 def test_a_large_mlp_frees_each_tensor_between_its_calls(stand_in, monkeypatch):
     monkeypatch.setattr(mlp, "MAX_PLANNED_ELEMENTS", 10 * H - 1)
-    assert native_calls(step(Operands("cpu"), "ungated")[0], monkeypatch) == 4
+    assert native_calls(step(Operands("cpu"), "ungated")[0], monkeypatch) == 6
+
+
+@pytest.mark.parametrize("most", [4096, 8])
+@pytest.mark.parametrize("bias_dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_biases_gradient_on_few_rows_and_on_many(make, monkeypatch, most, bias_dtype):
+    monkeypatch.setattr(bias_grad, "MAX_OWN_ROWS", most)
+    x, weight, bias = make.normal(3, 11, D), make.normal(H, D), make.normal(H, dtype=bias_dtype)
+    grad = make.normal(3, 11, H).mul(2).round()
+    (found,) = torch.autograd.grad(linear_func(x, weight, leaf_bias := leaf(bias)), leaf_bias, grad)
+    assert found.dtype == bias_dtype and torch.equal(found.float(), grad.float().sum((0, 1)))

@@ -139,7 +139,9 @@ def test_what_is_saved_and_which_operators_run(recompute):
     assert made == ([] if recompute else [(18, 2 * H)])
     with Seen() as seen:
         out.sum().backward()
-    assert seen.names == ["gemm_act"] * recompute + ["gemm_dact"] + ["gemm"] * 5
+    gemms = [name for name in seen.names if name != "bias_gradient"]
+    assert gemms == ["gemm_act"] * recompute + ["gemm_dact"] + ["gemm"] * 5
+    assert len(seen.names) - len(gemms) == 3
 
 
 @pytest.mark.parametrize("rows", [D, 16 * D])

@@ -35,8 +35,9 @@ def sum_choices(args: SumChoicesArgs, g: Constexpr) -> None:
 def group_sums(args: GroupSumArgs, g: Constexpr) -> None:
     """out[e] = the sum of scales[r] * y[tokens[r]], for r from offsets[e] up to offsets[e + 1].
 
-    A block takes a piece of one group's columns, and teams of its lanes take the rows in turn. The
-    teams' sums meet in shared memory, across one block barrier.
+    With no offsets, all the rows are one group. A block takes a piece of one group's columns, and
+    teams of its lanes take the rows in turn. The teams' sums meet in shared memory, across one
+    block barrier.
     """
     ptx.keep(*args)
     sum_group(g, args)
@@ -111,8 +112,10 @@ def sum_group(g: RoutingGeometry, args: GroupSumArgs) -> None:
     first_col, totals = piece * lanes * g.unit, Registers(*[0.0] * g.unit)
     wait_for_previous()
     start_next()
-    bounds = Matrix(args, "offsets").read_integers([Place(expert + i, 0) for i in range(2)])
+    offsets = Matrix(args, "offsets")
+    bounds = offsets.read_integers([Place(expert + i, 0, offsets.is_present) for i in range(2)])
     start, end = (least(select(x > 0, x, 0), args.row_count) for x in bounds)
+    end = select(offsets.is_present, end, args.row_count)
 
     def rows_of_y(places: list[Place]) -> list[Int32]:
         return either(

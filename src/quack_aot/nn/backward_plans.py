@@ -1,6 +1,6 @@
-"""The GEMMs of a layer's backward pass as one plan: one look-up, one native call and no views.
+"""A layer's backward pass as one plan: one look-up, one native call and no views.
 
-They are the GEMMs that the layer would call one by one, so the gradients have the same bits.
+Its steps are those that the layer would call one by one, so the gradients have the same bits.
 """
 
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from ..ops.gemm.plain import GEMM, PRODUCT
 from ..ops.routing import DIRECT, route
 from ..runtime.chain import Chain, Steps
 from ..runtime.launch import Arguments
+from .bias_grad import for_bias, has_few_rows
 from .launch import rows_of
 
 MAX_PLANNED_ELEMENTS = 2**24
@@ -52,16 +53,20 @@ class LinearGradients(NamedTuple):
     dtype: torch.dtype
     transposed: bool
     """These two are the weight's."""
+    bias_dtype: torch.dtype | None
+    """None if the bias needs no gradient."""
 
 
 def linear_gradients(steps: Steps, inputs: Arguments, plan: LinearGradients) -> dict[str, Tensor]:
-    """`d_x` if it is given the weight, and `d_weight` if it is given x."""
+    """`d_x` if it is given the weight, `d_weight` if it is given x, and on few rows `d_bias`."""
     grad, x, weight = inputs["grad"], inputs.get("x"), inputs.get("weight")
     rows, results = rows_of(grad), {}
     if weight is not None:
         results["d_x"] = for_input(steps, rows, weight).view(plan.shape)
     if x is not None:
         results["d_weight"] = for_weight(steps, rows, rows_of(x), plan.dtype, plan.transposed)
+    if plan.bias_dtype and has_few_rows(rows):
+        results["d_bias"] = for_bias(steps, rows, plan.bias_dtype)
     return results
 
 
@@ -75,12 +80,12 @@ class MlpGradients(NamedTuple):
     """The activation's result is so many times too large."""
     shape: tuple[int, ...] | None
     """That of x, if its gradient is wanted."""
-    keeps_d_pre: bool
-    """The first layer's biases need it."""
     dtypes: tuple[torch.dtype | None, ...]
     """Of the gradients of weight1, weight2 and weight_up. One that is not wanted has None."""
     transposed: tuple[bool, ...]
     """Of the same three."""
+    bias_dtypes: tuple[torch.dtype | None, ...]
+    """Likewise, of bias1, bias_up and bias2. If any is wanted, the gradient `has_few_rows`."""
 
 
 def mlp_gradients(steps: Steps, inputs: Arguments, plan: MlpGradients) -> dict[str, Tensor]:
@@ -94,7 +99,7 @@ def mlp_gradients(steps: Steps, inputs: Arguments, plan: MlpGradients) -> dict[s
         concat_layout=("out",) if plan.halves else (),
     )
     d_pre = through["dx_out"]
-    results = {"d_pre": d_pre} if plan.keeps_d_pre else {}
+    results = {}
     if dtype := plan.dtypes[1]:
         post, alpha = through["postact_out"], 1 / plan.scale
         results["d_weight2"] = for_weight(steps, grad, post, dtype, plan.transposed[1], alpha)
@@ -109,6 +114,10 @@ def mlp_gradients(steps: Steps, inputs: Arguments, plan: MlpGradients) -> dict[s
     for i, name, part in ((0, "d_weight1", d_first), (2, "d_weight_up", d_up)):
         if dtype := plan.dtypes[i]:
             results[name] = for_weight(steps, part, rows_of(inputs["x"]), dtype, plan.transposed[i])
+    biases = zip(("d_bias1", "d_bias_up", "d_bias2"), (d_first, d_up, grad), strict=True)
+    for (name, rows), dtype in zip(biases, plan.bias_dtypes, strict=True):
+        if dtype:
+            results[name] = for_bias(steps, rows, dtype)
     return results
 
 

@@ -16,6 +16,7 @@ from ..ops.routing import (
     DISPATCHED,
     autocast_dtype,
     autocasting,
+    bare_apply,
     cast,
     direct,
     needs_gradient,
@@ -26,6 +27,7 @@ from ..ops.saved import saved_tensors
 from ..runtime.launch import run
 from . import launch
 from .backward_plans import LINEAR_GRADIENTS, LinearGradients, fits_a_plan
+from .bias_grad import bias_gradient
 from .checks import check_input, check_weights
 from .launch import rows_of
 from .packed_linear import packed_linear
@@ -55,7 +57,7 @@ def linear_func(
     if way != DISPATCHED and not autocasting():
         if way == DIRECT:
             return launch.linear(x, weight, bias)
-        return LinearFunction.apply(x, weight, bias, None, fuse_grad_accum, True)
+        return record_linear(x, weight, bias, None, fuse_grad_accum, True)
     if is_compiling():
         return OPERATOR(x, weight, bias)
     return linear(x, weight, bias, fuse_grad_accum)
@@ -123,43 +125,41 @@ class LinearFunction(torch.autograd.Function):
         return *layer_gradients(ctx, grad, *saved_tensors(ctx)), None, None, None
 
 
+record_linear = bare_apply(LinearFunction)
+
+
 def save_layer(
     ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, fuse: bool, *others: Tensor
 ) -> None:
     """What `layer_gradients` reads, in a `Function` whose first arguments are these three."""
     needs = ctx.needs_input_grad
     ctx.save_for_backward(x if needs[1] else None, weight if needs[0] else None, *others)
-    bias_dtype = None if bias is None else bias.dtype
-    ctx.inputs = x.shape, weight.dtype, is_transposed(weight), bias_dtype, fuse
+    bias_dtype = bias.dtype if bias is not None and needs[2] else None
+    ctx.wanted = LinearGradients(x.shape, weight.dtype, is_transposed(weight), bias_dtype)
+    ctx.fuse = fuse
 
 
 def layer_gradients(ctx: Any, grad: Tensor, x: Any, weight: Any) -> tuple[Tensor | None, ...]:
     """Those of x, the weight and the bias. x and the weight are as `save_layer` saved them."""
-    shape, weight_dtype, transposed, bias_dtype, fuse = ctx.inputs
-    d_x = d_weight = None
-    with no_autocast():
+    wanted = ctx.wanted
+    if weight is not None and weight.dtype != grad.dtype:
         weight = cast(weight, grad.dtype)
-        if not fuse and fits_a_plan(grad, x, weight):
-            tensors = {"grad": grad, "x": x, "weight": weight}
-            found = run(LINEAR_GRADIENTS, tensors, LinearGradients(shape, weight_dtype, transposed))
-            d_x, d_weight = found.get("d_x"), found.get("d_weight")
-        else:
+    if not ctx.fuse and fits_a_plan(grad, x, weight):
+        found = run(LINEAR_GRADIENTS, {"grad": grad, "x": x, "weight": weight}, wanted)
+        d_x, d_weight, d_bias = found.get("d_x"), found.get("d_weight"), found.get("d_bias")
+    else:
+        d_x = d_weight = d_bias = None
+        with no_autocast():
             grad = rows_of(grad)
             if weight is not None:
                 d_x = gemm(grad, weight)
-                d_x = d_x if len(shape) == 2 else d_x.view(shape)
+                d_x = d_x if len(wanted.shape) == 2 else d_x.view(wanted.shape)
             if x is not None:
-                node = ctx.next_functions[1][0] if fuse else None
-                d_weight = weight_gradient(grad, rows_of(x), weight_dtype, node, transposed)
-        d_bias = bias_gradient(grad, bias_dtype) if ctx.needs_input_grad[2] else None
+                node = ctx.next_functions[1][0] if ctx.fuse else None
+                d_weight = weight_gradient(grad, rows_of(x), wanted.dtype, node, wanted.transposed)
+    if wanted.bias_dtype and d_bias is None:
+        d_bias = bias_gradient(grad, wanted.bias_dtype)
     return d_x, d_weight, d_bias
-
-
-def bias_gradient(grad: Tensor, dtype: torch.dtype) -> Tensor:
-    """The sum of all of `grad`'s rows."""
-    dims = (0, 1) if grad.dim() == 3 else 0
-    grad = grad if dims else rows_of(grad)
-    return grad.sum(dims, dtype=dtype) if dtype == torch.float32 else grad.sum(dims)
 
 
 class Linear(nn.Linear):

@@ -23,10 +23,11 @@ from ..runtime.launch import run
 from . import launch
 from .activation import Activation, activated, check_activation, in_halves
 from .backward_plans import MAX_PLANNED_ELEMENTS, MLP_GRADIENTS, MlpGradients, fits_a_plan
+from .bias_grad import bias_gradient, has_few_rows
 from .checks import check_weights
 from .children import is_bare_linear, weight_and_bias
 from .launch import rows_of
-from .linear import bias_gradient, linear_func, product, shaped_like
+from .linear import linear_func, product, shaped_like
 from .mlp_checks import check_mlp
 from .packed_mlp import packed_mlp
 from .sharded import sharded_mlp
@@ -214,6 +215,7 @@ class MLPFunction(torch.autograd.Function):
             activation, scale = "silu", quick_gelu.SCALE
             d_saved = None if d_saved is None else scale * d_saved
         is_small = pre is not None and pre.numel() <= MAX_PLANNED_ELEMENTS
+        is_small = is_small and (not any(needs[4:7]) or has_few_rows(pre))
         is_usual = d_saved is None and grad is not None and not (ctx.fuse or autocasting())
         if is_small and is_usual and fits_a_plan(grad, x, w1, w_up, w2, pre):
             tensors = {"grad": grad, "pre": pre, "x": x}
@@ -263,24 +265,14 @@ def planned_gradients(
 ) -> tuple[Tensor | None, ...]:
     """What `MLPFunction.backward` returns, with all of its GEMMs in one native call."""
     (_, limit, halves), needs, dtypes = ctx.act, ctx.needs_input_grad, ctx.dtypes
-    wanted = tuple([dtypes[i] if needs[i] else None for i in (1, 2, 3)])
-    has_up, keeps_d_pre = dtypes[3] is not None, needs[4] or needs[5]
-    shape = ctx.shape if needs[0] else None
+    wanted = tuple([dtypes[i] if needs[i] else None for i in range(1, 7)])
+    has_up, shape = dtypes[3] is not None, ctx.shape if needs[0] else None
     plan = MlpGradients(
-        activation, limit, halves, has_up, scale, shape, keeps_d_pre, wanted, ctx.transposed
+        activation, limit, halves, has_up, scale, shape, wanted[:3], ctx.transposed, wanted[3:]
     )
     found = run(MLP_GRADIENTS, tensors, plan)
-    d_first: Any = found.get("d_pre")
-    d_up: Any = None
-    if has_up and keeps_d_pre:
-        d_first, d_up = found["d_pre"].tensor_split(2, 1)
-    return (
-        *map(found.get, ("d_x", "d_weight1", "d_weight2", "d_weight_up")),
-        bias_gradient(d_first, dtypes[4]) if needs[4] else None,
-        bias_gradient(d_up, dtypes[5]) if needs[5] else None,
-        bias_gradient(tensors["grad"], dtypes[6]) if needs[6] else None,
-        *[None] * 4,
-    )
+    names = "d_x", "d_weight1", "d_weight2", "d_weight_up", "d_bias1", "d_bias_up", "d_bias2"
+    return *map(found.get, names), None, None, None, None
 
 
 def input_gradient(d_first: Tensor, w1: Tensor, d_up: Tensor | None, w_up: Tensor | None) -> Tensor:

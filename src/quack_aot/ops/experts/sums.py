@@ -48,14 +48,15 @@ def choice_gradients(
 def group_sums(
     steps: Steps,
     y: Tensor,
-    offsets: Tensor,
+    offsets: Tensor | None,
     tokens: Tensor | None,
     scales: Tensor | None,
     dtype: torch.dtype,
 ) -> Tensor:
     """out[e] = the sum of scales[r] * y[tokens[r]], for r from offsets[e] up to offsets[e + 1].
 
-    That is the gradient of a bias. Without `tokens`, it sums the rows y[r].
+    That is the gradient of a bias. Without `tokens`, it sums the rows y[r]. Without `offsets`, all
+    of them are one group, and the result is a vector.
     """
     return GROUP_SUMS.step(steps, (y, offsets, tokens, scales), dtype)[0]
 
@@ -119,18 +120,22 @@ def group_results(
     check_tensor("tokens", tokens, INT32, "rows")
     check_tensor("scales", scales, FLOATS, (y if tokens is None else tokens).shape[0])
     check_type("dtype", dtype, FLOATS)
+    if offsets is None:
+        return [((y.shape[1],), dtype)]
     if not offsets.shape[0]:
         raise ValueError("offsets is empty; it must have an element more than there are experts")
     return [((offsets.shape[0] - 1, y.shape[1]), dtype)]
 
 
-def group_definition(y: Tensor, offsets: Tensor, tokens: Any, scales: Any, _: Any) -> list[Tensor]:
+def group_definition(y: Tensor, offsets: Any, tokens: Any, scales: Any, _: Any) -> list[Tensor]:
     """The rows before the first group and after the last go to two more, which are dropped."""
     rows = torch.arange((y if tokens is None else tokens).shape[0], device=y.device)
     tokens = rows if tokens is None else tokens
     terms = gathered(y, tokens)
     if scales is not None:
         terms *= scales.where(is_inside(tokens, y), 0)[:, None]
+    if offsets is None:
+        return [terms.sum(0)]
     groups = torch.searchsorted(offsets.long().contiguous(), rows, right=True)
     return [terms.new_zeros(offsets.shape[0] + 1, y.shape[1]).index_add_(0, groups, terms)[1:-1]]
 

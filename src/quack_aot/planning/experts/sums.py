@@ -47,4 +47,9 @@ def plan_group_sums(call: RoutingCall, _: Any) -> None:
     kernel, (y_rows, width) = call.kernel(f"group_sums_{form(call)}"), call.shape("y")
     rows = call.shape("tokens")[0] if "tokens" in call.tensors else y_rows
     values = shared_columns(kernel, width, y_rows) | {"row_count": checked_count(rows)}
-    call.launch(kernel, checked_count(call.shape("out")[0] * values["pieces"]), values)
+    groups = call.shape("out")[0]
+    if "offsets" not in call.tensors:
+        out, groups = call.tensors["out"], 1
+        row = out._replace(layout=out.layout._replace(shape=(1, width), strides=(width, 1)))
+        call.tensors = {**call.tensors, "out": row}
+    call.launch(kernel, checked_count(groups * values["pieces"]), values)

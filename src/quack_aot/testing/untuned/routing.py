@@ -153,14 +153,15 @@ class GroupSumsCase(RoutingCase):
         return (sum(self.sizes) + 32 * len(self.sizes)) * self.width
 
     def operands(self) -> tuple[RoutingOp, list[Tensor], tuple[Any, ...]]:
-        """Two rows at each end are in no group."""
+        """With offsets, two rows at each end are in no group."""
         offsets = torch.tensor([2, *self.sizes], device=tensors.DEVICE).cumsum(0, dtype=torch.int32)
         count = sum(self.sizes) + 4
         y = self.floats("y", count if "tokens" in self.absent else 23, self.width)
         tokens = indices((count,), len(y), Spread.STRAY, torch.int32)
         scales = self.floats("scales", count)
-        for x in (scales, y) if "tokens" in self.absent else (scales,):
-            x[:2], x[-2:] = math.nan, math.nan
+        if "offsets" not in self.absent:
+            for x in (scales, y) if "tokens" in self.absent else (scales,):
+                x[:2], x[-2:] = math.nan, math.nan
         inputs = [y, self.laid_out(offsets), self.laid_out(tokens), scales]
         return GROUP_SUMS, inputs, (self.type_of("out"),)
 
@@ -219,6 +220,7 @@ def group_sums_cases(form: str) -> list[GroupSumsCase]:
         case((3, 0, 40, 1), 72 + odd, fp32=("scales",)),
         case((1,), 8 - 7 * odd, absent=("tokens", "scales")),
         case((0, 257, 0, 256, 0), 24 + odd, dtype="fp16", absent=("tokens",)),
+        case((300,), 72 + odd, absent=("offsets", "tokens", "scales")),
         case((0, 0), 16 + odd, fp32=("out",)),
         case((600, 31, 33), 16 + odd, fp32=("out",), absent=("scales",)),
         case((1, 2500, 0, 700), 1000 + odd, fp32=("out",), absent=("tokens", "scales")),

@@ -376,14 +376,20 @@ def test_the_example_matches_its_loop_and_learns(device, monkeypatch, capsys):
     assert error < 0.02 and losses[-1] < losses[0] / 3
 
 
-@pytest.mark.parametrize("shared", [False, True])
-def test_a_transposed_weights_gradient_needs_no_gathered_copy(make, monkeypatch, shared):
+@pytest.mark.parametrize(("shared", "traced"), [(False, False), (True, False), (False, True)])
+def test_a_transposed_weights_gradient_needs_no_gathered_copy(
+    make, monkeypatch, compiled, shared, traced
+):
     a, grad = make.ints(50, K), make.ints(TOTAL, N)
     weight = make.ints(*(L,) * (not shared), N, K).clone().requires_grad_()
     side = {"cu_seqlens_m": offsets_of(make, SIZES), "A_idx": random_index(make, TOTAL, 50)}
     side["A_idx"][::2] = -1
     monkeypatch.setattr("quack_aot.ops.gemm.products.gathered", None)
-    (found,) = torch.autograd.grad(gemm(a, weight.mT, **side), weight, grad)
+
+    def product(weight):
+        return gemm(a, weight.mT, **side)
+
+    (found,) = torch.autograd.grad((compiled(product) if traced else product)(weight), weight, grad)
     wide = weight.detach().double().requires_grad_()
     assert found.is_contiguous()
     assert_exact(found, torch.autograd.grad(looped(a, wide.mT, **side), wide, grad.double())[0])

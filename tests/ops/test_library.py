@@ -72,6 +72,7 @@ def samples(make):
         | gemms
         | {
             **{f"grouped_{name}": (*grouping, *x) for name, x in gemms.items()},
+            "gathered_gradient": (a, c, offsets, grouping[2], None, 0.5),
             "gemm_rms": (leaf(a), leaf(b), leaf(c), leaf(bias), 1e-5, True, None, []),
             "gemm_rms_out": (c.float(), None, rstd.clone(), a, b, c, bias, 1e-5, False, None, []),
             "gemm_norm_act": (leaf(a), leaf(b), None, leaf(rstd), leaf(c), *act[2:]),

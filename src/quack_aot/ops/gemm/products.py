@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..routing import direct, needs_gradient
+from ..routing import needs_gradient
+from .gathered_gradient import gathered_gradient, may_write
 from .groups import gathered, scattered, within_groups
 
 ALIGNED_ROWS = 8
@@ -89,16 +90,11 @@ class Products:
         return product if wide else product.to(self.dtype)
 
     def gemm(
-        self,
-        x: Tensor,
-        y: Tensor,
-        out_dtype: torch.dtype | None,
-        grouping: Grouping | None,
-        out: Tensor | None = None,
+        self, x: Tensor, y: Tensor, out_dtype: torch.dtype | None, grouping: Grouping | None
     ) -> Tensor:
         from .plain import GEMM  # noqa: PLC0415  (its gradient is defined here)
 
-        arguments: Any = {"A": x, "B": y, "out": out, "alpha": self.alpha, "beta": 0.0}
+        arguments: Any = {"A": x, "B": y, "out": None, "alpha": self.alpha, "beta": 0.0}
         arguments |= grouping._asdict() if grouping else {}
         return GEMM.call(arguments, {"out_dtype": out_dtype})["out"]
 
@@ -153,10 +149,9 @@ class GroupedAlongM(Products):
         along_k = Grouping(cu_seqlens_k=offsets, A_idx=index)
         if not b.transposed:
             product = self.multiply(A.mT, grad, False, along_k)
-        elif index is not None and grad.dtype == self.dtype and direct(A, grad):
-            out = grad.new_empty(offsets.shape[0] - 1, grad.shape[1], A.shape[1]).mT
-            product = self.gemm(A.mT, grad, None, along_k, out)
-        else:  # an operator's own result is row-major, and it gathers only its first operand
+        elif index is not None and grad.dtype == self.dtype and may_write(A, grad, self.alpha):
+            product = gathered_gradient(A, grad, offsets, index, self.alpha).mT
+        else:  # a GEMM's own result is row-major, and it gathers only its first operand
             product = self.ordered(b, gathered(A, index).mT, grad, offsets=offsets)
         return product.squeeze(0) if len(b.shape) == 2 else product
 

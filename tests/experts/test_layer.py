@@ -106,6 +106,21 @@ def test_any_strides_and_a_gradient_in_its_weights_order(real, view, tokens):
         assert found[name].stride() == tuple(View(view.order).strides(found[name].shape))
 
 
+@pytest.mark.parametrize("way", ["halves", "up apart"])
+def test_transposed_halves_are_not_copied_and_change_no_bit(make, way):
+    optional, options = WAYS[way]
+    tensors = operands(make, 20, optional, hidden=64, width=8, experts=3)
+    tensors["top_k_index"][::3, 0] = -1
+    for name in tensors.keys() & ("weight1", "weight_up"):
+        tensors[name] = leaf(tensors[name].detach().mT.contiguous().mT)
+    with trace_kernel("") as launches:
+        out = experts_func(**tensors, **options)
+    assert not [x for x in launches if x.kernel.startswith("repack")]
+    in_rows = {name: x.contiguous() for name, x in tensors.items()}
+    assert out.equal(experts_func(**in_rows, **options))
+    check(tensors, **options)
+
+
 def test_one_weight_for_all_experts_and_the_gradient_of_a_sum(real):
     tensors = operands(real)
     tensors["weight2"] = leaf(tensors["weight2"][:1].expand(5, -1, -1))

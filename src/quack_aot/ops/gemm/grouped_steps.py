@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ...core.formats import GATHER
 from ...runtime.chain import Steps
+from ...runtime.launch import Arguments
 from .activated import ACT, COLVEC_DACT
 from .checks import epilogue_for
 from .op import run_step
@@ -82,6 +83,10 @@ def activated(
     store_preact: bool,
 ) -> Activated:
     """`gemm_act` on x[index]. The result's bits do not depend on `store_preact`."""
+    if is_cheaper_apart(weight, weight_up, activation, len(index)):
+        weights = [weight] if weight_up is None else [weight, weight_up]
+        rows = {"A": x, "cu_seqlens_m": offsets, "A_idx": index, "alpha": alpha, "beta": 1.0}
+        return activated_apart(steps, rows, weights, bias, activation, store_preact)
     sums = index.shape[0], weight.shape[-1] * (1 if weight_up is None else 2)
     result = epilogue_for(GATHERING_ACT.epilogues, activation.options).slot("postact_out")
     preact = steps.empty(sums, x.dtype) if store_preact else None
@@ -90,6 +95,41 @@ def activated(
     others = {"bias": bias, "alpha": alpha, "preact_out": preact, "postact_out": postact}
     run_step(steps, GATHERING_ACT, operands | others, **activation.options)
     return Activated(preact, postact)
+
+
+def is_cheaper_apart(
+    weight: Tensor, weight_up: Tensor | None, activation: ActivationSpec, rows: int
+) -> bool:
+    """A gated kernel reads a row-major weight only if gate and up alternate, or from a copy.
+
+    Storing the sums instead moves less, unless the rows far outnumber those of the weights.
+    """
+    experts, k, _ = weight.shape
+    in_halves = weight_up is not None or "B" in activation.halves
+    return in_halves and weight.stride(2) == 1 < weight.stride(1) and 4 * rows <= experts * k
+
+
+def activated_apart(
+    steps: Steps,
+    rows: Arguments,
+    weights: list[Tensor],
+    bias: Tensor | None,
+    activation: ActivationSpec,
+    store_preact: bool,
+) -> Activated:
+    """With the same bits, as the sums stay in fp32. The weights and the bias hold [gate; up]."""
+    x, width = rows["A"], weights[0].shape[-1]
+    sums = steps.empty((len(rows["A_idx"]), len(weights) * width), torch.float32)
+    for i, weight in enumerate(weights):
+        columns = slice(i * width, (i + 1) * width)
+        own = {"B": weight, "bias": None if bias is None else bias[:, columns]}
+        run_step(steps, GEMM.op, rows | own | {"out": sums[:, columns]})
+
+    # A GEMM with no K only runs its epilogue.
+    a, b = (steps.empty(shape, x.dtype) for shape in ((len(sums), 0), (0, sums.shape[1])))
+    options = activation._replace(halves=("C",)).options | {"store_preact": store_preact}
+    results = run_step(steps, ACT.op, {"A": a, "B": b, "C": sums, "alpha": 1.0}, **options)
+    return Activated(results.get("preact_out"), results["postact_out"])
 
 
 def activation_gradients(

@@ -11,6 +11,7 @@ import torch
 from support.decoders import LAYERS, transformers
 from support.generation import (
     BY_LAYER,
+    PROMPT,
     WHOLE,
     assert_steps_alike,
     next_ids,
@@ -88,6 +89,14 @@ CHANGES = {
     "new frequencies": (setting("model.rotary_emb", "inv_freq", lambda x: 3 * x), WHOLE),
     "a rotary scale": (setting("model.rotary_emb", "attention_scaling", 3.0), WHOLE),
     "an attention's scale": (setting(f"{LAYER}.self_attn", "scaling", -1.0), WHOLE),
+    "a scale in a tensor": (
+        setting(f"{LAYER}.self_attn", "scaling", torch.tensor(-1.0)),
+        ONE_LAYER,
+    ),
+    "a rotary scale in a tensor": (
+        setting("model.rotary_emb", "attention_scaling", torch.tensor(3.0)),
+        BY_LAYER,
+    ),
     "a limit on the embedding": (setting("model.embed_tokens", "max_norm", 0.1), WHOLE),
     "fewer layers": (setting("config", "num_hidden_layers", 1), ONE_LAYER),
     "a norm's epsilon": (setting(f"{LAYER}.input_layernorm", "variance_epsilon", 9.0), ONE_LAYER),
@@ -207,6 +216,18 @@ def test_autocast_and_a_default_device_change_nothing(make, calls):
         with context:
             assert step(model, copy.deepcopy(cache), ids).logits.equal(before)
     assert calls.take(2) == WHOLE
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+def test_a_default_dtype_changes_nothing(dtype, make, calls):
+    model, _, cache, before = after_a_step("gpt_oss", make.device, calls)
+    mask = torch.ones(2, PROMPT + 1, dtype=torch.int64, device=make.device)
+    torch.set_default_dtype(dtype)
+    try:
+        found = step(copy.deepcopy(model), cache, next_ids(model), attention_mask=mask).logits
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert found.equal(before) and calls.take() == WHOLE
 
 
 def test_an_unchanged_model_is_read_once(monkeypatch):

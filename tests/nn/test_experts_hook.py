@@ -260,6 +260,16 @@ def test_a_router_returns_what_its_original_does(family, options, device):
         assert_as_accurate(*sides)
 
 
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_a_router_treats_leading_dimensions_as_its_original_does(family):
+    router, x = router_of(family), torch.eye(64).bfloat16().view(4, 16, 64)
+    expected = router(x)
+    patch(router)
+    found = router(x)
+    assert [y.shape for y in found] == [y.shape for y in expected]
+    assert ("Route" in found[1].grad_fn.name()) == (family != "gpt_oss")
+
+
 def test_a_router_follows_a_change_of_its_attributes():
     router, x = router_of("qwen3_moe"), torch.eye(64).bfloat16()
     patch(router)

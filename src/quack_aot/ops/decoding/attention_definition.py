@@ -19,7 +19,8 @@ def define(options: AttentionOptions, arguments: Arguments) -> None:
     capacity, first = keys.shape[2], max(0, position + 1 - (options.window or position + 1))
     end = max(0, min(position, capacity))
     seen = slice(min(first, end), end)
-    bias = mask_bias(arguments, torch.tensor([*range(seen.start, end), position]))
+    slots = torch.tensor([*range(seen.start, end), position], device=out.device)
+    bias = mask_bias(arguments, slots)
     for i in range(len(out)):
         visible = bias[i] != -math.inf
         own_keys, own_values = (
@@ -56,7 +57,7 @@ def new_heads(arguments: Arguments, options: AttentionOptions) -> list[Tensor]:
 
 def mask_bias(arguments: Arguments, slots: Tensor) -> Tensor:
     """What the mask adds to the scores, as (batch, slots). It is -inf where a key is hidden."""
-    bias = torch.zeros(len(arguments["qkv"]), len(slots))
+    bias = slots.new_zeros(len(arguments["qkv"]), len(slots), dtype=torch.float32)
     if "mask" not in arguments:
         return bias
     shape = len(bias), int(arguments["mask_columns"])

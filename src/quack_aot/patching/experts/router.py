@@ -53,10 +53,14 @@ class Router:
     routing: Routing
     types: dict[tuple[Any, ...], Types]
     """By `Setting`, as a plain tuple."""
+    flattens: bool
+    """It takes leading dimensions as one of tokens."""
 
     def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """None for a call that the original forward must take."""
         if len(args) != 1 or kwargs or not is_plain(x := args[0]) or x.is_nested or x.ndim < 2:
+            return None
+        if x.ndim > 2 and not self.flattens:
             return None
         if x.dtype == FP32 and autocast_dtype(x) is None:
             return None
@@ -123,7 +127,8 @@ def find_router(module: Any) -> Recipe:
     if key not in known:
         try:
             with apart_from_caller():
-                known[key] = Router(find_routing(module, dict(values)), dict(find_types(module)))
+                routing = find_routing(module, dict(values))
+                known[key] = Router(routing, dict(find_types(module)), flattens(module))
         except UnsupportedPattern as reason:
             known[key] = str(reason)
         except Exception as error:  # another library's code ran, on inputs that it may not expect
@@ -190,6 +195,15 @@ def find_routing(module: Any, values: dict[str, Any]) -> Routing:
         if all(map(is_same, found, expected)):
             return routing
     raise UnsupportedPattern("no kernel has its way of scoring and choosing experts")
+
+
+def flattens(module: Any) -> bool:
+    twin, forward = twin_of(module, FP32), type(module).forward
+    x = torch.randn(2, 3, module.weight.shape[1], dtype=FP32)
+    try:
+        return all(map(torch.equal, forward(twin, x), forward(twin, x.flatten(0, 1))))
+    except (RuntimeError, ValueError):
+        return False
 
 
 def settings() -> Iterator[Setting]:

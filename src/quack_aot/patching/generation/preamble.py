@@ -20,7 +20,7 @@ from ..probing import apart_from_caller, is_same
 from ..wrappers import own_class
 from . import caches
 from .layer import are_usual
-from .reading import BY_MASK
+from .reading import BY_MASK, is_number
 
 BASE, EMBEDDING, LAYERS, NORM, ROTARY = "model", "embed_tokens", "layers", "norm", "rotary_emb"
 FIXED_ROTARY_KINDS = "default", "linear", "llama3", "yarn"
@@ -85,8 +85,11 @@ class Twin:
         self.is_fixed = all(x in FIXED_ROTARY_KINDS for x in kinds)
         buffers = {name: torch.rand(x.shape) for name, x in rotary._buffers.items()}
         self.rotary = with_children(rotary, {}, _buffers=buffers)
-        scalings = tuple(float(getattr(rotary, x + SCALING)) for x in self.prefixes)
-        self.options = PrologueOptions(scalings=scalings, half_tables=half_tables)
+        scalings = [getattr(rotary, x + SCALING) for x in self.prefixes]
+        self.is_fixed &= all(map(is_number, scalings))
+        self.options = PrologueOptions(
+            scalings=tuple(map(float, scalings)), half_tables=half_tables
+        )
 
         self.witnesses = [Witness() for _ in range(len(base._modules[LAYERS]) + 3)]
         embedding, *self.layers, norm, last = self.witnesses

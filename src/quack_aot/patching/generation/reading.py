@@ -76,7 +76,7 @@ def read(ours: "DecoderLayer", layer: Any, h: Tensor) -> Found:
     # An adapter can be switched on by a change that a memo does not see.
     if any([is_lora(x) for x in layer.modules()]):
         return NOTHING
-    if attention.training and attention.attention_dropout:
+    if (attention.training and attention.attention_dropout) or not is_number(attention.scaling):
         return NOTHING
     both = {**halves.first.tensors, **halves.second.tensors}
     tensors = {name: x for name, x in both.items() if name not in INPUTS}
@@ -164,6 +164,11 @@ def read_experts(
         fp32_logits=types.logits == torch.float32,
         fp32_weights=types.weights == torch.float32,
     )
+
+
+def is_number(x: Any) -> bool:
+    """A tensor may change with no change that a memo sees."""
+    return isinstance(x, (int, float))
 
 
 def fixed(x: Any) -> Any:

@@ -100,7 +100,7 @@ def test_lora_over_the_frozen_model(device, monkeypatch):
     assert_gradients_near(found, step(exact, x))
     assert directions(passes) == WHOLE_STEP
     before = bits(model.state_dict())
-    with pytest.raises(RuntimeError):  # merging would have to round the weights again
+    with pytest.raises(TypeError, match="cannot be merged"):
         model.merge_adapter()
     assert_identical(bits(model.state_dict()), before)
 

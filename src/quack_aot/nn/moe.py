@@ -88,8 +88,8 @@ class MoE(nn.Module):
             input,
             index,
             weights,
-            self.weight("weight1", input),
-            self.weight("weight2", input),
+            self.weight("weight1"),
+            self.weight("weight2"),
             self.activation,
             self.bias1,
             self.bias2,
@@ -100,8 +100,8 @@ class MoE(nn.Module):
         )
         return (out, logits) if return_router_logits else out
 
-    def weight(self, name: str, x: Tensor) -> Any:
-        """As `experts_func` takes it, with x as the input."""
+    def weight(self, name: str) -> Any:
+        """As `experts_func` takes it."""
         return getattr(self, name)
 
     def extra_repr(self) -> str:

@@ -4,12 +4,11 @@ A weight `w` is two frozen parameters, `w` and `w_scale_inv`: in FP8, exactly as
 checkpoint. One with permuted groups has a third, `w_order`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.parametrize import is_parametrized
 
 from ..ops.packed.formats import BLOCK_FP8
 from ..ops.packed.weight import PackedWeight
@@ -17,6 +16,7 @@ from ..ops.routing import autocast_dtype
 from .experts import experts_func
 from .linear import linear_func
 from .moe import MoE
+from .packed_adapters import watch_for_adapters
 
 SCALE = "_scale_inv"
 """It ends the name of a weight's scale, which multiplies all the same."""
@@ -30,28 +30,37 @@ def packed_names(module: nn.Module) -> list[str]:
     return [name for name in own if own.get(name + SCALE) is not None]
 
 
+def scale_of(module: nn.Module, name: str) -> Tensor:
+    """In the dtype that it was given in. Some libraries cast parameters, and not their modules."""
+    scale = module._parameters[name + SCALE]
+    assert scale is not None
+    dtype = getattr(module, "scale_dtypes", {}).get(name, scale.dtype)
+    if scale.dtype == dtype:
+        return scale
+    if scale.dtype != torch.float32:  # as `prepare_model_for_kbit_training` leaves it, unrounded
+        raise TypeError(
+            f"the scales of a packed {name} were rounded from {dtype} to {scale.dtype}. FSDP2's "
+            "param_dtype does that: shard without it, and use autocast"
+        )
+    return scale.to(dtype)
+
+
 def packed_weight(module: nn.Module, name: str) -> PackedWeight:
     """It is frozen even after `requires_grad_()` on the whole model."""
-    data, scale = getattr(module, name), getattr(module, name + SCALE)
+    data, scale = getattr(module, name), scale_of(module, name)
     order = module._parameters.get(name + ORDER)
     if data.requires_grad or scale.requires_grad:
         return PackedWeight(data.detach(), scale.detach(), order)
     return PackedWeight(data, scale, order)
 
 
-def weight_for(x: Tensor, module: Any, name: str) -> PackedWeight | Tensor:
-    """A parametrization, such as PEFT's LoRA on experts, is meant for the weight's values."""
-    if name in module._parameters or not is_parametrized(module, name):
-        return packed_weight(module, name)
-    changes, dtype = module.parametrizations[name], autocast_dtype(x) or x.dtype
-    scale, order = getattr(module, name + SCALE), module._parameters.get(name + ORDER)
-    values = PackedWeight(changes.original, scale, order).dequantize(dtype)
-    for change in changes:
-        values = change(values)
-    return values.to(dtype)
+def weight_for(module: "HoldsPacked", name: str) -> PackedWeight | Tensor:
+    return getattr(module, name) if name in module.set_aside else packed_weight(module, name)
 
 
-def hold(module: nn.Module, name: str, weight: PackedWeight) -> None:
+def hold(module: Any, name: str, weight: PackedWeight) -> None:
+    watch_for_adapters()
+    module.scale_dtypes = {**module.scale_dtypes, name: weight.scale.dtype}
     for own, x in (name, weight.data), (name + SCALE, weight.scale), (name + ORDER, weight.order):
         if x is not None:
             module._parameters[own] = nn.Parameter(x, requires_grad=False)
@@ -72,6 +81,28 @@ class HoldsPacked(nn.Module):
 
     compute_dtype = torch.float32
     """PEFT makes adapters in this dtype. It would otherwise round them to the weight's."""
+    scale_dtypes: Mapping[str, torch.dtype] = {}
+    """By the name of each packed weight."""
+    set_aside: Mapping[str, Any] = {}
+    """The data of those whose parameters hold their values, while an adapter adds to them."""
+
+    def unpack(self, name: str, x: Tensor) -> None:
+        """For a call on x. `repack` undoes it."""
+        values = packed_weight(self, name).dequantize(autocast_dtype(x) or x.dtype)
+        self.set_aside = {**self.set_aside, name: self._parameters[name]}
+        self._parameters[name] = nn.Parameter(values, requires_grad=False)
+
+    def repack(self, name: str) -> None:
+        if name in self.set_aside:
+            self._parameters[name] = self.set_aside[name]
+            self.set_aside = {x: y for x, y in self.set_aside.items() if x != name}
+
+    def stand_in(self, name: str) -> Tensor:
+        """It has the shape of the weight's values, and between calls no memory."""
+        weight = weight_for(self, name)
+        if isinstance(weight, Tensor):
+            return weight
+        return torch.empty((), dtype=self.compute_dtype, device=weight.device).expand(weight.shape)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         names = [x + end for x in packed_names(self) for end in ("", SCALE, ORDER)]
@@ -121,7 +152,7 @@ class PackedLinear(HoldsPacked, nn.Linear):
     """What `quantize` and `load_pretrained` turn an `nn.Linear` into."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return linear_func(input, weight_for(input, self, "weight"), self.bias)
+        return linear_func(input, weight_for(self, "weight"), self.bias)
 
 
 class PackedExperts(HoldsPacked):
@@ -132,7 +163,7 @@ class PackedExperts(HoldsPacked):
     """`activation`, `limit` and `concat_layout`."""
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        weights: Any = [weight_for(hidden_states, self, name) for name in expert_names(self)]
+        weights: Any = [weight_for(self, name) for name in expert_names(self)]
         options = self.gate_options | expert_biases(self)
         out = experts_func(hidden_states, top_k_index, top_k_weights, *weights, **options)
         return out.to(hidden_states.dtype)
@@ -154,5 +185,5 @@ def expert_biases(module: Any) -> dict[str, Any]:
 class PackedMoE(HoldsPacked, MoE):
     """What `quantize` turns an `MoE` into."""
 
-    def weight(self, name: str, x: Tensor) -> PackedWeight | Tensor:
-        return weight_for(x, self, name)
+    def weight(self, name: str) -> PackedWeight | Tensor:
+        return weight_for(self, name)

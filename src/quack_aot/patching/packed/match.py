@@ -20,6 +20,7 @@ from ...nn.packed_modules import (
     expert_names,
     freeze,
     packed_weight,
+    scale_of,
 )
 from ...ops.packed.formats import BLOCK_FP8, BY_DTYPE
 from ...ops.packed.weight import check_scale
@@ -47,6 +48,7 @@ def frozen_parts(module: Any, name: str, device: torch.device) -> tuple[Tensor, 
     for x in data, scale:
         if not is_plain(x) or x.device != device or x.requires_grad:
             return None
+    scale = scale_of(module, name)
     if data.dtype not in BY_DTYPE or name + ORDER in module._parameters:
         return None
     return None if data.dtype == BLOCK_FP8.dtype and scale.dtype != torch.float32 else (data, scale)

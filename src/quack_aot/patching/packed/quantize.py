@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from ...nn.moe import MoE
+from ...nn.packed_adapters import prepare_adapter
 from ...ops.packed.formats import WeightFormat, format_named
 from ...ops.packed.weight import FLOATS, pack_weight
 from ..loss import NO_LOGITS
@@ -60,6 +61,8 @@ def quantize(
     finally:  # if memory ran out, some are packed all the same
         if conversions and inner is not None and format == "fp8":
             prepare_saving(inner)
+    for module in model.modules():
+        prepare_adapter(module, ADAPTED, module._modules.get(ADAPTED))
     chosen = {name for x in model.modules() for name in (NO_LOGITS, FP8) if name in vars(x)}
     return patch(model, logits=NO_LOGITS not in chosen, fp8=FP8 in chosen)
 

@@ -36,7 +36,8 @@ def run(name, compiles=False, device="cpu"):
 def test_the_sides_of_each_workload_agree(name, device):
     result, job = run(name, device=device), WORKLOADS[name].job
     lean = ["ours_no_logits", "ours_fp8"] * (job.trains and "bert" not in name)
-    lean += ["ours_fp8"] * (name in ("prefill_llama", "decode_llama"))
+    lean += ["ours_fp8", "ours_int4"] * (name in ("prefill_llama", "decode_llama"))
+    lean += ["ours_int4"] * (name == "train_lora")
     assert (list(result.sides), result.failures) == (["eager", "ours", *lean], {})
     assert all(x.right and x.step_ms > 0 < x.first_step_s for x in result.sides.values())
     assert not job.trains or all(

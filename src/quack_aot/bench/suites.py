@@ -9,7 +9,15 @@ from ..workloads.shapes import is_plain_gemm, nearest_timed, read_shapes
 from ..workloads.suites import benchmark_suite, fused_suite, grouped_suite, row_suite, scaled_suite
 from .models.workloads import MODEL_SUITES
 
-STEP_SUITES = ("host", "linear-loss", "quantize", "experts", "experts-decode", *MODEL_SUITES)
+STEP_SUITES = (
+    "host",
+    "linear-loss",
+    "quantize",
+    "4bit",
+    "experts",
+    "experts-decode",
+    *MODEL_SUITES,
+)
 """Those that time no single shape."""
 Shapes = Sequence[tuple[str, Problem]]
 

@@ -69,7 +69,7 @@ def print_models(workloads: Sequence[Workload], compiles: bool, path: Path | Non
 
 
 def rows_of(result: "WorkloadResult | NotRun", batch: int) -> Iterator[dict[str, Any]]:
-    from ..bench.models.sides import OURS_FP8
+    from ..bench.models.sides import OURS_FP8, OURS_INT4
 
     if isinstance(result, NotRun):
         yield {"side": "all", "failure": result.reason}
@@ -84,7 +84,7 @@ def rows_of(result: "WorkloadResult | NotRun", batch: int) -> Iterator[dict[str,
             "error": x.error,
         }
         cells = {column: format(figures[column], form) for column, (_, form) in FIGURES.items()}
-        if result.reading_ms and name != OURS_FP8:  # which reads fewer bytes
+        if result.reading_ms and name not in (OURS_FP8, OURS_INT4):  # which read fewer bytes
             cells["tokens_per_s"] = f"{1000 * batch / x.step_ms:.0f}"
             cells["bandwidth_share"] = f"{result.reading_ms / x.step_ms:.2f}"
         yield {"side": name, **cells, "right": x.right}

@@ -1,4 +1,4 @@
-"""What `bench` prints for the loss, quantising, the experts, and the host's times."""
+"""What `bench` prints for the loss, quantising, 4-bit layers, the experts, and the host's times."""
 
 from collections.abc import Sequence
 
@@ -10,6 +10,10 @@ def run_steps(suites: Sequence[str], compiled: bool) -> None:
         print_linear_loss(compiled)
     if "quantize" in suites:
         print_quantize(compiled)
+    if "4bit" in suites:
+        from .bench_packed import print_four_bits
+
+        print_four_bits()
     if "experts" in suites:
         from .bench_experts import print_training
 

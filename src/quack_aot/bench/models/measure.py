@@ -13,7 +13,7 @@ from ...core.errors import QuackError
 from ...runtime.device import get_device
 from .processes import described
 from .results import MAX_ERROR, MAX_FP8_ERROR, MAX_ROUTED_ERROR, SideResult, WorkloadResult
-from .sides import EAGER, OURS_FP8, sides_of
+from .sides import EAGER, OURS_FP8, OURS_INT4, dequantized, sides_of, twin
 from .steps import STEPS, Step, build_model
 from .workloads import Workload
 
@@ -41,15 +41,17 @@ class Benchmark:
         for name, make in sides_of(workload, model, compiles).items():
             try:
                 start = self.now_s()
-                step = steps.step_of(make())
+                step = steps.step_of(side := make())
                 results[name] = step().float().cpu()
-                seconds = self.now_s() - start
+                seconds, expected = self.now_s() - start, results[EAGER]
+                if name == OURS_INT4:  # rounding random weights to 4 bits would hide any fault
+                    expected = steps.step_of(dequantized(side, twin(model)))().float().cpu()
             except Exception as error:
                 if name == EAGER:
                     raise
                 self.failures[name] = described(error)
             else:
-                self.ready[name] = ReadySide(step, seconds, distance(results[name], results[EAGER]))
+                self.ready[name] = ReadySide(step, seconds, distance(results[name], expected))
             torch.cuda.empty_cache()  # other workloads share the card
         if self.ready[EAGER].error != 0:
             raise QuackError("the unpatched model's result is all zeros, or is not finite")

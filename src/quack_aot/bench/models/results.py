@@ -19,7 +19,8 @@ class SideResult:
     """From the unpatched model to the end of this side's first step. Eager runs first, so it also
     pays for loading the PyTorch kernels that all sides use."""
     error: float
-    """The distance from eager's result, over that result's norm."""
+    """The distance from eager's result, over that result's norm. For 4-bit weights, eager has
+    their values."""
     step_ms: float
     added_bytes: int
     """A step's peak, above what was allocated before it. 0 on a CPU."""

@@ -1,6 +1,7 @@
 """The ways to run a model: ours, and those that a user would pick instead."""
 
 import copy
+import functools
 import importlib
 import importlib.util
 import sys
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ...nn.packed_modules import packed_names, packed_weight
 from ...patching.cards import fuses_layers
 from ...patching.packed.quantize import quantize
 from ...patching.patch import patch
@@ -16,7 +18,7 @@ from .workloads import Job, Workload
 
 EAGER, LIGER, COMPILED = "eager", "liger", "compiled"
 OURS, OURS_NO_LOGITS, OURS_COMPILED = "ours", "ours_no_logits", "ours_compiled"
-OURS_FP8 = "ours_fp8"
+OURS_FP8, OURS_INT4 = "ours_fp8", "ours_int4"
 RIVALS = (EAGER, LIGER, COMPILED)
 
 
@@ -27,8 +29,8 @@ def sides_of(workload: Workload, model: Any, compiles: bool) -> dict[str, Callab
         sides[OURS_NO_LOGITS] = lambda: patched(twin(model), logits=False)
         if fuses_layers(next(model.parameters())):
             sides[OURS_FP8] = lambda: patched(twin(model), fp8=True)
-    if workload.quantizes and fuses_layers(next(model.parameters())):
-        sides[OURS_FP8] = lambda: quantized(twin(model))
+    for format in workload.formats if fuses_layers(next(model.parameters())) else ():
+        sides[f"{OURS}_{format}"] = functools.partial(quantized_twin, model, format)
     if workload.job.trains and workload.model.has_liger and has_liger():
         sides[LIGER] = lambda: with_liger(twin(model))
     if compiles:
@@ -51,8 +53,18 @@ def patched(model: Any, **options: Any) -> Any:
     return model
 
 
-def quantized(model: Any) -> Any:
-    quantize(model, "fp8")
+def quantized_twin(model: Any, format: str) -> Any:
+    quantize(side := twin(model), format)
+    return side
+
+
+def dequantized(side: Any, model: Any) -> Any:
+    """The model, with the values of the side's packed weights in the place of its own."""
+    for packed, module in zip(side.modules(), model.modules(), strict=True):
+        for name in packed_names(packed):
+            values = packed_weight(packed, name).dequantize(getattr(module, name).dtype)
+            values = values.mT if getattr(module, "is_transposed", False) else values
+            setattr(module, name, torch.nn.Parameter(values, requires_grad=False))
     return model
 
 

@@ -46,8 +46,8 @@ class Workload:
     """The tokens of a sequence, or of the prompt."""
     new_tokens: int = 1
     """A step makes so many, and its time is given for each."""
-    quantizes: bool = False
-    """It has a side whose weights are packed in FP8."""
+    formats: tuple[str, ...] = ()
+    """For each, it has a side whose weights are packed so."""
 
     @property
     def packages(self) -> tuple[str, ...]:
@@ -127,12 +127,19 @@ WORKLOADS = {
         Workload(name="train_qwen", model=QWEN, job=Job.TRAIN, batch=4, length=2048),
         Workload(name="train_moe", model=MOE, job=Job.TRAIN, batch=4, length=2048),
         Workload(name="train_mixtral", model=MIXTRAL, job=Job.TRAIN, batch=4, length=2048),
-        Workload(name="train_lora", model=LLAMA, job=Job.LORA, batch=4, length=2048),
+        Workload(
+            name="train_lora", model=LLAMA, job=Job.LORA, batch=4, length=2048, formats=("int4",)
+        ),
         Workload(name="small_batch", model=DEEP_QWEN, job=Job.TRAIN, length=512),
         Workload(name="train_bert", model=BERT, job=Job.TRAIN, batch=8, length=128),
         Workload(name="infer_bert", model=BERT, job=Job.ENCODE, batch=8, length=128),
         Workload(
-            name="prefill_llama", model=LLAMA, job=Job.PREFILL, batch=4, length=2048, quantizes=True
+            name="prefill_llama",
+            model=LLAMA,
+            job=Job.PREFILL,
+            batch=4,
+            length=2048,
+            formats=("fp8", "int4"),
         ),
         Workload(
             name="decode_llama",
@@ -140,7 +147,7 @@ WORKLOADS = {
             job=Job.DECODE,
             length=512,
             new_tokens=50,
-            quantizes=True,
+            formats=("fp8", "int4"),
         ),
         Workload(name="decode_qwen", model=QWEN, job=Job.DECODE, length=512, new_tokens=50),
         Workload(name="decode_moe", model=MOE, job=Job.DECODE, length=512, new_tokens=50),

@@ -36,6 +36,7 @@ from ..ops.routing import autocast_dtype, autocasting, cast, needs_gradient, no_
 from ..ops.saved import is_batched, may_be_recomputed, saved_tensors, watch_first_saved
 from .backward_plans import MAX_PLANNED_ELEMENTS
 from .late_gradient import hand_over, is_late
+from .permuted_experts import permuted_experts
 from .weight_grad import fused_total
 
 Tensors = dict[str, Tensor]
@@ -86,6 +87,9 @@ def experts_func(
         or type(weight2) is PackedWeight
         or type(weight_up) is PackedWeight
     ):
+        if any([getattr(y, "order", None) is not None for y in (weight1, weight2, weight_up)]):
+            named = dict(zip(INPUTS, tensors, strict=True), bias_up=bias_up)
+            return permuted_experts(experts_func, named, ExpertOptions(*options))
         data = [y.data if isinstance(y, PackedWeight) else y for y in tensors]
         scales = [getattr(y, "scale", None) for y in (weight1, weight2, weight_up)]
         if is_compiling():

@@ -17,7 +17,7 @@ from ..ops.gemm.scaled_steps import Scaled
 from ..ops.packed.formats import format_of, has_few_rows
 from ..ops.packed.weight import PackedWeight, check_scale
 from ..ops.registration import primitive
-from ..ops.routing import autocasting, direct, no_autocast
+from ..ops.routing import autocast_dtype, autocasting, cast, direct, no_autocast
 from ..runtime.chain import Chain, Steps
 from ..runtime.launch import Arguments, run
 from .checks import check_input, check_weights
@@ -27,10 +27,24 @@ from .launch import rows_of
 def packed_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
     if not (type(x) is Tensor and (bias is None or isinstance(bias, Tensor))):
         check_tensor_types({"x": x}, bias=bias)
-        if is_dtensor(x):
-            raise TypeError("x is a DTensor; a packed weight takes one rank's own tensor")
+    if weight.order is not None:
+        check_columns(x, weight)
+        x = weight.inputs(x)
     tensors = x, weight.data, weight.scale, bias
-    return real(*tensors) if direct(*tensors) and not autocasting() else OPERATOR(*tensors)
+    if direct(*tensors) and not autocasting():
+        return real(*tensors)
+    if is_dtensor(x) or is_dtensor(weight.data):
+        raise TypeError(
+            f"{'x' if is_dtensor(x) else 'the weight'} is a DTensor; a packed weight takes one "
+            "rank's own tensors, and so no tensor parallelism"
+        )
+    return OPERATOR(*tensors)
+
+
+def check_columns(x: Tensor, weight: PackedWeight) -> None:
+    """Permuting them would hide that there are too many."""
+    if x.shape[-1:] != weight.shape[-1:] or x.device != weight.device:
+        check_call(cast(x, autocast_dtype(x) or x.dtype), weight.data, weight.scale, None)
 
 
 def like(weight: Any, x: Tensor) -> Any:

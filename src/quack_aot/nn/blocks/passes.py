@@ -14,6 +14,7 @@ from torch.utils._device import DeviceContext
 from ...ops.checkpointing import Product, counts_as, matrix_product
 from ...ops.flops import add_formula
 from ...ops.memory import materialised
+from ...ops.packed.formats import shape_of
 from ...ops.registration import Operator
 from ...ops.routing import direct, no_autocast
 from ...runtime.chain import Chain, Steps
@@ -101,7 +102,7 @@ def products(given: dict[str, Any]) -> list[Product]:
     rows = tuple(tensors["h"].shape[:-1])
     return [
         matrix_product(
-            (*rows, x.shape[1]), tuple(x.shape)[::-1], x.dtype, f"{layer}.bias" in tensors
+            (*rows, shape_of(x)[1]), tuple(shape_of(x))[::-1], x.dtype, f"{layer}.bias" in tensors
         )
         for layer in (*QKV, "o", "router", *GATE_UP, "down")
         if (x := tensors.get(f"{layer}.weight")) is not None

@@ -10,7 +10,7 @@ from ..arguments import DTYPE_NAMES
 from ..gemm import quick_gelu
 from ..gemm.activated import ACT
 from ..gemm.checks import epilogue_for
-from ..packed.formats import format_of
+from ..packed.formats import format_of, shape_of
 from ..packed.weight import check_scale
 from .layer_spec import SCALE, WEIGHTS, ExpertOptions
 
@@ -73,7 +73,7 @@ def check_tokens(tensors: Mapping[str, Tensor]) -> None:
 
 
 def check_parameters(tensors: Mapping[str, Tensor], options: ExpertOptions) -> None:
-    first, hidden = tuple(tensors["weight1"].shape), tensors["x"].shape[-1]
+    first, hidden = tuple(shape_of(tensors["weight1"])), tensors["x"].shape[-1]
     holds_up = options.is_gated and "weight_up" not in tensors
     if len(first) != 3 or first[2] != hidden or 0 in first or (holds_up and first[1] % 2):
         rows = "2 * width" if holds_up else "width"
@@ -89,5 +89,8 @@ def check_parameters(tensors: Mapping[str, Tensor], options: ExpertOptions) -> N
 
 
 def check_shape(tensors: Mapping[str, Tensor], name: str, shape: tuple[int, ...]) -> None:
-    if name in tensors and (found := tuple(tensors[name].shape)) != shape:
+    if name not in tensors:
+        return
+    found = tuple(shape_of(tensors[name]) if name + SCALE in tensors else tensors[name].shape)
+    if found != shape:
         raise ValueError(f"{name} has shape {found}; it must be {shape}")

@@ -13,6 +13,7 @@ from ...runtime.launch import run
 from ..checkpointing import Product, aten, counts_as
 from ..flops import add_formula
 from ..memory import materialised
+from ..packed.formats import shape_of
 from ..registration import Operator
 from ..routing import direct
 from .layer_checks import check_layer
@@ -92,7 +93,7 @@ def products(given: dict[str, Any]) -> list[Product]:
     first, second = ["weight1", "weight_up"], ["weight2"]
     for name in {START: first, END: second, FORWARD: first + second}.get(call.kind, []):
         if name in tensors:
-            experts, n, k = tensors[name].shape
+            experts, n, k = shape_of(tensors[name])
             arguments = (sizes.rows, k), (experts, k, n), (experts,)
             found.append(Product(op, arguments, (sizes.rows, n), tensors["x"].dtype))
     return found

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ...core.activations import GATED
+from ..packed.formats import shape_of
 
 INPUTS = (
     "x",
@@ -58,7 +59,7 @@ class Sizes(NamedTuple):
     @classmethod
     def of(cls, tensors: Mapping[str, Tensor]) -> "Sizes":
         *tokens, top_k = tensors["top_k_index"].shape
-        return cls(math.prod(tokens), top_k, *tensors["weight2"].shape)
+        return cls(math.prod(tokens), top_k, *shape_of(tensors["weight2"]))
 
     @property
     def rows(self) -> int:

@@ -5,11 +5,12 @@
                router's -> x's GEMM and each token's sum; and a GEMM for each weight
 
 The second GEMM's result is never saved. A few tokens take the two kernels of `decode` forward.
-A packed weight takes its format's GEMM forward, and is unpacked into scratch for a backward one.
+A packed weight takes its format's GEMM forward. For a backward one, or for very many rows, it is
+unpacked into scratch, a few experts at a time.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -19,7 +20,6 @@ from ..gemm import grouped_steps
 from ..gemm.grouped_steps import Activated, ActivationGradients, ActivationSpec
 from ..gemm.scaled_steps import Scaled
 from ..packed.formats import BLOCK_FP8, WeightFormat, format_of
-from ..packed.weight import unpacked
 from ..routing import no_autocast
 from .decode import decode_experts, is_decoding
 from .layer_checks import check_layer
@@ -37,6 +37,7 @@ from .layer_spec import (
     ExpertsPass,
     Sizes,
 )
+from .layer_unpacking import portions
 from .order import Order, order_by_expert
 from .sums import choice_gradients, group_sums, sum_choices
 
@@ -79,10 +80,8 @@ class Layer:
         index, weights = tensors["top_k_index"], tensors["top_k_weights"]
         return order_by_expert(self.steps, index, weights, self.sizes.experts)
 
-    def weight(self, name: str) -> Tensor:
-        """In 16 bits."""
-        data, scale = self.tensors[name], self.tensors.get(name + SCALE)
-        return data if scale is None else unpacked(self.steps, data, scale, self.dtype)
+    def portions(self, order: Order, *names: str) -> Iterator[Tensors]:
+        return portions(self.steps, self.tensors, order.offsets, names)
 
     def packed(self, name: str) -> Scaled:
         """As a GEMM's second operand."""
@@ -91,12 +90,15 @@ class Layer:
         return Scaled(self.tensors[name], self.tensors[name + SCALE]).transposed()
 
     def shared_format(self, *names: str) -> WeightFormat | None:
-        """Of those of these weights that are present, if all are packed alike."""
+        """Of those of these weights that are present, if all are packed alike and stay so."""
         tensors = self.tensors
         kinds = {x + SCALE in tensors and format_of(tensors[x]) for x in names if x in tensors}
         if kinds == {False}:
             return BLOCK_FP8 if self.in_fp8 else None
-        return (kinds.pop() or None) if len(kinds) == 1 else None
+        if len(kinds) > 1 or not (kind := kinds.pop()):
+            return None
+        weights = [Scaled(tensors[x], tensors[x + SCALE]) for x in names if x in tensors]
+        return None if kind.unpacks(self.steps, self.sizes.rows, weights, self.dtype) else kind
 
     def first_gemm(self, order: Order, store_preact: bool) -> Activated:
         has_up = "weight_up" in self.tensors
@@ -113,18 +115,23 @@ class Layer:
                 offsets=order.offsets,
                 store_preact=store_preact,
             )
-        return grouped_steps.activated(
-            self.steps,
-            self.tensors["x"],
-            self.weight("weight1").mT,
-            order.offsets,
-            order.tokens,
-            activation,
-            weight_up=self.weight("weight_up").mT if has_up else None,
-            bias=self.tensors.get("bias1"),
-            alpha=self.options.alpha,
-            store_preact=store_preact,
-        )
+        found = None
+        for own in self.portions(order, "weight1", "weight_up"):
+            found = grouped_steps.activated(
+                self.steps,
+                self.tensors["x"],
+                own["weight1"].mT,
+                own["offsets"],
+                order.tokens,
+                activation,
+                weight_up=own["weight_up"].mT if has_up else None,
+                bias=own.get("bias1"),
+                alpha=self.options.alpha,
+                store_preact=store_preact,
+                into=found,
+            )
+        assert found is not None
+        return found
 
 
 class Forward(Layer):
@@ -158,7 +165,10 @@ class Forward(Layer):
                 steps, operand, weight, bias=bias, dtype=self.dtype, offsets=offsets
             )
         else:
-            rows = grouped_steps.product(steps, postact, tensors["weight2"].mT, offsets, bias=bias)
+            rows = steps.empty((self.sizes.rows, self.sizes.hidden), self.dtype)
+            for own in self.portions(order, "weight2"):
+                operands = postact, own["weight2"].mT, own["offsets"]
+                grouped_steps.product(steps, *operands, bias=own.get("bias2"), out=rows)
         dtype = self.dtype if plus is None else plus.dtype
         return sum_choices(self.steps, rows, order.rows, tensors["top_k_weights"], plus, dtype)
 
@@ -203,19 +213,22 @@ class Backward(Layer):
             self.for_weight("weight2", self.dout, inner.scaled_postact)
 
     def inner_gradients(self, preact: Tensor, d_preact: Tensor | None) -> ActivationGradients:
-        order = self.by_expert
-        inner = grouped_steps.activation_gradients(
-            self.steps,
-            self.dout,
-            self.weight("weight2"),
-            order.offsets,
-            order.tokens,
-            self.activation(("out",)),
-            preact=preact,
-            scales=order.scales,
-            needs_d_scales="top_k_weights" in self.call.wanted,
-            out=d_preact,
-        )
+        order, inner = self.by_expert, None
+        for own in self.portions(order, "weight2"):
+            inner = grouped_steps.activation_gradients(
+                self.steps,
+                self.dout,
+                own["weight2"],
+                own["offsets"],
+                order.tokens,
+                self.activation(("out",)),
+                preact=preact,
+                scales=order.scales,
+                needs_d_scales="top_k_weights" in self.call.wanted,
+                out=d_preact,
+                into=inner,
+            )
+        assert inner is not None
         if inner.d_scales is not None:
             self.for_router(inner.d_scales)
         return inner
@@ -266,12 +279,13 @@ class Backward(Layer):
         if (rows := self.borrow("weight1", shape, dtype)) is None:
             rows = self.steps.empty(shape, dtype)
         for name, part in parts.items():
-            operands = self.steps, part, self.weight(name), order.offsets
-            addend = rows if name == "weight_up" else None
-            if self.in_fp8 and name + SCALE not in self.tensors:
-                fp8_product(*operands, C=addend, out=rows)
-            else:
-                grouped_steps.product(*operands, C=addend, alpha=self.options.alpha, out=rows)
+            addend, alpha = rows if name == "weight_up" else None, self.options.alpha
+            for own in self.portions(order, name):
+                operands = self.steps, part, own[name], own["offsets"]
+                if self.in_fp8 and name + SCALE not in self.tensors:
+                    fp8_product(*operands, C=addend, out=rows)
+                else:
+                    grouped_steps.product(*operands, C=addend, alpha=alpha, out=rows)
         total = sum_choices(self.steps, rows, order.rows, None, None, self.dtype)
         self.found["x"] = total.view(self.given["x"].shape)
 

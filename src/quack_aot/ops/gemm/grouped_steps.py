@@ -81,20 +81,25 @@ def activated(
     bias: Tensor | None = None,
     alpha: float = 1.0,
     store_preact: bool,
+    into: Activated | None = None,
 ) -> Activated:
-    """`gemm_act` on x[index]. The result's bits do not depend on `store_preact`."""
-    if is_cheaper_apart(weight, weight_up, activation, len(index)):
+    """`gemm_act` on x[index]. The result's bits do not depend on `store_preact`.
+
+    `into` is the result of a call on other groups, whose rows stay.
+    """
+    if into is None and is_cheaper_apart(weight, weight_up, activation, len(index)):
         weights = [weight] if weight_up is None else [weight, weight_up]
         rows = {"A": x, "cu_seqlens_m": offsets, "A_idx": index, "alpha": alpha, "beta": 1.0}
         return activated_apart(steps, rows, weights, bias, activation, store_preact)
-    sums = index.shape[0], weight.shape[-1] * (1 if weight_up is None else 2)
-    result = epilogue_for(GATHERING_ACT.epilogues, activation.options).slot("postact_out")
-    preact = steps.empty(sums, x.dtype) if store_preact else None
-    postact = steps.empty(result.shape(sums), x.dtype)
+    if into is None:
+        sums = index.shape[0], weight.shape[-1] * (1 if weight_up is None else 2)
+        result = epilogue_for(GATHERING_ACT.epilogues, activation.options).slot("postact_out")
+        preact = steps.empty(sums, x.dtype) if store_preact else None
+        into = Activated(preact, steps.empty(result.shape(sums), x.dtype))
     operands = {"A": x, "B": weight, "B_up": weight_up, "cu_seqlens_m": offsets, "A_idx": index}
-    others = {"bias": bias, "alpha": alpha, "preact_out": preact, "postact_out": postact}
+    others = {"bias": bias, "alpha": alpha, "preact_out": into.preact, "postact_out": into.postact}
     run_step(steps, GATHERING_ACT, operands | others, **activation.options)
-    return Activated(preact, postact)
+    return into
 
 
 def is_cheaper_apart(
@@ -144,21 +149,27 @@ def activation_gradients(
     scales: Tensor,
     needs_d_scales: bool = True,
     out: Tensor | None = None,
+    into: ActivationGradients | None = None,
 ) -> ActivationGradients:
     """Backward through `scales * activation(preact)`, whose gradient is dout[index] @ weight.
 
     `scales` is fp32, (R,). `out` takes the pre-activation's gradient; if that is interleaved, it
-    may be `preact`.
+    may be `preact`. `into` is as for `activated`.
     """
-    rows = index.shape[0]
-    d_preact = steps.empty(preact.shape, dout.dtype) if out is None else out
-    postact = steps.empty((rows, weight.shape[-1]), dout.dtype)
-    d_scales = steps.empty((rows,), torch.float32) if needs_d_scales else None
+    into = into or ActivationGradients(
+        steps.empty(preact.shape, dout.dtype) if out is None else out,
+        steps.empty((index.shape[0], weight.shape[-1]), dout.dtype),
+        steps.empty(index.shape, torch.float32) if needs_d_scales else None,
+    )
     operands = {"A": dout, "B": weight, "cu_seqlens_m": offsets, "A_idx": index}
     inputs = {"PreAct": preact, "colvec_scale": scales}
-    outputs = {"dx_out": d_preact, "postact_out": postact, "colvec_out": d_scales}
+    outputs = {
+        "dx_out": into.d_preact,
+        "postact_out": into.scaled_postact,
+        "colvec_out": into.d_scales,
+    }
     run_step(steps, GATHERING_DACT, operands | inputs | outputs, **activation.options)
-    return ActivationGradients(d_preact, postact, d_scales)
+    return into
 
 
 def weight_gradient(

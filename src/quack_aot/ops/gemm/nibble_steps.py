@@ -32,6 +32,11 @@ def unpack(steps: Steps, weight: Scaled, dtype: torch.dtype, out: Tensor | None 
     return out
 
 
+def unpacks(steps: Steps, rows: int, weights: Sequence[Scaled], dtype: torch.dtype) -> bool:
+    """Whether the steps would unpack these weights, for so many rows of this dtype."""
+    return True
+
+
 def spans_of(weights: Sequence[Scaled]) -> list[slice]:
     """Each one's outputs, among those of all."""
     edges = itertools.accumulate((x.data.shape[-2] for x in weights), initial=0)

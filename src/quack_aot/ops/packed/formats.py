@@ -30,7 +30,7 @@ E8M0 = tuple(filter(None, [getattr(torch, "float8_e8m0fnu", None)]))
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class WeightFormat:
-    """Its functions take and give a weight as `Scaled`. The last five are steps of a chain."""
+    """Its functions take and give a weight as `Scaled`. The last six are steps of a chain."""
 
     name: str
     dtype: torch.dtype
@@ -59,6 +59,8 @@ class WeightFormat:
     """As `scaled_steps.product`."""
     activated: Callable[..., Any]
     """As `scaled_steps.activated`."""
+    unpacks: Callable[..., bool] = lambda steps, rows, weights, dtype: False
+    """Whether so many rows are better served by `unpack` and a 16-bit GEMM than by those two."""
     few_rows: Callable[..., Tensor]
     """(steps, x, weights, **options) -> x, as it is, times weights that lie side by side. The
     options are those of a decode layer's GEMM."""
@@ -152,6 +154,7 @@ NIBBLES: dict[str, Any] = {
     "op": "gemm",
     "decode": nibble_definition.dequantized,
     "unpack": nibble_steps.unpack,
+    "unpacks": nibble_steps.unpacks,
     "operand": lambda steps, x, index=None: (x, index),
     "product": nibble_product,
     "activated": nibble_activated,

@@ -16,6 +16,7 @@ from ...nn.blocks.half_layer import half_layer
 from ...nn.blocks.spec import Half
 from ...nn.children import has_global_hooks, is_plain
 from ...ops.heads.qkv import takes_heads
+from ...ops.packed.formats import shape_of
 from ...planning.launch import MAX_ARGUMENTS
 from ..cards import fuses_layers, takes_all, takes_over
 from ..forwards import gemm_dtype, needs_pytorchs_ops
@@ -206,7 +207,7 @@ class DecoderLayer:
     def has_usual_heads(self, first: Parts) -> bool:
         """K and V are alike, and the norms of Q and K have the same constants."""
         tensors = first.tensors
-        if "k.weight" in tensors and tensors["k.weight"].shape != tensors["v.weight"].shape:
+        if "k.weight" in tensors and shape_of(tensors["k.weight"]) != shape_of(tensors["v.weight"]):
             return False
         if not self.family.qk_norms:
             return True
@@ -217,12 +218,12 @@ class DecoderLayer:
         """A card's timings may leave some of the layer's GEMMs to PyTorch."""
         tensors = parts.tensors
         names = ("o",) if "o.weight" in tensors else self.family.qkv
-        shapes = [tensors[f"{name}.weight"].shape for name in names]
+        shapes = [shape_of(tensors[f"{name}.weight"]) for name in names]
         if not all([takes_over(h, "linear", parts.dtype, *shape) for shape in shapes]):
             return False
         if "down.weight" not in tensors:
             return True
-        hidden, width = tensors["down.weight"].shape
+        hidden, width = shape_of(tensors["down.weight"])
         return takes_over(h, "mlp", parts.dtype, hidden, hidden, width)
 
     def forward(

@@ -47,10 +47,10 @@ def test_generate_scores_its_own_text_as_the_unpatched_model_does(options, make,
     assert_as_accurate(torch.stack(found.logits[1:], 1), *expected)
 
 
-@pytest.mark.parametrize("case", ["usual", "config", "forward", "states", "batch", "hook"])
+@pytest.mark.parametrize("case", ["usual", "config", "forward", "states", "batch", "hook", "heads"])
 def test_generate_compiles_only_what_whole_steps_do_not_take(case, monkeypatch):
     """The CPU stands for a device on which transformers would compile."""
-    model, compiled = patched(), []
+    model, compiled = patched(head_dim=40 if case == "heads" else 64), []
     monkeypatch.setattr(transformers.LlamaForCausalLM, COMPILES, lambda *_: True)
     monkeypatch.setattr(
         transformers.LlamaForCausalLM, "get_compiled_call", lambda x, _: compiled.append(x) or x

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...planning.decoding.attention import head_obstacle
+from ...planning.decoding.prologue import TABLES
 from ..recipe import RECIPE, still_holds
 from ..wrappers import reaches_class_forward
 from . import caches
@@ -64,4 +66,7 @@ def takes_steps(model: Any, inputs: dict[str, Any]) -> bool:
     by_sequence = map(inputs.get, ("attention_mask", "position_ids"))
     batch = max((len(x) for x in by_sequence if isinstance(x, Tensor)), default=1)
     ids = weight.new_empty((batch, 1), dtype=torch.int64)
-    return may_decode(ids) and remembered(model, recipe.whole.head, ids).value is not None
+    if not may_decode(ids) or (found := remembered(model, recipe.whole.head, ids)).value is None:
+        return False
+    pairs = len(found.groups[0][TABLES[0].inv_freq])
+    return not head_obstacle(found.value.layers[0].spec.head_dim, pairs)

@@ -44,10 +44,8 @@ def obstacle(dispatcher: Dispatcher, layouts: Layouts, half_tables: bool) -> str
     _, _, capacity, head_dim = layouts["keys"].shape
     if HEAD_TILES[0].kernel("bf16") not in dispatcher.pack.kernels:
         return f"{dispatcher.gpu.name} has no kernel for attention"
-    if head_dim > (most := HEAD_TILES[-1].head_dim) or head_dim % UNIT:
-        return f"a head's size must be a multiple of {UNIT} up to {most}, got {head_dim}"
-    if (pairs := pairs_of(layouts, half_tables)) % UNIT:
-        return f"the number of rotated pairs must be a multiple of {UNIT}, got {pairs}"
+    if found := head_obstacle(head_dim, pairs_of(layouts, half_tables)):
+        return found
     if capacity > MAX_HOST_INTEGER or math.prod(layouts["qkv"].shape) > MAX_INDEX:
         return f"a cache of {tuple(layouts['keys'].shape)} is too large for one call"
     for name, x in layouts.items():
@@ -57,6 +55,14 @@ def obstacle(dispatcher: Dispatcher, layouts: Layouts, half_tables: bool) -> str
             return f"a head's {name} must be contiguous, but have strides {x.strides[2:]}"
         if name == "out" and not x.is_dense:
             return f"out must be contiguous, but has strides {x.strides}"
+    return None
+
+
+def head_obstacle(head_dim: int, pairs: int) -> str | None:
+    if head_dim > (most := HEAD_TILES[-1].head_dim) or head_dim % UNIT:
+        return f"a head's size must be a multiple of {UNIT} up to {most}, got {head_dim}"
+    if pairs % UNIT:
+        return f"the number of rotated pairs must be a multiple of {UNIT}, got {pairs}"
     return None
 
 

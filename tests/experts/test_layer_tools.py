@@ -17,7 +17,7 @@ from quack_aot.core.ops import OPS
 from quack_aot.testing import tensors, timer
 from quack_aot.workloads.experts import ExpertsShape
 from quack_aot.workloads.shapes import read_shapes
-from quack_aot.workloads.suites import experts_decode_suite, experts_suite
+from quack_aot.workloads.suites import experts_decode_suite, experts_suite, mxfp4_experts_suite
 
 pytestmark = packs.on_hopper
 needs_grouped_mm = pytest.mark.skipif(torch.__version__ < "2.9", reason="no _grouped_mm on a CPU")
@@ -97,6 +97,7 @@ def test_the_benchmarks_routings(monkeypatch, shape):
 def test_the_suites_have_the_models_sizes():
     assert ExpertsShape(16_384, 4096, 14_336, 8, 2) in experts_suite()
     assert ExpertsShape(16, 2048, 768, 128, 8) in experts_decode_suite()
+    assert set(mxfp4_experts_suite()) < set(experts_decode_suite())
     assert ExpertsShape(24_576, 1536, 256, 128, 8).training_flops == 18 * 24_576 * 8 * 1536 * 256
 
 
@@ -112,6 +113,7 @@ def tiny_suites(request, monkeypatch):
     shape, effort = ExpertsShape(48, 64, 32, 8, 2), timer.Effort(graph_us=0.01, rounds=1)
     monkeypatch.setattr(bench_experts, "experts_suite", lambda: [shape])
     monkeypatch.setattr(bench_experts, "experts_decode_suite", lambda: [shape._replace(tokens=8)])
+    monkeypatch.setattr(bench_experts, "mxfp4_experts_suite", lambda: [shape._replace(tokens=2)])
     for name in ("SUSTAINED", "BENCHMARK"):
         monkeypatch.setattr(experts_bench, name, effort)
 
@@ -119,7 +121,7 @@ def tiny_suites(request, monkeypatch):
 def test_bench_checks_and_times_both_suites(tiny_suites, command):
     printed = command("bench --suite experts,experts-decode")
     rows = re.findall(r"^(\d+) x 64 x 32, 2 of 8(?:, (even|largest 3x))? +right", printed, re.M)
-    assert rows == [("48", "even"), ("48", "largest 3x"), ("8", "")]
+    assert rows == [("48", "even"), ("48", "largest 3x"), ("8", ""), ("2", "")]
     assert "TFLOP/s" in printed and "TB/s" in printed
 
 

@@ -15,6 +15,7 @@ ROW_SHAPES = (
 GROUPED_ROWS = (256, 1024, 4096, 16_384, 65_536)
 FINE_EXPERTS = ExpertsShape(24_576, 1536, 256, 128, 8), ExpertsShape(32_768, 4096, 1024, 64, 4)
 """Many narrow experts, at sizes for which SonicMoE publishes its speed."""
+GPT_OSS_EXPERTS = ExpertsShape(1, 2880, 2880, 32, 4)
 TRAINING_TOKENS, DECODING_TOKENS = 16_384, (1, 2, 4, 8, 16)
 MOST_EXPERTS_BYTES = 8 * 2**30
 FEW_ROW_SHAPES = ((1, 4096), (8, 768), (16, 8192), (64, 4096), (1, 128_256), (32, 50_257))
@@ -81,6 +82,10 @@ def experts_suite() -> list[ExpertsShape]:
 
 def experts_decode_suite() -> list[ExpertsShape]:
     return [x._replace(tokens=tokens) for x in models_experts(1) for tokens in DECODING_TOKENS]
+
+
+def mxfp4_experts_suite() -> list[ExpertsShape]:
+    return [GPT_OSS_EXPERTS._replace(tokens=tokens) for tokens in DECODING_TOKENS]
 
 
 def grouped_suite() -> list[tuple[str, GemmProblem]]:

@@ -163,7 +163,7 @@ def test_other_schemes_and_cut_files_are_refused_by_name(sparse, tmp_path):
         load_pretrained(tmp_path, quantization_config={})
     config = json.loads(path.read_text())
     scheme = config.pop("quantization_config")
-    others = {"quant_method": "gptq", "activation_scheme": "static", "fmt": "e5m2"}
+    others = {"quant_method": "bitsandbytes", "activation_scheme": "static", "fmt": "e5m2"}
     for field, value in (
         *others.items(),
         ("weight_block_size", [1, 32]),

@@ -60,10 +60,13 @@ def build(family="llama", device="cpu", **options):
 def dequantized(model, original):
     """A copy of `original` in fp32, with the values of the model's packed weights."""
     state = dict(model.state_dict())
+    exact = copy.deepcopy(original).float()
     for key in [x for x in state if x.endswith("_scale_inv")]:
         name = key.removesuffix("_scale_inv")
-        state[name] = PackedWeight.from_fp8(state[name], state.pop(key)).dequantize(torch.float32)
-    exact = copy.deepcopy(original).float()
+        weight = PackedWeight(state[name], state.pop(key), state.pop(f"{name}_order", None))
+        values, module = weight.dequantize(torch.float32), name.rpartition(".")[0]
+        is_transposed = getattr(exact.get_submodule(module), "is_transposed", False)
+        state[name] = values.mT if is_transposed else values
     exact.load_state_dict(state)
     return exact
 

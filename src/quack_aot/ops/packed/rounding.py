@@ -16,8 +16,8 @@ MIDDLE, LARGEST_CODE = 8, 15
 """Of int4's codes. The middle one stands for 0, unless there are zero points."""
 E2M1_LARGEST = 6.0
 E8M0_BIAS, E8M0_NAN = 127, 255
-ELEMENTS_AT_ONCE = 2**23
-"""It bounds the temporaries, which are in fp32."""
+ELEMENTS_AT_ONCE = 2**22
+"""It bounds the temporaries."""
 
 
 def round_to_int4(weight: Tensor, group_size: int, zero_points: bool) -> Scaled:

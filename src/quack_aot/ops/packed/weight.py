@@ -12,7 +12,9 @@ from ..arguments import DTYPE_NAMES, check_tensor_types
 from ..distributed import is_dtensor
 from ..gemm.scaled_steps import Scaled
 from ..registration import primitive
+from . import layouts
 from .formats import BLOCK_FP8, WeightFormat, format_named, format_of, shape_of
+from .repacking import repacked
 
 FLOATS = (*DTYPE_NAMES, torch.float32)
 
@@ -43,6 +45,57 @@ class PackedWeight:
         check_tensor_types({"weight_scale_inv": weight_scale_inv})
         check_scale("weight_scale_inv", weight_scale_inv, weight, BLOCK_FP8)
         return cls(weight.detach().contiguous(), weight_scale_inv.detach().float().contiguous())
+
+    @classmethod
+    def from_gptq(
+        cls,
+        qweight: Tensor,
+        scales: Tensor,
+        qzeros: Tensor,
+        g_idx: Tensor | None = None,
+        *,
+        version: int = 1,
+    ) -> "PackedWeight":
+        """From the tensors of a GPTQ layer in 4 bits.
+
+        Args:
+            g_idx: The group of each input, in any order.
+            version: 1 stores each zero point less one. It is 2 where a config says "gptq_v2".
+        """
+        if version not in (1, 2):
+            raise ValueError(f"version is {version!r}; it must be 1 or 2")
+        tensors = {"qweight": qweight, "scales": scales, "qzeros": qzeros}
+        return repack(layouts.GPTQ if version == 1 else layouts.GPTQ_V2, tensors, g_idx=g_idx)
+
+    @classmethod
+    def from_awq(cls, qweight: Tensor, scales: Tensor, qzeros: Tensor) -> "PackedWeight":
+        """From the tensors of an AWQ layer, in its version "gemm"."""
+        return repack(layouts.AWQ, {"qweight": qweight, "scales": scales, "qzeros": qzeros})
+
+    @classmethod
+    def from_compressed_tensors(
+        cls,
+        weight_packed: Tensor,
+        weight_scale: Tensor,
+        weight_zero_point: Tensor | None = None,
+        weight_g_idx: Tensor | None = None,
+    ) -> "PackedWeight":
+        """From the tensors of a layer of compressed-tensors: int4 in int32, or MXFP4 in uint8."""
+        tensors = {"weight_packed": weight_packed, "weight_scale": weight_scale}
+        optional = {"weight_zero_point": weight_zero_point, "weight_g_idx": weight_g_idx}
+        is_bytes = getattr(weight_packed, "dtype", None) == torch.uint8
+        is_mxfp4 = is_bytes and all(x is None for x in optional.values())
+        layout = layouts.COMPRESSED_MXFP4 if is_mxfp4 else layouts.COMPRESSED_INT4
+        return repack(layout, tensors, **optional)
+
+    @classmethod
+    def from_mxfp4(cls, blocks: Tensor, scales: Tensor) -> "PackedWeight":
+        """From gpt-oss's tensors. Each scale has a block of 16 bytes, which hold 32 inputs."""
+        return repack(layouts.GPT_OSS, {"blocks": blocks, "scales": scales})
+
+    @property
+    def has_zero_points(self) -> bool:
+        return self.scale.ndim > self.data.ndim
 
     @property
     def format(self) -> str:
@@ -92,6 +145,12 @@ def from_bytes(
 ) -> PackedWeight:
     """Pickles name this function, so it must stay where it is."""
     return PackedWeight(data.view(format_named(format).dtype), scale, order)
+
+
+def repack(layout: layouts.Layout, tensors: dict[str, Tensor], **optional: Any) -> PackedWeight:
+    check_tensor_types(tensors, **optional)
+    given = {name: x.detach() for name, x in (tensors | optional).items() if x is not None}
+    return PackedWeight(**repacked(layout, given))
 
 
 def pack_weight(

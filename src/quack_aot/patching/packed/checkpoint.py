@@ -1,4 +1,4 @@
-"""Checking a block-scaled checkpoint by its config and its files' headers, before any is loaded."""
+"""A checkpoint's files, and the checks of FP8 weights by their headers, before any is loaded."""
 
 import importlib
 import math
@@ -7,11 +7,18 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
+
 from ...ops.packed.formats import BLOCK_FP8
-from .convert import FP8_SCHEME
 
 DATA_TYPE, SCALE_TYPES = "F8_E4M3", ("F32", "BF16", "F16", "F8_E8M0")
 """As safetensors names them."""
+DTYPES = {
+    **{"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
+    **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8},
+    "U8": torch.uint8,
+}
 
 
 class Stored(NamedTuple):
@@ -25,37 +32,32 @@ class Stored(NamedTuple):
     def __str__(self) -> str:
         return f"{self.key} in {self.file}"
 
-
-def check_scheme(scheme: Any, source: str) -> None:
-    """`scheme` is a `quantization_config`. A field that it lacks has its usual value."""
-    if scheme is None:
-        raise ValueError(
-            f"{source} has no quantization_config; load it with transformers, and then call "
-            "quantize or patch"
-        )
-    if not isinstance(scheme, dict):
-        raise ValueError(f"the quantization_config of {source} is {scheme!r}, and no object")
-    wanted = FP8_SCHEME | {"expert_dtype": "fp8"}
-    for field, found in (wanted | {"quant_method": None} | scheme).items():
-        value = found.lower() if isinstance(found, str) else found
-        if field in wanted and (list(value) if type(value) is tuple else value) != wanted[field]:
-            raise ValueError(
-                f"{source} is quantised with {field}={found!r}, which this release does not run; "
-                f"it must be {wanted[field]!r}"
-            )
+    def on_meta(self) -> Tensor:
+        if self.dtype not in DTYPES:
+            raise ValueError(f"{self} has dtype {self.dtype}, which no 4-bit format uses")
+        return torch.empty(self.shape, dtype=DTYPES[self.dtype], device="meta")
 
 
-def read_headers(files: Iterable[Any]) -> dict[str, Stored]:
-    safetensors, found = importlib.import_module("safetensors"), {}
-    for path in map(Path, files):
-        try:
-            with safetensors.safe_open(path, "pt") as file:
-                for key in file.keys():  # noqa: SIM118  (it is no dict)
-                    part = file.get_slice(key)
-                    found[key] = Stored(key, path.name, part.get_dtype(), tuple(part.get_shape()))
-        except safetensors.SafetensorError as error:
-            raise ValueError(f"{path} is no whole safetensors file: {error}") from None
-    return found
+class Checkpoint:
+    """Its files stay open, and mapped, for as long as it lives."""
+
+    def __init__(self, source: str, files: Iterable[Any]) -> None:
+        safetensors = importlib.import_module("safetensors")
+        self.source, self.files = source, {}
+        self.tensors: dict[str, Stored] = {}
+        for path in map(Path, files):
+            try:
+                file = self.files[path.name] = safetensors.safe_open(path, "pt")
+            except safetensors.SafetensorError as error:
+                raise ValueError(f"{path} is no whole safetensors file: {error}") from None
+            for key in file.keys():  # noqa: SIM118  (it is no dict)
+                part = file.get_slice(key)
+                self.tensors[key] = Stored(
+                    key, path.name, part.get_dtype(), tuple(part.get_shape())
+                )
+
+    def read(self, stored: Stored) -> Tensor:
+        return self.files[stored.file].get_tensor(stored.key)
 
 
 def check_pair(name: str, weight: Stored | None, scale: Stored | None) -> None:

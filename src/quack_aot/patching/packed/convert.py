@@ -1,4 +1,4 @@
-"""Turning a module into one that holds packed weights, and preparing its model to be saved."""
+"""Turning a module into one that holds packed weights."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -23,13 +23,6 @@ from ..experts.match import gate_of, is_experts
 from ..trace import UnsupportedPattern
 from ..wrappers import change_class, own_class
 
-FP8_SCHEME = {
-    "quant_method": "fp8",
-    "fmt": "e4m3",
-    "activation_scheme": "dynamic",
-    "weight_block_size": [BLOCK, BLOCK],
-}
-"""A `quantization_config`, as Qwen3 and DeepSeek publish it."""
 ADAPTED = "base_layer"
 """The child of a PEFT layer that is the model's own."""
 
@@ -39,14 +32,17 @@ class Conversion(NamedTuple):
     weights: tuple[str, ...]
     attributes: dict[str, Any]
 
-    def matrices(self, module: nn.Module, name: str) -> Tensor:
+    @staticmethod
+    def matrices(module: nn.Module, name: str) -> Tensor:
         """One of its weights, as (..., outputs, inputs)."""
         weight = getattr(module, name)
-        return weight.mT if vars(module).get("is_transposed") else weight
+        return weight.mT if weight.ndim == 3 and vars(module).get("is_transposed") else weight
 
     def apply(self, module: nn.Module, pack: Callable[[Tensor], PackedWeight]) -> None:
         """In place, so its hooks stay. If `pack` raises, nothing has changed."""
-        packed = {name: pack(self.matrices(module, name)) for name in self.weights}
+        self.hold(module, {name: pack(self.matrices(module, name)) for name in self.weights})
+
+    def hold(self, module: nn.Module, packed: dict[str, PackedWeight]) -> None:
         restore(module)
         change_class(module, self.kind)
         vars(module).update(self.attributes)
@@ -81,16 +77,17 @@ def outermost_model(model: nn.Module) -> Any:
     return next((x for x in model.modules() if hasattr(type(x), "config_class")), None)
 
 
-def prepare_saving(model: Any) -> None:
-    """`save_pretrained` then writes a checkpoint that other libraries load too."""
-    from .stacking import save_with_scales  # noqa: PLC0415  (it imports transformers)
+def is_interleaved(module: Any) -> bool:
+    """Whether it is experts whose gate and up take turns in the rows of one weight."""
+    if not vars(module).get("has_gate"):
+        return False
+    if "gate_options" in vars(module):
+        return not module.gate_options["concat_layout"]
+    gate = gate_of(module)
+    return not (isinstance(gate, str) or gate.concat_layout)
 
-    save_with_scales(model)
-    modules, unpacked = dict(model.named_modules(remove_duplicate=False)), []
-    adapters = tuple(f"{name}." for name, x in modules.items() if ADAPTED in x._modules)
-    for name, module in modules.items():
-        is_adapter = name.startswith(adapters) and not name.endswith(ADAPTED)
-        is_layer = isinstance(module, nn.Linear) or name.endswith(".experts")
-        if is_layer and not (is_adapter or packed_names(module)):
-            unpacked.append(name.removesuffix(f".{ADAPTED}"))
-    model.config.quantization_config = FP8_SCHEME | {"modules_to_not_convert": unpacked}
+
+def is_router(model: nn.Module, name: str) -> bool:
+    """Whether this module is a matrix beside experts."""
+    parent = model.get_submodule(name.rpartition(".")[0])
+    return "experts" in parent._modules and "weight" in model.get_submodule(name)._parameters

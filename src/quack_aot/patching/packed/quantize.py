@@ -18,7 +18,7 @@ from ..recipe import FP8
 from ..report import PatchReport
 from ..trace import UnsupportedPattern
 from ..wrappers import is_sharded_class
-from .convert import ADAPTED, Conversion, conversion_of, outermost_model, prepare_saving
+from .convert import ADAPTED, Conversion, conversion_of, outermost_model
 
 READ_BY_PARENT = nn.TransformerEncoderLayer, nn.MultiheadAttention
 """They pass their children's weights to fused ops of PyTorch's."""
@@ -59,7 +59,9 @@ def quantize(
         for module, conversion in conversions.items():
             conversion.apply(module, pack)
     finally:  # if memory ran out, some are packed all the same
-        if conversions and inner is not None and format == "fp8":
+        if conversions and inner is not None:
+            from .saving import prepare_saving  # noqa: PLC0415  (it imports transformers)
+
             prepare_saving(inner)
     for module in model.modules():
         prepare_adapter(module, ADAPTED, module._modules.get(ADAPTED))

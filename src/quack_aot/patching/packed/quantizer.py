@@ -4,13 +4,11 @@ The tensors decide which modules are packed. A config's list of the others is no
 publisher spells it in another way.
 """
 
-from collections import defaultdict
+import re
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import conversion_mapping
-from transformers import core_model_loading as loading
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -18,31 +16,70 @@ from ...nn.packed_modules import SCALE
 from ...ops.packed.formats import BLOCK_FP8
 from ...ops.packed.weight import PackedWeight
 from ..trace import UnsupportedPattern
-from .checkpoint import Stored, check_pair, check_parts, read_headers
+from .checkpoint import Checkpoint, Stored, check_pair, check_parts
 from .convert import conversion_of
+from .reading import Reader
+from .schemes import read_scheme
+from .sources import Renamer
 from .stacking import with_scales
 
 METHOD = "quack_aot"
 """The `quant_method` of a model while it is being loaded. No file holds it."""
+IGNORED = "_keys_to_ignore_on_load_missing", "_keys_to_ignore_on_load_unexpected"
 
 
 @register_quantization_config(METHOD)
 class LoadingConfig(QuantizationConfigMixin):
-    def __init__(self, **fields: Any) -> None:
+    def __init__(self, stored: Any, source: str, key_mapping: Any, **others: Any) -> None:
+        """`stored` is the checkpoint's own `quantization_config`."""
         self.quant_method: Any = METHOD
+        self.stored, self.source, self.key_mapping = stored, source, key_mapping
 
 
 @register_quantizer(METHOD)
 class PackedQuantizer(HfQuantizer):
+    """`transformers` loads FP8 weights itself. It takes 4-bit ones for missing, and gives them
+    memory on their devices. They are read when it would give them random values."""
+
+    def __init__(self, quantization_config: Any, **options: Any) -> None:
+        super().__init__(quantization_config, **options)
+        self.config = quantization_config
+        self.scheme = read_scheme(self.config.stored, self.config.source)
+        self.ignored_before: dict[str, Any] = {}
+        self.config_to_save = None
+        """The checkpoint's own, if it is in 4 bits and still describes the model."""
+
+    def validate_environment(self, *others: Any, device_map: Any = None, **options: Any) -> None:
+        if self.scheme and isinstance(device_map, dict) and "disk" in device_map.values():
+            raise ValueError("device_map offloads to the disk, where 4-bit weights cannot be kept")
+
     def _process_model_before_weight_loading(self, model: Any, **given: Any) -> None:
         """The model is still on the meta device."""
-        stored = read_headers(given["checkpoint_files"])
-        sources = sources_of(model, stored)
-        for name, module in model.named_modules():
-            own = {x: sources[f"{name}.{x}".lstrip(".")] for x in module._parameters}
-            packed = {x: keys for x, keys in own.items() if any(is_packed(y, stored) for y in keys)}
-            if packed:
-                make_packed(name, module, own, packed, stored)
+        checkpoint = Checkpoint(self.config.source, given["checkpoint_files"])
+        names = Renamer(model, self.config.key_mapping)
+        if self.scheme is None:
+            names.check_unpacked(model, checkpoint, convert_to_fp8(model, checkpoint, names))
+            return
+        with torch.device("cpu"):
+            reader = Reader(model, checkpoint, self.scheme, names)
+        names.check_unpacked(model, checkpoint, reader.targets())
+        self.config_to_save = self.config.stored if reader.keeps_all_packed else None
+        self.ignored_before = {name: getattr(model, name) for name in IGNORED}
+        ours = map(re.escape, reader.targets()), (f"[._]{x}$" for x in self.scheme.layout.names)
+        for name, patterns in zip(IGNORED, ours, strict=True):
+            setattr(model, name, {*(getattr(model, name) or ()), *patterns})
+
+        def initialize_weights() -> None:
+            del model.initialize_weights
+            reader.fill()
+            model.initialize_weights()
+
+        model.initialize_weights = initialize_weights
+
+    def _process_model_after_weight_loading(self, model: Any, **given: Any) -> None:
+        if "initialize_weights" in vars(model):
+            raise RuntimeError("this release of transformers left the 4-bit weights unread")
+        vars(model).update(self.ignored_before)
 
     def update_weight_conversions(self, weight_conversions: list[Any], *model: Any) -> list[Any]:
         return with_scales(weight_conversions)
@@ -55,16 +92,16 @@ class PackedQuantizer(HfQuantizer):
         return True
 
 
-def sources_of(model: Any, stored: dict[str, Stored]) -> dict[str, set[str]]:
-    """For each of the model's parameters, the keys that are merged into it, less any `SCALE`."""
-    rules, state = conversion_mapping.get_model_conversion_mapping(model), model.state_dict()
-    renamings = [x for x in rules if isinstance(x, loading.WeightRenaming)]
-    converters = [x for x in rules if isinstance(x, loading.WeightConverter)]
-    sources, prefix = defaultdict(set), model.base_model_prefix
-    for key in {x.removesuffix(SCALE) for x in stored}:
-        name = loading.rename_source_key(key, renamings, converters, prefix, state)[0]
-        sources[key if name not in state and key in state else name].add(key)
-    return sources
+def convert_to_fp8(model: Any, checkpoint: Checkpoint, names: Renamer) -> set[str]:
+    """It returns the names of the weights that are packed."""
+    stored, sources, found = checkpoint.tensors, names.sources(checkpoint.tensors), set()
+    for name, module in model.named_modules():
+        own = {x: sources[f"{name}.{x}".lstrip(".")] for x in module._parameters}
+        packed = {x: keys for x, keys in own.items() if any(is_packed(y, stored) for y in keys)}
+        if packed:
+            make_packed(name, module, own, packed, stored)
+            found |= {f"{name}.{x}" for x in packed}
+    return found
 
 
 def is_packed(key: str, stored: dict[str, Stored]) -> bool:

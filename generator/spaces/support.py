@@ -59,7 +59,7 @@ def every_spec(arch: str) -> Iterator[KernelSpec]:
 
     forms = [x for x in FORMS.values() if x.op in ARCHS[arch].ops]
     params = RepackOperandArgs.params("a") + RepackOperandArgs.params("b") + RepackArgs.params()
-    for bits in dict.fromkeys(operand.bits for x in forms for operand in (x.a, x.b)):
+    for bits in dict.fromkeys(x.a.bits for x in forms):
         g, copied = SupportGeometry(element_bytes=bits // 8), {"thread_elements": 2 * REPACK_PAIRS}
         yield spec(REPACKS[bits], "support.repack", g, params, blocks_per_sm=4, metadata=copied)
     if any(x.is_scaled for x in forms):

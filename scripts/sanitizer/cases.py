@@ -16,7 +16,7 @@ from quack_aot.testing.cases import edge_cases, is_right, is_row_kernel
 from quack_aot.testing.edges import GemmEdge
 from quack_aot.testing.row_case import RowCase
 from quack_aot.testing.trials import trial_of
-from quack_aot.testing.untuned.edges import untuned_edges
+from quack_aot.testing.untuned.case import UntunedCase
 
 from .families import SUPPORT, member
 
@@ -122,7 +122,8 @@ def row_checks(kernel: str) -> Iterator[Check]:
 
 def untuned_checks(kernel: str) -> Iterator[Check]:
     """Required: the first, which reaches all the kernel's barriers."""
-    for number, case in enumerate(untuned_edges(kernel)):
+    for number, case in enumerate(edge_cases(kernel)):
+        assert isinstance(case, UntunedCase)
         yield Check(f"{kernel}: {case}", case.work, functools.partial(is_right, case), number == 0)
 
 
@@ -155,7 +156,7 @@ def checks_of(pack: Pack, kernels: list[str]) -> list[Check]:
     for x in kernels:
         if member(x).family == SUPPORT:
             checks.append(support_check(pack, x)._replace(required=True))
-        elif untuned_family(x):
+        elif untuned_family(x) or member(x).family == "w4":
             checks += untuned_checks(x)
         else:
             checks += row_checks(x) if is_row_kernel(x) else gemm_checks(x)

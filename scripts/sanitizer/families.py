@@ -36,7 +36,9 @@ def member(kernel: str) -> Member:
         row_traits: set[Hashable] = {(row.kind, config.fits), row.dtype, (row.form, config.fits)}
         return Member(family, config.threads, row_traits)
     variant, x = parse_kernel_name(kernel)
-    if variant.is_scaled:
+    if variant.has_4bit_weight:
+        family = variant.op
+    elif variant.is_scaled:
         family = variant.operands.b.title.lower()
     elif variant.varlen:
         family = variant.op

@@ -86,6 +86,8 @@ SIDES = [
     "scaled_fp16_nt_24x130x300_l2_general_blocks",
     "scaled_grouped_bf16_nt_40x64x256_l3_blocks",
     "fp8_fast_bf16_nt_24x64x272",
+    "w4_int4_bf16_nt_24x72x288",
+    "w4_mxfp4_grouped_bf16_nt_40x64x256_l3",
     "fp8_lines_bf16_nt_24x144x272",
     "fp8_blocks_grouped_gated_bf16_nt_40x64x256_l3",
 ]

@@ -88,13 +88,14 @@ def test_a_card_gets_only_the_calls_that_it_can_run(
 def damage_after(driver, prefix, damage):
     def on_launch(launch):
         emulate(launch)
-        if launch.kernel.name.startswith(prefix) and launch.params.get("out"):
-            damage(launch.params["out"])
+        out = launch.params.get("out") or launch.params.get("weight0_out")
+        if launch.kernel.name.startswith(prefix) and out:
+            damage(out)
 
     driver.on_launch = on_launch
 
 
-@pytest.mark.parametrize("op", ["gemm", "grouped", "gather", "scaled", "rows"])
+@pytest.mark.parametrize("op", ["gemm", "grouped", "gather", "scaled", "w4", "rows"])
 def test_a_wrong_element_is_named_with_the_command_that_finds_it_again(
     emulated, driver, soaked, monkeypatch, op
 ):

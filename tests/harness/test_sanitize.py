@@ -32,7 +32,7 @@ from quack_aot.packs.pack import Pack, shipped_packs
 from quack_aot.testing import gemm_case
 
 pytestmark = packs.on_hopper
-GEMMS = ["cooperative", "pingpong", "split", "gemv", "fused", "grouped", "gather", "fp8"]
+GEMMS = ["cooperative", "pingpong", "split", "gemv", "fused", "grouped", "gather", "fp8", "w4"]
 FAMILIES = [*GEMMS, *UNTUNED_FAMILIES, "rows", "rows-backward", "support"]
 CLEAN = "========= COMPUTE-SANITIZER\n========= ERROR SUMMARY: 0 errors\n"
 

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import torch
 
+from quack_aot.core.activations import activate
 from quack_aot.core.epilogue import Kind, call_with
 from quack_aot.core.epilogues import EPILOGUES
 from quack_aot.core.formats import FP8_PAIRS
@@ -17,6 +18,8 @@ from quack_aot.core.joined import PREFIX as JOINED
 from quack_aot.core.joined import most_pieces, operand_names
 from quack_aot.core.problem import parse_kernel_name
 from quack_aot.ops.gemm.definition import Activation
+from quack_aot.ops.gemm.nibble_definition import dequantized
+from quack_aot.ops.gemm.scaled_steps import Scaled
 
 from . import interpreted
 from .fake_driver import Record
@@ -67,6 +70,8 @@ def emulate(launch: Record) -> None:
         variant, config = parse_kernel_name(name.removeprefix(JOINED))
         total = joined(launch, p, variant, config)
         finish(launch, p, total, DTYPES[variant.dtype], variant.epilogue)
+    elif name.startswith("w4_"):
+        on_4bit_weights(launch, p)
     elif "grouped_" in name or name.startswith("gather_"):
         group = parse_kernel_name(name)[0]
         (cut_along_m if group.varlen == "m" else cut_along_k)(launch, p, DTYPES[group.dtype], group)
@@ -260,6 +265,49 @@ def joined(launch, p, variant, config):
         a[:, start:] = sized(rows, p.m, k - start)
         b[start:, left:] = sized(weight, k - start, p.n - left)
     return (a @ b)[None]
+
+
+def weight_values(launch, own, variant):
+    """(experts, rows, K), from one weight's parameters."""
+    p, data = launch.params, mapped(own[""], torch.int16).contiguous().view(torch.uint8)
+    dtype = torch.bfloat16 if p["scales_bf16"] else torch.float16
+    dtype, width = torch.uint8 if "mxfp4" in variant.form else dtype, 1 + p["has_zero_points"]
+    strides = own["_scale_expert"], own["_scale_row"], width * dtype.itemsize, dtype.itemsize
+    scale = memory(own["_scale"], (*data.shape[:2], p["groups"], width), strides, dtype)
+    units = torch.arange(data.shape[2] // 16) >> p["group_shift"]
+    return dequantized(Scaled(data, scale[:, :, units].squeeze(3)))
+
+
+def on_4bit_weights(launch, p):
+    variant, config = parse_kernel_name(launch.kernel.name)
+    dtype, offsets, sums = DTYPES[variant.dtype], [0, p.m], []
+    if variant.varlen:
+        offsets = memory(p.offsets, (p.experts + 1,), (4,), torch.int32).clamp(0, p.m).tolist()
+    groups = [slice(*x) for x in itertools.pairwise(offsets)]
+    tiles = sum(-(-max(0, x.stop - x.start) // config.tile_n) for x in groups)
+    assert launch.blocks >= tiles * p.weight_tiles * p.parts and launch.cluster == p.parts
+    x, rows = mapped(p.x, dtype)[0].float(), slice(offsets[0], offsets[-1])
+    assert p.parts * p.part_steps + p.longer_parts == -(-x.shape[1] // config.tile_k)
+
+    def matrix(start, n, strides, fp32=False):
+        return memory(start, (p.m, n), strides, torch.float32 if fp32 else dtype)[rows]
+
+    for name in (f"weight{i}" for i in range(3) if launch.params[f"weight{i}_rows"]):
+        own = {k.removeprefix(name): y for k, y in launch.params.items() if k.startswith(name)}
+        weight, n = weight_values(launch, own, variant), own["_rows"]
+        bias = torch.zeros(weight.shape[:2])
+        if own["_bias"]:
+            strides, fp32 = (own["_bias_expert"], own["_bias_row"]), own["_bias_fp32"]
+            bias = memory(own["_bias"], bias.shape, strides, torch.float32 if fp32 else dtype)
+        weight = weight.to(dtype).float()
+        sums.append(torch.cat([x[y] @ weight[i].T + bias[i] for i, y in enumerate(groups)]))
+        if own["_c"]:
+            sums[-1] += matrix(own["_c"], n, (own["_c_row"], p.c_col), p.c_fp32)
+        if own["_out"]:
+            matrix(own["_out"], n, (own["_out_row"], p.out_col), p.out_fp32).copy_(sums[-1])
+    if p.activation:
+        name = launch.kernel.metadata["activations"][p.activation]
+        matrix(p.post, p.weight0_rows, (p.post_row, 2)).copy_(activate(name, sums, p.limit))
 
 
 def scalar(params, name):

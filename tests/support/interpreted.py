@@ -125,6 +125,8 @@ def interpret(launch) -> None:
     if kernel.name.startswith("quantize_"):  # all their outputs are arguments
         written = "out_", "postact_", "total", "statistics"
         outputs += [x for name, x in launch.params.items() if name.startswith(written)]
+    if kernel.name.startswith("w4_"):
+        outputs += [x for name, x in launch.params.items() if name.endswith("_out")]
     writable = memory.results + [x for x in memory.inputs if x[0] in outputs]
     grid = launch.blocks, kernel.threads, launch.cluster, launch.smem_bytes
     params = list(launch.params.values())

@@ -98,7 +98,7 @@ def test_with_a_compiler_a_checkouts_table_is_whole_and_keeps_the_other_op(tuner
     tuner(ops=["rows"], max_problems=144, compiler=True, out=None)
     table = tuner.folders.table(H800)
     check_coverage(table)
-    assert table.estimated == ["gemm", "grouped", "scaled", "gather", "fp8"]
+    assert table.estimated == ["gemm", "grouped", "scaled", "gather", "fp8", "w4"]
     assert table.networks == packs.h100_table().networks
     assert set(table.kernels) - set(packs.shipped().kernels)
     assert all(x in table.verified for x in table.kernels if x.startswith("rows"))

@@ -12,6 +12,9 @@ from ..common.flow import select
 class Int4:
     """A group's `bits` are those of its scale, and above them those of any zero point."""
 
+    width_logs = 0, 1, 2
+    """Of the units that may share a scale, up to four."""
+
     def __init__(self, args: GroupArgs) -> None:
         self.args, self.group_shift = args, args.group_shift
         self.scale_bytes = 2 + 2 * args.has_zero_points
@@ -23,16 +26,17 @@ class Int4:
     def scale(self, bits: Int32) -> Float32:
         return nibbles.int4_scale(bits, self.args.scales_bf16 != 0)
 
-    def offset(self, dtype: str, bits: Int32) -> Int32:
+    def offset(self, dtype: str, bits: Int32) -> Float32:
+        """What `pairs` takes, once it is in both halves of a register."""
         zero_point = select(self.args.has_zero_points != 0, self.scale(bits >> 16), 8.0)
-        return nibbles.int4_offset(dtype, zero_point)
+        return zero_point + nibbles.INT4_BIAS[dtype]
 
     def pairs(self, dtype: str, word: Int32, offset: Int32) -> list[Int32]:
         return nibbles.int4_pairs(dtype, word, offset)
 
 
 class Mxfp4:
-    group_shift, scale_bytes = 0, 1
+    group_shift, scale_bytes, width_logs = 0, 1, (0,)
 
     def __init__(self, args: GroupArgs) -> None:
         ptx.keep(args.group_shift, args.scales_bf16, args.has_zero_points)
@@ -43,8 +47,8 @@ class Mxfp4:
     def scale(self, bits: Int32) -> Float32:
         return nibbles.mxfp4_scale(bits)
 
-    def offset(self, dtype: str, bits: Int32) -> Int32:
-        return Int32(0)
+    def offset(self, dtype: str, bits: Int32) -> Float32:
+        return Float32(0)
 
     def pairs(self, dtype: str, word: Int32, offset: Int32) -> list[Int32]:
         return nibbles.mxfp4_pairs(dtype, word)

@@ -10,7 +10,7 @@ from cutlass import Constexpr, Int32, Int64
 from quack_aot.core.nibbles import UNIT, UNIT_BYTES
 
 from ...spaces.unpack import THREADS, WARP_SPAN, StackArgs, UnpackArgs, UnpackGeometry
-from ..common import ptx
+from ..common import nibbles, ptx
 from ..common.target import start_next, wait_for_previous
 from .formats import READERS
 
@@ -45,7 +45,7 @@ def unpack(g: UnpackGeometry, args: UnpackArgs) -> None:
         for unit, is_inside in zip(units, are_inside, strict=True)
     ]
     for unit, is_inside, (words, bits) in zip(units, are_inside, loaded, strict=True):
-        factor, offset = reader.scale(bits), reader.offset("fp16", bits)
+        factor, offset = reader.scale(bits), nibbles.twice("fp16", reader.offset("fp16", bits))
         pairs = (reader.pairs("fp16", x >> 4 * (lane & 3), offset)[0] for x in words)
         values = [ptx.pack(g.dtype, *(y * factor for y in ptx.unpack("fp16", x))) for x in pairs]
         ptx.store("st.global.b32", ptx.offset(out, 4 * unit + (lane & 3), 16), values, is_inside)

@@ -19,6 +19,7 @@ from ..testing.gemm_trial import GemmTrial
 from ..testing.tensors import TORCH_DTYPES
 from ..testing.timer import BASELINE, BENCHMARK, SUSTAINED, TUNING, Call, release_memory, time_calls
 from ..testing.trials import trial_of
+from ..testing.w4_trial import W4Trial
 from ..workloads.shapes import is_plain_gemm
 from .conditions import Conditions
 from .lt_candidates import lt_candidates
@@ -65,7 +66,8 @@ class GemmResult(NamedTuple):
         """By the names in `COLUMNS`, and in `LT_COLUMNS` if they are wanted."""
         known = self.problem._asdict() | self._asdict() | self.problem.form_options
         known["store"] = "plain" if self.problem.plain_store else "general"
-        known["form"] = self.problem.form if self.problem.variant.always_gathers else None
+        is_named = self.problem.variant.always_gathers or self.problem.variant.has_4bit_weight
+        known["form"] = self.problem.form if is_named else None
         lt = {f"cublaslt_{name}": x for name, x in self.lt._asdict().items() if with_lt}
         return {name: known[name] for name in COLUMNS.split()} | lt
 
@@ -93,7 +95,7 @@ def bench(problem: GemmProblem, conditions: Conditions) -> GemmResult:
 
 def as_dispatched(problem: GemmProblem) -> GemmProblem:
     """The layout may be read as another, or be repacked, but not by the kernels made to gather."""
-    if problem.variant.always_gathers:
+    if problem.variant.always_gathers or problem.variant.has_4bit_weight:
         return problem
     seen = explain(
         problem.m,
@@ -109,11 +111,13 @@ def as_dispatched(problem: GemmProblem) -> GemmProblem:
     return seen._replace(plain_store=seen.plain_store and problem.plain_store)
 
 
-def run(trial: GemmTrial, conditions: Conditions) -> GemmResult:
+def run(trial: GemmTrial | W4Trial, conditions: Conditions) -> GemmResult:
     problem = trial.problem
     options: Any = {"dynamic_scheduler": conditions.dynamic_scheduler}
     right = trial.is_right(None, **options)
-    candidates = lt_candidates(trial) if conditions.cublaslt and is_plain_gemm(problem) else None
+    candidates = None
+    if conditions.cublaslt and isinstance(trial, GemmTrial) and is_plain_gemm(problem):
+        candidates = lt_candidates(trial)
     del trial.exact
     release_memory()
     seen = as_dispatched(problem)
@@ -129,7 +133,7 @@ def run(trial: GemmTrial, conditions: Conditions) -> GemmResult:
         if candidates.exact:
             rank = fastest(candidates.exact, trial.estimate_us)
             lt, calls[CUBLASLT] = lt._replace(rank=int(rank)), candidates.exact[rank]
-    if conditions.compiled:
+    if conditions.compiled and isinstance(trial, GemmTrial):
         function, first_s = compile_now(trial.definition(), trial.sets[0])
         calls[COMPILED] = lambda i: function(trial.sets[i % len(trial.sets)])
     if conditions.between:
@@ -165,7 +169,7 @@ def compile_now(function: Callable[..., Any], *inputs: Any) -> tuple[Callable[..
     return compiled, time.perf_counter() - start
 
 
-def fastest_baked(trial: GemmTrial, problem: GemmProblem) -> str:
+def fastest_baked(trial: GemmTrial | W4Trial, problem: GemmProblem) -> str:
     ranking = dispatcher_for(None).ranking(problem, None, is_invariant(), shortlist=0)
     rivals: dict[str, list[str]] = {}
     _, least_us = ranking[0]

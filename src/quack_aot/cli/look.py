@@ -130,6 +130,7 @@ def explain(
     grouped: options.Grouped = False,
     gather: options.Gather = False,
     fp8: options.Fp8Option = None,
+    weights: Annotated[str | None, typer.Option(help="A 4-bit B: int4 or mxfp4.")] = None,
     split_k: Annotated[int | None, typer.Option(min=1, help="Force this many parts of K.")] = None,
     op: Annotated[options.RowKind | None, typer.Option(help="An op on M rows of N.")] = None,
     top_k: Annotated[
@@ -151,6 +152,6 @@ def explain(
         options.require_gpu("explain without --gpu")
     kind: Any = {"dtype": TORCH_DTYPES[dtype.value], "epilogue": epilogue and epilogue.value}
     kind.update(op=op.value if op else "experts" if top_k else "gemm", top_k=top_k)
-    kind.update(grouped=grouped, gather=gather, fp8=fp8 and fp8.value)
+    kind.update(grouped=grouped, gather=gather, fp8=fp8 and fp8.value, weights=weights)
     order = options.layout_for(layout, epilogue)
     print(explain(*shape, batch=batch, layout=order, split_k=split_k, gpu=gpu, **kind))

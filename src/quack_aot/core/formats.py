@@ -108,11 +108,17 @@ FP8_BLOCKS = replace(SCALED, name="fp8_blocks", op="fp8", type_pairs=FP8_PAIRS[:
 FP8_BLOCKS_GROUPED = replace(FP8_BLOCKS, name="fp8_blocks_grouped", grouped=True)
 FP8_LINES = replace(FP8_BLOCKS, name="fp8_lines")
 """Each row of B has scales of its own, as in a weight's gradient."""
+W4_FORMS = tuple(
+    Form(name=f"w4_{name}{end}", op="w4", b=x, grouped=bool(end), layouts=("nt",), fuses=False)
+    for name, x in NIBBLE_FORMATS.items()
+    for end in ("", "_grouped")
+)
+"""Their kernels take a gated activation as an argument."""
 FORMS = {
     x.name: x
     for x in (
         *(DENSE, GROUPED, SCALED, SCALED_GROUPED, GATHER, GATHER_TRANSPOSED),
-        *(FP8_FAST, FP8_BLOCKS, FP8_BLOCKS_GROUPED, FP8_LINES),
+        *(FP8_FAST, FP8_BLOCKS, FP8_BLOCKS_GROUPED, FP8_LINES, *W4_FORMS),
     )
 }
 

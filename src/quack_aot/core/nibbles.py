@@ -17,6 +17,8 @@ UNIT = 32
 UNIT_BYTES = UNIT // 2
 GROUP_SIZES = (32, 64, 128)
 """The last group of a row may be short. A row may also be one group."""
+MAX_WEIGHTS = 3
+"""That lie side by side in one GEMM."""
 
 ORDER = tuple(8 * (i % 4) + 2 * t + i // 4 for t in range(4) for i in range(8))
 """The k of each nibble of a unit, from the lowest."""

@@ -40,6 +40,7 @@ OPS = {
         gemm_op("scaled", 1, ("persistent",)),
         gemm_op("gather", 1, ("persistent", "tmem")),
         gemm_op("fp8", 1, ("persistent",)),
+        gemm_op("w4", 1, ("split",)),
     )
 }
 

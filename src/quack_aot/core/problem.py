@@ -79,6 +79,10 @@ class Variant(NamedTuple):
         return self.op == formats.FP8_FAST.op
 
     @property
+    def has_4bit_weight(self) -> bool:
+        return self.operands in formats.W4_FORMS
+
+    @property
     def takes_halves(self) -> bool:
         """Whether its kernels read a gated weight whose gate and up are not interleaved."""
         return self.fusion.gated_weight and not (self.always_gathers and self.layout == "nn")

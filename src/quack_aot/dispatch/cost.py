@@ -165,6 +165,7 @@ def pack_problem(problem: GemmProblem, round_m: bool = False) -> bytes:
         batch = max(1, batch * -math.expm1(-m / batch))
         m = m / batch
     pitches, b_entries = (k if layout[0] == "n" else m, k if layout[1] == "t" else n), batch
+    b_entries *= form.b.bits / form.a.bits
     if layout == "nn" and batch == 1 and form is DENSE and not problem.epilogue:
         batch = row_classes(int(m), problem.k)
         m //= batch

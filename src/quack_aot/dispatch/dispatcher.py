@@ -331,7 +331,7 @@ class Dispatcher:
     def _why_no_candidate(self, variant: AnyVariant, in_order: bool) -> QuackError | ValueError:
         card, baked = self.gpu, self.baked(variant).values()
         what = "groups or A_idx"
-        if isinstance(variant, Variant) and variant.is_scaled:
+        if isinstance(variant, Variant) and (variant.is_scaled or variant.has_4bit_weight):
             what = variant.operands.b.title
         if variant.op not in ARCHS[card.arch].ops:
             others = " and ".join(x for x, y in CARD_ARCHS.items() if variant.op in y.ops)

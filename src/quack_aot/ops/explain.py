@@ -16,6 +16,7 @@ from ..planning.gemm.plan import plan_gemm
 from ..planning.tensors import Layout, dense_strides
 from .explain_experts import ExpertsExplanation, explain_experts
 from .explain_rows import explain_rows
+from .explain_w4 import after_unpacking, explain_w4, w4_problem
 from .explanation import (
     RUNNERS_UP,
     Explanation,
@@ -64,6 +65,15 @@ def arguments_of(problem: GemmProblem, dtype: torch.dtype, fp8: str | None) -> d
     return found
 
 
+def check_unused(given: dict[str, Any], kind: str, *taken: str) -> None:
+    """Raise for an argument of `explain` that the one named `kind` leaves no use for."""
+    defaults = {"k": None, **(explain.__kwdefaults__ or {})}
+    for name, value in given.items():
+        if name not in (*taken, kind, "gpu") and value != defaults[name]:
+            only = ", ".join(taken)
+            raise ValueError(f"{name} is {value!r}, but {given[kind]} takes only {only} and gpu")
+
+
 @overload
 def explain(
     m: int, n: int, k: int, *, op: Literal["experts"], **options: Any
@@ -83,6 +93,7 @@ def explain(  # type: ignore[misc]
     grouped: bool = False,
     gather: bool = False,
     fp8: str | None = None,
+    weights: str | None = None,
     out_dtype: torch.dtype | None = None,
     dynamic_scheduler: bool = False,
     split_k: int | None = None,
@@ -103,7 +114,8 @@ def explain(  # type: ignore[misc]
     With `grouped`, the batch is groups that share `m`, or in the layout "tn", `k`. `gather` adds an
     `A_idx`. `fp8` is `gemm_scaled`, with scales by "rows", by "blocks", by "lines" (1x128 for both
     operands), or "fast" for rows with `use_fast_accum`; `dtype` is its output's.
-    With "gated", it is a large layer's gate and up.
+    With "gated", it is a large layer's gate and up. `weights` is "int4" or "mxfp4", for a 4-bit B;
+    that takes only `batch`, `grouped`, `dtype`, `config` and `gpu`.
 
     With an `op` such as "softmax" or "rmsnorm_backward", it is that op on `m` rows of `n`, which
     takes only `dtype` and `gpu`. With "experts", it is a training step of `experts_func` on `m`
@@ -113,12 +125,7 @@ def explain(  # type: ignore[misc]
     if op != "gemm":
         if op not in (*KINDS, "experts"):
             raise ValueError(f"op must be one of {('gemm', 'experts', *KINDS)}, got {op!r}")
-        taken = "m", "n", *("k", "batch", "top_k") * (op == "experts"), "dtype"
-        defaults = {"k": None, **(explain.__kwdefaults__ or {})}
-        for name, value in given.items():
-            if name not in (*taken, "op", "gpu") and value != defaults[name]:
-                only = ", ".join(taken)
-                raise ValueError(f"{name} is {value!r}, but {op} takes only {only} and gpu")
+        check_unused(given, "op", "m", "n", *("k", "batch", "top_k") * (op == "experts"), "dtype")
         if op == "experts":
             return explain_experts(m, n, k, batch, top_k, dtype, gpu)
         return explain_rows(op, m, n, dtype, gpu)
@@ -126,6 +133,12 @@ def explain(  # type: ignore[misc]
         raise ValueError(f'top_k is {top_k!r}, but only op="experts" takes it')
     check_sizes(m=m, n=n, k=k, batch=batch)
     assert k is not None
+    if weights is not None:
+        check_unused(given, "weights", "m", "n", "k", "batch", "grouped", "dtype", "config")
+        problem = w4_problem(GemmProblem(m, n, k, batch), weights, grouped, dtype)
+        kind: Any = {"batch": batch, "grouped": grouped, "dtype": dtype, "gpu": gpu}
+        found = explain_w4(problem, config, gpu)
+        return found or after_unpacking(problem, explain(m, n, k, **kind), gpu)
     if layout not in LAYOUTS:
         raise ValueError(f"layout must be one of {LAYOUTS}, got {layout!r}")
     if epilogue not in (None, *EPILOGUES):

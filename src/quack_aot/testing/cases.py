@@ -10,7 +10,7 @@ from ..core.problem import parse_kernel_name
 from ..core.rows import RowConfig, RowProblem, RowVariant
 from ..core.untuned import untuned_family
 from ..planning.rows.plan import UnfitError
-from . import edges
+from . import edges, w4_case
 from .gemm_case import GemmCase
 from .gemm_operands import build_gemm
 from .row_case import RowCase
@@ -32,6 +32,8 @@ def edge_cases(kernel: str) -> list[AnyCase]:
         rows = edges.row_edges(row_variant, RowConfig.parse(rest))
         return [edges.row_case(row_variant, x, turn) for turn, x in enumerate(rows)]
     variant, config = parse_kernel_name(kernel)
+    if variant.has_4bit_weight:
+        return list(w4_case.edge_cases(kernel))
     gemms = edges.gemm_edges(variant, config)
     return [edges.gemm_case(variant, x, turn) for turn, x in enumerate(gemms)]
 

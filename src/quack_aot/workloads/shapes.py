@@ -10,8 +10,9 @@ from pathlib import Path
 from ..core import rows
 from ..core.epilogue import Epilogue, Kind
 from ..core.epilogues import EPILOGUES, GATHER_ONLY
-from ..core.formats import DENSE, FORMS, FP8_FAST, GATHER
+from ..core.formats import DENSE, FORMS, FP8_FAST, GATHER, W4_FORMS
 from ..core.messages import clipped, quoted
+from ..core.nibbles import UNIT
 from ..core.ops import OPS, Problem
 from ..core.problem import DTYPES, FP8_SCALES, LAYOUTS, GemmProblem
 from ..core.rows import KINDS, RowProblem
@@ -26,7 +27,7 @@ MAX_LINES = 3_000_000
 MAX_GEMM_SIZE = 2**31 - 2**12
 MAX_OPERAND_BYTES = 2**40
 YES, NO = ("true", "yes", "1"), ("false", "no", "0")
-NAMED_FORMS = tuple(name for name, x in FORMS.items() if x.op in (GATHER.op, FP8_FAST.op))
+NAMED_FORMS = tuple(name for name, x in FORMS.items() if x.op in (GATHER.op, FP8_FAST.op, "w4"))
 """Those that the other columns cannot tell from another op's."""
 GEMM_DEFAULTS = {
     "batch": ("1", "1.0"),
@@ -214,7 +215,8 @@ def gemm_problem(row: SheetRow, m: int, n: int, dtype: str, notes: Notes) -> Gem
     grouped, gather = word(row, "grouped", YES + NO), word(row, "gather", YES + NO)
     forms = grouped in YES, gather in YES, word(row, "fp8", FP8_SCALES)
     if (form := row.cells.get("form", "").lower()) in NAMED_FORMS:
-        problem = problem._replace(form=form)
+        is_plain = problem.plain_store or FORMS[form] in W4_FORMS  # which store any N alike
+        problem = problem._replace(form=form, plain_store=is_plain)
     elif any(forms):
         problem = problem.formed(*forms)
     general = word(row, "store", ("plain", "general")) == "general"
@@ -267,6 +269,9 @@ def check_problem(problem: Problem) -> Problem:
         if problem.form in NAMED_FORMS:
             if problem.feature or not problem.variant.has_kernels:
                 raise ValueError(f"{problem} is no problem of the {problem.variant.op} op")
+            is_batched = problem.batch > 1 and not problem.variant.varlen
+            if problem.variant.has_4bit_weight and (problem.k % UNIT or is_batched):
+                raise ValueError(f"{problem} needs a K that is a multiple of {UNIT}, and no batch")
         elif problem.variant.fusion in GATHER_ONLY:
             if problem.batch > 1:
                 raise ValueError(f"the epilogue {problem.epilogue} takes a batch only as groups")

@@ -1,4 +1,4 @@
-"""A warpgroup's asynchronous MMA, with both operands in shared memory.
+"""A warpgroup's asynchronous MMA, with its second operand in shared memory, or both.
 
 Its reads are in flight until `wait_group`, but its accumulators are ready at once.
 """
@@ -10,7 +10,7 @@ import numpy as np
 from . import arithmetic
 from .instructions import gated
 from .memory import SHARED_BASE, Violation, require
-from .mma import accumulators, floats
+from .mma import accumulators, floats, matrices
 from .operands import literal, pick
 from .parse import Unsupported
 from .tma import swizzled
@@ -51,8 +51,9 @@ def operand(m, thread, descriptor, rows, k_major):
 def multiply(c, operands, n, kind, other):
     n, (sums, *given), flags = int(n), operands[:4], list(map(literal, operands[4:]))
     flags += [0, 0] * kind.startswith("e")  # FP8 is always K-major
-    if len(flags) != 4:
-        raise Unsupported("an operand in registers")
+    fragments = c.vector(given[0], 4, "b32", c.source) if len(flags) == 3 else []
+    if fragments:  # they have no descriptor, and cannot be transposed
+        given[0], flags[2:2] = "0", [0]
     reads, writes = (c.vector(sums, n // 2, "f32", x) for x in (c.source, c.target))
     controls = list(map(c.source, given, ["u64", "u64", "pred"]))
 
@@ -64,10 +65,14 @@ def multiply(c, operands, n, kind, other):
         for total, read in zip(totals, reads, strict=True):
             total[:] = read(m)
         for first, (left, right, adds) in zip(threads[:, 0].tolist(), values[:, 0], strict=True):
-            a, a_words = operand(m, first, int(left), 64, not flags[2])
             b, b_words = operand(m, first, int(right), n, not flags[3])
             warps = np.arange(first, first + 128, 32)[:, None]
-            m.multiplies.add(first, m.shared.borrow(warps, a_words.reshape(4, -1)))
+            if fragments:
+                held = matrices(m, fragments, np.arange(first, first + 128))
+                a = held.reshape(4, 2, 16, 8).swapaxes(1, 2).reshape(64, 16)
+            else:
+                a, a_words = operand(m, first, int(left), 64, not flags[2])
+                m.multiplies.add(first, m.shared.borrow(warps, a_words.reshape(4, -1)))
             m.multiplies.add(first, m.shared.borrow(warps, b_words))
             product = flags[0] * flags[1] * floats(a, kind) @ floats(b, other).T
             own = totals[:, first : first + 128]

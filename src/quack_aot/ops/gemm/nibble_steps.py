@@ -9,16 +9,20 @@ rows, and on cards that lack that op, the weights are unpacked into scratch for 
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from ...core.activations import GATED
+from ...planning.w4.gemm import W4Options
 from ...runtime.chain import Steps
+from ...runtime.launch import Arguments
+from ..experts.sums import sum_choices
 from . import grouped_steps, joined
 from .activated import ACT
 from .grouped_steps import Activated, ActivationSpec
+from .nibble_op import W4_GEMM
 from .nibble_unpack import UNPACK_NIBBLES
 from .op import run_step
 from .scaled_steps import Scaled
@@ -30,11 +34,6 @@ def unpack(steps: Steps, weight: Scaled, dtype: torch.dtype, out: Tensor | None 
         out = steps.empty((*weight.data.shape[:-1], 2 * weight.data.shape[-1]), dtype)
     steps.run(UNPACK_NIBBLES, {"data": weight.data, "scale": weight.scale, "out": out}, None)
     return out
-
-
-def unpacks(steps: Steps, rows: int, weights: Sequence[Scaled], dtype: torch.dtype) -> bool:
-    """Whether the steps would unpack these weights, for so many rows of this dtype."""
-    return True
 
 
 def spans_of(weights: Sequence[Scaled]) -> list[slice]:
@@ -50,6 +49,22 @@ def unpack_together(steps: Steps, weights: Sequence[Scaled], dtype: torch.dtype)
     for weight, span in zip(weights, spans, strict=True):
         unpack(steps, weight, dtype, whole[..., span, :])
     return whole
+
+
+def numbered(name: str, tensors: Sequence[Tensor | None]) -> Arguments:
+    return {f"{name}{i}": x for i, x in enumerate(tensors)}
+
+
+def operands(x: Tensor, weights: Sequence[Scaled], offsets: Tensor | None) -> Arguments:
+    """As `W4Gemm` takes them."""
+    data, scales = zip(*weights, strict=True)
+    return {"x": x, "offsets": offsets} | numbered("data", data) | numbered("scale", scales)
+
+
+def unpacks(steps: Steps, rows: int, weights: Sequence[Scaled], dtype: torch.dtype) -> bool:
+    """Whether a step on so many rows unpacks these weights. Experts share the rows out."""
+    x = steps.empty((), dtype).expand(rows, 2 * weights[0].data.shape[-1])
+    return not W4_GEMM.suits(steps, operands(x, weights, None), W4Options())
 
 
 def product(
@@ -71,6 +86,12 @@ def product(
     spans, biases = spans_of(weights), biases or [None] * len(weights)
     if out is None:
         out = steps.empty((x.shape[0], spans[-1].stop), dtype or x.dtype)
+    arguments = operands(x, weights, offsets) | numbered("bias", biases)
+    for name, whole in ("c", C), ("out", out):
+        arguments |= numbered(name, [] if whole is None else [whole[:, span] for span in spans])
+    if W4_GEMM.suits(steps, arguments, W4Options()):
+        steps.run(W4_GEMM, arguments, W4Options())
+        return out
 
     parts = list(zip(([y] for y in weights), biases, spans, strict=True))
     if all(bias is None for bias in biases):
@@ -105,6 +126,19 @@ def activated(
     """
     in_halves = activation.name in GATED and (weight_up is not None or "B" in activation.halves)
     weights = [weight] if weight_up is None else [weight, weight_up]
+    # For its checks and its price, x stands for the rows that will be gathered.
+    rows = x if index is None else x.as_strided((len(index), x.shape[1]), (0, 0))
+    if W4_GEMM.suits(steps, operands(rows, weights, offsets), W4Options()):
+        rows = x if index is None else sum_choices(steps, x, index[:, None], None, None, x.dtype)
+        if activation.name in GATED:
+            addends = {"bias": bias, "c": C}
+            return gated(steps, rows, weights, activation, addends, offsets, store_preact)
+        preact = product(steps, rows, weights, biases=[bias], C=C, offsets=offsets)
+        # A GEMM with no K only runs its epilogue.
+        arguments = {"A": preact[:, :0], "B": preact[:0], "C": preact, "alpha": 1.0}
+        options = activation._replace(halves=()).options
+        results = run_step(steps, ACT.op, arguments, **options, store_preact=False)
+        return Activated(preact if store_preact else None, results["postact_out"])
 
     whole = unpack_together(steps, weights, x.dtype).mT
     activation = activation._replace(halves=("B", "bias") * in_halves)
@@ -116,10 +150,41 @@ def activated(
     if in_halves and C is None and activation.limit is None:
         products, name = [joined.Product(x, *whole.chunk(2, 1))], str(activation.name)
         return Activated(*joined.gated(steps, products, name, bias=bias, store_preact=store_preact))
-    operands = {"A": x, "B": whole, "bias": bias, "C": C, "alpha": 1.0}
+    arguments = {"A": x, "B": whole, "bias": bias, "C": C, "alpha": 1.0}
     options = activation._replace(halves=("B", "bias", "C") * in_halves).options
-    results = run_step(steps, ACT.op, operands, **options, store_preact=store_preact)
+    results = run_step(steps, ACT.op, arguments, **options, store_preact=store_preact)
     return Activated(results.get("preact_out"), results["postact_out"])
+
+
+def gated(
+    steps: Steps,
+    x: Tensor,
+    weights: Sequence[Scaled],
+    activation: ActivationSpec,
+    addends: Mapping[str, Tensor | None],
+    offsets: Tensor | None,
+    store_preact: bool,
+) -> Activated:
+    """As one kernel, which takes the gate's and up's part of each tensor apart."""
+    in_halves, columns = len(weights) == 2 or "B" in activation.halves, spans_of(weights)[-1].stop
+    if columns % 2 or weights[0].data.shape != weights[-1].data.shape:
+        raise ValueError("a gated activation needs as many rows of the gate's weight as of up's")
+    in_turn = [slice(0, None, 2), slice(1, None, 2)]
+    parts = [slice(columns // 2), slice(columns // 2, None)] if in_halves else in_turn
+    if len(weights) == 1:
+        experts = (slice(None),) * (offsets is not None)
+        weights = [Scaled(*(y[(*experts, part)] for y in weights[0])) for part in parts]
+    preact = steps.empty((len(x), columns), x.dtype) if store_preact else None
+    arguments = operands(x, weights, offsets) | {
+        "post": steps.empty((len(x), columns // 2), x.dtype)
+    }
+    for name, whole in {**addends, "out": preact}.items():
+        if whole is not None:
+            arguments |= numbered(
+                name, [whole[..., y] for y in (in_turn if name == "out" else parts)]
+            )
+    steps.run(W4_GEMM, arguments, W4Options(activation.name, activation.limit))
+    return Activated(preact, arguments["post"])
 
 
 def input_gradient(

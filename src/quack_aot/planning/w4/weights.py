@@ -69,7 +69,8 @@ def has_rows(x: Layout, outer: int, alignment: int) -> bool:
     """Whether all after the `outer` dimensions is contiguous, and starts at so many bytes."""
     row = x._replace(shape=x.shape[outer:], strides=x.strides[outer:])
     starts = x.misalignment, *outer_strides(x, outer)
-    return row.is_dense and not any(y % alignment for y in starts)
+    repeats = any(size > 1 and not stride for size, stride in zip(x.shape, x.strides, strict=True))
+    return 0 in x.shape or (row.is_dense and not repeats and not any(y % alignment for y in starts))
 
 
 def outer_strides(x: Layout, outer: int) -> list[int]:

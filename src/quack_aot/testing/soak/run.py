@@ -33,6 +33,7 @@ from .memory import FEWEST, WARM_UP, Growth, MemoryMeter
 from .rows import draw_rows
 from .streams import PLACEMENTS, Placement, Streams, Thunk
 from .untuned import draw_untuned
+from .w4 import draw_w4
 
 CALLS = 5
 """Of each case. They share its reference, whose making takes most of the time."""
@@ -139,6 +140,8 @@ def draw_calls(
             heading, built = op, draw_untuned(draw, kernel).build(CALLS)
         elif op == EXPERTS:
             heading, built = op, draw_experts(draw).build(CALLS)
+        elif op == "w4":
+            heading, built = op, draw_w4(draw, kernel).build(CALLS)
         elif OPS[op].problem_type is RowProblem:
             heading, built = op, build_rows(draw_rows(draw, kernel), CALLS)
         else:

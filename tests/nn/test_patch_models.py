@@ -13,7 +13,7 @@ from support.decoders import count_passes
 from support.patching import DEVICES, assert_as_accurate, count_calls, traces_transformers
 from support.pretrained import load_pretrained
 
-from quack_aot import patch
+from quack_aot import patch, quantize
 from quack_aot.patching.decoder.layer import DecoderLayer
 
 transformers = pytest.importorskip("transformers")
@@ -222,15 +222,35 @@ def test_the_training_example_learns(device, monkeypatch, capsys):
     assert losses[-1] < losses[0] / 3
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_the_inference_example_continues_its_prompt(device, tmp_path, monkeypatch, capsys):
+def save_tokenizer(folder):
+    """Its words are numbers."""
     tokenizers = pytest.importorskip("tokenizers")
     words = {str(i): i for i in range(VOCABULARY)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_inference_example_continues_its_prompt(device, tmp_path, monkeypatch, capsys):
+    save_tokenizer(tmp_path)
     model = build("llama")
     train(model, "cpu", 30)
     model.save_pretrained(tmp_path)
     run_example("infer.py", device, monkeypatch, str(tmp_path), "1 2 3", "--tokens", "3")
     assert capsys.readouterr().out.splitlines()[-1] == "1 2 3 4 5 6"
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_the_4bit_example_learns_its_text(is_packed, device, tmp_path, monkeypatch, capsys):
+    pytest.importorskip("peft")
+    save_tokenizer(tmp_path)
+    model, text = build("mistral"), "9 4 31 7 52 18"
+    if is_packed:
+        quantize(model, "int4", zero_points=True)
+    model.save_pretrained(tmp_path)
+    options = "--steps", "20", "--save", str(tmp_path / "adapter")
+    run_example("finetune_4bit.py", device, monkeypatch, str(tmp_path), text, *options)
+    assert capsys.readouterr().out.splitlines()[-1] == text
+    assert (tmp_path / "adapter/adapter_model.safetensors").exists()

@@ -22,7 +22,6 @@ from quack_aot.ops.experts import layer_unpacking
 from quack_aot.ops.experts.layer_definition import define
 from quack_aot.ops.experts.layer_spec import ExpertOptions
 from quack_aot.testing.w4_weights import Quantization
-from quack_aot.workloads.experts import ExpertsShape
 
 BF16, FP16 = torch.bfloat16, torch.float16
 HIDDEN, WIDTH, EXPERTS = 128, 96, 5
@@ -236,12 +235,8 @@ def test_errors_give_the_weights_own_shape():
 
 
 def test_the_benchmark(pretended, command, monkeypatch):
-    monkeypatch.setattr(packed_bench, "LINEAR_SHAPES", [(3, 8, 32)])
-    monkeypatch.setattr(packed_bench, "EXPERTS_SHAPES", [ExpertsShape(2, 64, 32, 2, 1)])
+    monkeypatch.setattr(packed_bench, "SHAPES", [(3, 8, 32)])
     monkeypatch.setattr(packed_bench, "COLD_BYTES", 1)
-    rows = re.findall(r"^(\d.*?) +right", command("bench --suite 4bit"), re.M)
-    assert rows == ["3 x 8 x 32", "2 x 64 x 32, 1 of 2"]
-    monkeypatch.setattr(
-        PackedWeight, "dequantize", lambda w, real=PackedWeight.dequantize: -real(w)
-    )
+    assert re.search("^3 x 8 x 32 +right", command("bench --suite 4bit"), re.M)
+    monkeypatch.setattr(packed_bench, "linear_func", lambda *given: 1.05 * linear_func(*given))
     assert "wrong results on 3 x 8 x 32" in command("bench --suite 4bit")

@@ -11,8 +11,6 @@ def run_steps(suites: Sequence[str], compiled: bool) -> None:
     if "quantize" in suites:
         print_quantize(compiled)
     if "4bit" in suites:
-        from .bench_packed import print_four_bits
-
         print_four_bits()
     if "experts" in suites:
         from .bench_experts import print_training
@@ -54,6 +52,21 @@ def print_quantize(compiled: bool) -> None:
             print(f"{name:<21}{sizes:<15}{check:<6}{cells}{x.tbps:10.2f}", flush=True)
             if not x.right:
                 raise QuackError(f"quantize_fp8 by {name} differs from its definition")
+
+
+def print_four_bits() -> None:
+    from ..bench import packed_bench
+
+    print("\nlinear_func on int4 in groups of 128, beside ours on bf16. TB/s count the weight.")
+    titles = "".join(f"{x:>10}" for x in ("our us", "bf16 us", "ratio", "TB/s", "TFLOP/s"))
+    print(f"{'M x N x K':<22}{'check':<6}{titles}")
+    for shape in packed_bench.SHAPES:
+        x, sizes = packed_bench.bench_packed(*shape), "{} x {} x {}".format(*shape)
+        figures = x.our_us, x.bf16_us, x.bf16_us / x.our_us, x.tbps, x.tflops
+        cells = "".join(f"{y:10.2f}" for y in figures)
+        print(f"{sizes:<22}{'right' if x.right else 'WRONG':<6}{cells}", flush=True)
+        if not x.right:
+            raise QuackError(f"wrong results on {sizes}")
 
 
 def print_host_times(compiled: bool) -> None:

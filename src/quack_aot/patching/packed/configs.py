@@ -6,12 +6,13 @@ from typing import Any
 
 from torch import nn
 
+from ...nn.packed_adapters import ADAPTED
 from ...nn.packed_modules import packed_names, packed_weight
 from ...ops.packed.formats import GROUPED_INT4, format_of
 from ...ops.packed.layouts import GPTQ
 from ...ops.packed.rounding import BY_CHANNEL
 from ...ops.packed.weight import PackedWeight
-from .convert import ADAPTED, is_router
+from .convert import is_router
 from .schemes import COMPRESSED_FORMATS, FP8_SCHEME
 
 Weights = dict[str, list[PackedWeight]]

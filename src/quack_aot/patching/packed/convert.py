@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ...core.quantize import BLOCK
 from ...nn.linear import Linear
 from ...nn.moe import MoE
+from ...nn.packed_adapters import ADAPTED
 from ...nn.packed_modules import (
     PackedExperts,
     PackedLinear,
@@ -22,9 +23,6 @@ from ..classes import restore
 from ..experts.match import gate_of, is_experts
 from ..trace import UnsupportedPattern
 from ..wrappers import change_class, own_class
-
-ADAPTED = "base_layer"
-"""The child of a PEFT layer that is the model's own."""
 
 
 class Conversion(NamedTuple):

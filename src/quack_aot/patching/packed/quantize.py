@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from ...nn.moe import MoE
-from ...nn.packed_adapters import prepare_adapter
+from ...nn.packed_adapters import ADAPTED, prepare_adapter
 from ...ops.packed.formats import WeightFormat, format_named
 from ...ops.packed.weight import FLOATS, pack_weight
 from ..loss import NO_LOGITS
@@ -18,7 +18,7 @@ from ..recipe import FP8
 from ..report import PatchReport
 from ..trace import UnsupportedPattern
 from ..wrappers import is_sharded_class
-from .convert import ADAPTED, Conversion, conversion_of, outermost_model
+from .convert import Conversion, conversion_of, outermost_model
 
 READ_BY_PARENT = nn.TransformerEncoderLayer, nn.MultiheadAttention
 """They pass their children's weights to fused ops of PyTorch's."""

@@ -230,6 +230,24 @@ def test_a_default_dtype_changes_nothing(dtype, make, calls):
     assert found.equal(before) and calls.take() == WHOLE
 
 
+def test_a_kept_activation_or_another_experts_implementation_is_no_change(monkeypatch):
+    model = patched("qwen3_moe")
+    layer, cache = model.model.layers[0], prefilled(model)
+    layer.register_forward_hook(lambda module, args, out: setattr(module, "kept", (out, None)))
+    for _ in range(2):
+        step(model, cache, next_ids(model))
+    for home in reading, model_reading:
+        monkeypatch.setattr(home, "read", None)
+    model.set_experts_implementation("batched_mm")
+    kept = weakref.ref(layer.kept[0])
+    step(model, cache, next_ids(model))
+    assert kept() is None
+    del layer.kept
+    layer.note = "in its place"
+    with pytest.raises(TypeError, match="not callable"):
+        step(model, cache, next_ids(model))
+
+
 def test_an_unchanged_model_is_read_once(monkeypatch):
     model = patched()
     model.generate(next_ids(model), max_new_tokens=2)

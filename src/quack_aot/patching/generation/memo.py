@@ -8,8 +8,8 @@ no weight alive: each call takes the tensors from the modules anew.
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterator
-from itertools import chain, repeat
-from operator import attrgetter, getitem
+from itertools import chain, repeat, starmap
+from operator import attrgetter, contains, getitem
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -21,6 +21,8 @@ MEMBERS = "_parameters", "_buffers", "_modules"
 LABELS = NAME, "_is_hf_initialized", "in_features", "out_features"
 BOOKKEEPING = {*vars(nn.Module()), *LABELS} - {"training", *FORWARD_HOOKS}
 """Attributes on which no forward pass without gradients depends, or that are watched otherwise."""
+UNREAD_SETTING = "_experts_implementation_internal"
+"""Of a config. Swapped experts ignore it, and `generate` may switch it there and back."""
 METHODS = "forward", "__call__", "_apply_gate"
 DTYPE = (attrgetter("dtype"),)
 LAYOUT = (*DTYPE, attrgetter("shape"), Tensor.stride, Tensor.data_ptr)
@@ -74,6 +76,7 @@ class Memo:
         watched = [(own, name) for own in self.dicts for name in own if is_watched(own, name)]
         self.places, self.attributes = [own for own, _ in watched], [name for _, name in watched]
         self.values = list(map(getitem, self.places, self.attributes))
+        self.kept = [(own, name) for own in self.dicts for name in own if is_activation(own[name])]
         self.members = [own[name].values() for own, name in watched if name in MEMBERS]
         self.ids = list(map(id, flatten(self.members)))
 
@@ -108,17 +111,31 @@ class Memo:
         return (
             list(map(len, self.dicts)) == self.sizes
             and list(map(getitem, self.places, self.attributes)) == self.values
+            and all(starmap(contains, self.kept))  # or another attribute may have its place
             and not any(self.no_hooks)
             and list(map(id, flatten(self.members))) == self.ids
-            and self.tables == self.copies
+            and (self.tables == self.copies or self.has_like_tables())
             and list(map(type, map(weakref.ref.__call__, self.modules))) == self.types
             and list(map(getattr, self.owners, self.names, repeat(None))) == self.bound
         )
 
+    def has_like_tables(self) -> bool:
+        for table, copy in zip(self.tables, self.copies, strict=True):
+            if UNREAD_SETTING in table:
+                copy[UNREAD_SETTING] = table[UNREAD_SETTING]
+        return self.tables == self.copies
+
 
 def is_watched(attributes: dict[str, Any], name: str) -> bool:
     """A forward cannot have read a child or a tensor from an empty table."""
-    return bool(attributes[name]) if name in MEMBERS else name not in BOOKKEEPING
+    if name in MEMBERS:
+        return bool(attributes[name])
+    return name not in BOOKKEEPING and not is_activation(attributes[name])
+
+
+def is_activation(x: Any) -> bool:
+    """What a hook keeps on its module, anew at each step. No step reads such an attribute."""
+    return any(map(is_activation, x)) if type(x) is tuple else isinstance(x, Tensor) and x.ndim > 1
 
 
 def forget_memo(reference: "weakref.ref[Memo]", dead_module: Any) -> None:

@@ -184,8 +184,8 @@ def nibble_cases(values: str, dtype: str) -> list[DecodeCase]:
         case((64, True, "fp16"), 2, 1, 2, 32, 160, gated, concat_layout=True),
         case((0, True, "bf16"), 5, 3, 2, 96, 32, gated, outside, ("weight_up",), padded=True),
         case((128, False, "fp16"), 9, 1, 1, 32, 416, "relu"),
-        case((128, True, "bf16"), 1, 2, 2, 3232, 32, "relu", given=extras),
-        case((32, True, "bf16"), 2, 16, 2, 32, 1312, "relu"),
+        case((128, True, "bf16"), 1, 2, 2, 3232, 32, gated, given=extras),
+        case((32, True, "bf16"), 2, 16, 2, 32, 1312, gated),
         case((64, False, "bf16"), 16, 4, 12, 288, 1312, gated, given=extras),
     ]
 

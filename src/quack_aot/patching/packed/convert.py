@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from ...core.quantize import BLOCK
 from ...nn.linear import Linear
 from ...nn.moe import MoE
-from ...nn.packed_adapters import ADAPTED
 from ...nn.packed_modules import (
     PackedExperts,
     PackedLinear,

@@ -1,4 +1,5 @@
 import functools
+import os
 import shutil
 import signal
 
@@ -17,6 +18,7 @@ from quack_aot.core.archs import arch_of
 
 settings.register_profile("repeatable", derandomize=True, database=None, deadline=None)
 settings.load_profile("repeatable")
+os.environ["QUACK_AOT_SHARED_GPU"] = "1"  # pytest's workers share one, and no test is timed
 torch.set_num_threads(1)  # the CPU's share of each test is too small to divide
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 

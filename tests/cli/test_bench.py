@@ -16,7 +16,7 @@ from quack_aot.core.problem import GemmProblem
 from quack_aot.core.rows import RowProblem
 from quack_aot.testing.gemm_trial import GemmTrial
 from quack_aot.testing.trials import trial_of
-from quack_aot.workloads.shapes import read_shapes
+from quack_aot.workloads.shapes import read_shapes, read_workload
 
 GEMMS = [
     "gemm_bf16_nt_16x64x128",
@@ -60,6 +60,23 @@ def test_bench_runs_every_kind_of_recorded_problem(command, request, monkeypatch
     assert [x["problem"] for x in saved["rows"]] == GEMMS + ROWS and not saved["not_run"]
     assert all(x["right"] is True and x["our_us"] > 0 for x in saved["rows"])
     assert list(map(str, read_shapes("x.csv", pytest.fail))) == GEMMS + ROWS
+
+
+def test_bench_weighs_the_shapes_by_their_calls(command, pretended):
+    calls = {GEMMS[0]: 3000, ROWS[0]: 1000}
+    record(*(f"{x} {count}" for x, count in calls.items()), "elapsed_ms 1000")
+    printed = command("bench --shapes record --csv x.csv --json x.json")
+
+    gemm, softmax = json.loads(Path("x.json").read_text())["rows"]
+    ours_ms = 3 * gemm["our_us"] + softmax["our_us"]
+    theirs_ms = 3 * gemm["cublas_us"] + softmax["eager_us"]
+    gap_ms, run_ms = abs(theirs_ms - ours_ms), 1000 - ours_ms + theirs_ms
+    assert gap_ms and f"4,000 calls of these shapes take {ours_ms:.2f} ms" in printed
+    assert f"{gap_ms:.2f} ms {'less' if ours_ms < theirs_ms else 'more'}" in printed
+    assert f"{gap_ms / theirs_ms:.1%} of their time and {gap_ms / run_ms:.1%} of the" in printed
+    assert read_workload("x.csv", pytest.fail).renamed(str).calls == calls
+    record(*calls)
+    assert "workload" not in command("bench --shapes record")
 
 
 def test_bench_takes_a_batch_and_names_what_it_ignores(command, pretended):

@@ -16,6 +16,7 @@ from quack_aot.dispatch.dispatcher import Dispatcher
 from quack_aot.generator.spaces.ops.sampling import size_between
 from quack_aot.packs.pack import Pack
 from quack_aot.packs.table import Table
+from quack_aot.workloads.shapes import read_shapes
 
 PLAIN = GemmProblem(100, 4096, 1024, epilogue="gated")
 GENERAL = PLAIN._replace(plain_store=False)
@@ -144,5 +145,5 @@ def test_a_norm_is_one_problem_whether_or_not_it_stores_the_sum(
         for name in ("lanes_log2", "span", "kept_span", "first_phase", "phase_step"):
             assert without.params[name] == stored.params[name]
     names = [f"rows_rmsnorm_bf16_general_{m}x{n}_{traffic}_s0" for m, n in shapes]
-    assert record.read_text().split() == names
+    assert list(map(str, read_shapes(record))) == names
     assert (str(RowProblem.general("rmsnorm", 1, 64)) in names) == (traffic == "r4_w4")

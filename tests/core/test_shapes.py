@@ -257,6 +257,8 @@ def test_a_row_is_the_problem_that_dispatch_sees(read, epilogue, n):
         ("m,n,k\n8,8,8\ngemm_bf16_nt_8x8x8\n", "line 1: 'm,n,k' is not a problem's name"),
         ("gemm_bf16_nt_8x8x8\ngemm_bf16_nt_8x8x" + "0" * 182 + "16384\n", "line 2: 'gemm_bf16"),
         ("gemm_fp64_nt_8x8x8\n", "line 1: 'gemm_fp64_nt' is no variant: the dtypes are bf16, fp16"),
+        ("gemm_bf16_nt_8x8x8 1.5\n", "line 1: the count is '1.5'"),
+        ("m,n,k,calls\n8,8,8,-2\n", "line 2: calls is -2"),
         ("", "holds no shapes"),
         ("m,n,k\n", "holds no shapes"),
         ("m,n,k\n8,8,8\n".encode("utf-16"), "UTF-8"),
@@ -301,6 +303,34 @@ def test_a_long_trace_of_few_shapes_reads(read):
 def test_a_record_loses_its_repeats_and_its_empty_calls(read):
     lines = [*RECORDED, "", "gemm_bf16_nt_0x64x64", "# mine", *RECORDED[::-1]]
     assert read("".join(f"{x}\r\n" for x in lines)) == RECORDED
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "{0} 3\n{1} 7\n{0}\t1\n{0} 3\n{0}\n",
+        "m,n,k,calls\n16,4096,14336,3\n512,32000,768,7\n16,4096,14336,3\n16,4096,14336,1\n",
+        "Count;layer;m;n;k\n3,0;q;16;4096;14336\n7;head;512;32000;768\n3,0;o;16;4096;14336\n"
+        "1;o;16;4096;14336\n14;Total;;;\n",
+    ],
+)
+def test_the_calls_of_a_problem_add_up(read, text):
+    read(text.format(*TWO))
+    assert shapes.read_workload("shapes", str) == (dict.fromkeys(TWO, 7), True, 0)
+
+
+def test_a_file_with_no_counts_says_so_whatever_it_repeats(read):
+    for text in (f"{TWO[0]}\n" * 3, "m,n,k,count\n16,4096,14336,many\n"):
+        read(text)
+        assert shapes.read_workload("shapes", str) == ({TWO[0]: 1}, False, 0)
+
+
+def test_a_count_that_is_missing_or_0_gets_a_remark(read, said):
+    assert read(f"{TWO[0]} 5\nelapsed_ms 20\n{TWO[1]}\n{RECORD[:-1]} 0\n") == TWO
+    assert said == [
+        f"shapes: no calls are given for {TWO[1]}, so each counts once",
+        "shapes: ignored gemm_bf16_nt_8x8x8, with 0 calls",
+    ]
 
 
 def test_a_records_torn_last_line_gets_a_remark(read, said):

@@ -12,7 +12,7 @@ from support.pretend import pretend_gpu
 from quack_aot import batch_invariant, explain, trace_kernel
 from quack_aot.bench import experts_bench
 from quack_aot.cli import bench_experts
-from quack_aot.cli.tune import shapes_of
+from quack_aot.cli.tune import workload_of
 from quack_aot.core.ops import OPS
 from quack_aot.testing import tensors, timer
 from quack_aot.workloads.experts import ExpertsShape
@@ -36,7 +36,7 @@ def test_a_shape_files_row_is_what_a_step_records(stand_in, monkeypatch, tmp_pat
     outcome(operands(Operands("cpu"), 300, **SIZES), concat_layout=concat_layout)
     sheet.write_text(SHEET)
     assert len(read_shapes(sheet)) == 6 and set(read_shapes(sheet)) == set(read_shapes(record))
-    assert set(shapes_of(sheet, list(OPS))) == set(record.read_text().split())
+    assert set(workload_of(sheet, list(OPS)).calls) == set(map(str, read_shapes(record)))
 
 
 def test_a_shape_file_names_what_it_cannot_use(tmp_path):

@@ -16,6 +16,7 @@ from support.stand_in import forget_devices
 
 import quack_aot
 from quack_aot import GemmConfig
+from quack_aot.core.errors import QuackError
 from quack_aot.core.problem import GemmProblem, Variant
 from quack_aot.generator.spaces.spec import Pruned
 from quack_aot.generator.toolchain.pool import Failure
@@ -23,7 +24,7 @@ from quack_aot.generator.tuning.functions import asking, decorator, report, task
 from quack_aot.generator.tuning.functions.filling import fill
 from quack_aot.generator.tuning.functions.target import load_space
 from quack_aot.generator.tuning.functions.trial import agree
-from quack_aot.generator.tuning.runner import kernel_cache
+from quack_aot.generator.tuning.runner import intruders, kernel_cache
 from quack_aot.generator.tuning.runner.folders import Folders
 from quack_aot.generator.tuning.tune.budget import Budget
 from quack_aot.generator.tuning.tune.session import Machine, TuneJob
@@ -362,6 +363,20 @@ def test_for_energy_the_thriftiest_wins_and_needs_a_pack_of_its_own(lab, monkeyp
 def test_the_command_fails_if_it_tunes_nothing(lab, command, line, message):
     write_example(), write("256x256")
     assert message in command(f"tune layers:f --cache cache {line}")
+
+
+def test_a_gpu_in_use_stops_it_and_its_timings_are_dropped(lab, monkeypatch):
+    write(BIG)
+    lab.us = {BIG: 5.0}
+    shares = iter([0, 0, 0.5, 0.5])  # at the start, after each of two measurements, and watching
+    monkeypatch.setattr(intruders, "lost_share", lambda seconds: next(shares))
+    intruders.first_watch.cache_clear()
+    with monkeypatch.context() as patch, pytest.raises(QuackError, match="is using the GPU"):
+        patch.delenv("QUACK_AOT_SHARED_GPU")
+        lab.tune()
+    assert not Path("out", packs.shipped().arch).exists()
+    lab.tune()
+    assert len(lab.measurements) == 4 and lab.measurements[:2] == lab.measurements[2:]
 
 
 @pytest.mark.gpu

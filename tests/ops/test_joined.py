@@ -15,6 +15,7 @@ from quack_aot.ops.gemm.joined import Product
 from quack_aot.runtime import collectives
 from quack_aot.runtime.chain import Chain, Steps
 from quack_aot.runtime.launch import run
+from quack_aot.workloads.shapes import read_shapes
 
 
 def in_chain(function, *arguments, **options):
@@ -260,7 +261,7 @@ class TestChoice:
         monkeypatch.setenv("QUACK_AOT_RECORD", str(record := tmp_path / "record.txt"))
         monkeypatch.setenv("QUACK_PRINT_AUTOTUNING", "1")
         self.qkv(4096, rank=16)
-        (problem,) = map(GemmProblem.parse, record.read_text().split())
+        (problem,) = read_shapes(record)
         (line,) = capsys.readouterr().err.splitlines()
         assert problem == GemmProblem(4096, 4096, 2048 + 16)
         assert f"{problem}: persistent_" in line and "joined from 4 pieces" in line

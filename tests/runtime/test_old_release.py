@@ -35,7 +35,7 @@ from quack_aot.generator.tuning.functions import decorator
 from quack_aot.generator.tuning.runner.timings import Timings
 from quack_aot.packs.pack import Pack, write_pack
 from quack_aot.runtime.device import use_pack
-from quack_aot.workloads.shapes import read_shapes
+from quack_aot.workloads.shapes import read_shapes, read_workload
 
 TUNED, MODELLED = (packs.RELEASED / name / "sm_90a" for name in ("pack", "model_pack"))
 PERSISTENT = GemmConfig.parse("persistent_128x128x64_c2x1_s6_pingpong")
@@ -236,6 +236,7 @@ def test_its_shapes_are_read():
 
 
 def test_its_record_is_read():
+    assert not read_workload(packs.RELEASED / "record.txt").is_counted
     assert read_shapes(packs.RELEASED / "record.txt") == [
         GemmProblem(16, 1024, 512),
         GemmProblem(72, 264, 520, 3, "fp16", "tn"),

@@ -48,6 +48,17 @@ def timed_as(name: str) -> str:
     return str(nearest_timed(problem._replace(n=problem.n + whole)))
 
 
+def pin_place(name: str) -> tuple[str, int]:
+    """A problem's key among the pins, and its first size, which pins range over."""
+    return resized(name, 0), parse_problem(name)[0]
+
+
+def resized(name: str, size: int) -> str:
+    """The problem with another M, or number of rows."""
+    x = parse_problem(name)
+    return str(x._replace(rows=size) if isinstance(x, RowProblem) else x._replace(m=size))
+
+
 def floor_us(name: str, gpu: Gpu) -> float:
     """About the least time that the card's memory and tensor cores allow."""
     x = parse_problem(name)

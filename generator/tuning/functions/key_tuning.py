@@ -8,6 +8,7 @@ from quack_aot.core.errors import QuackError
 from quack_aot.core.problem import GemmProblem
 
 from ...toolchain.pool import Failure
+from ..runner.intruders import GpuInUseError, met_intruder
 from ..runner.kernel_cache import KernelCache
 from ..runner.store import FunctionResults
 from . import tasks
@@ -76,8 +77,10 @@ class KeyTuner:
         entries = [self.entry(results, x) for x in (TABLE, *candidates)]
         what = self.source, task is tasks.measure_second, results.key, results.problems, entries
         if (found := self.store.get(what)) is None:
-            found = self.ask(task, results.problems, candidates)
+            found = self.ask(tasks.alone, task, results.problems, candidates)
             if isinstance(found, Failure):
+                if met_intruder(found):
+                    raise GpuInUseError.stopping(found, self.store.recent.withdraw())
                 fault = f"{blame(found, list(results.kernels))}, on {results.key}"
                 self.store.put((self.source, self.entry(results, found.step)), fault)
                 return None

@@ -20,6 +20,7 @@ from quack_aot.testing.timer import BENCHMARK, SECOND, TUNING, Call, time_calls,
 
 from ...spaces.spec import Pruned
 from ..runner.gpu_work import Reading, first_fault
+from ..runner.intruders import undisturbed
 from .filling import fill
 from .keys import key_of
 from .space import TABLE, Space
@@ -147,6 +148,18 @@ def check_edges(setup: Setup, kernel: str, report: Report) -> str:
     setup.open()
     report(kernel)
     return first_fault(kernel) or PASSED
+
+
+def alone(
+    setup: Setup,
+    measure: Callable[..., Any],
+    problems: Sequence[GemmProblem],
+    candidates: Sequence[str],
+    report: Report,
+) -> Any:
+    """One of the two measurements, unless another process is using the GPU."""
+    with undisturbed(report):
+        return measure(setup, problems, candidates, report)
 
 
 def measure_first(

@@ -15,6 +15,7 @@ from quack_aot.packs.pack import Pack, shipped_packs
 from quack_aot.packs.table import Table
 
 from ...toolchain.pool import Failure
+from ..runner.intruders import GpuInUseError
 from ..runner.kernel_cache import KernelCache
 from ..runner.output import how_to_use, update_pack
 from ..runner.store import FunctionResults
@@ -129,6 +130,8 @@ def measure_all(
             if not results.kernels:
                 raise QuackError("none of its configs is left")
             tuner.run(results, before.get(results.key))
+        except GpuInUseError:
+            raise
         except QuackError as error:
             outcome.failed[results.key] = str(error)
 

@@ -12,6 +12,7 @@ from quack_aot.runtime.device import Device, use_pack
 
 from ...spaces.ops import op_of
 from ...spaces.ops.variants import split_name
+from .intruders import undisturbed
 from .timings import Measurement
 from .turns import gpu_uuid, local_ordinal
 
@@ -111,10 +112,12 @@ def check_of(kernel: str) -> tuple[str, list[str]]:
 
 def run_request(request: GpuRequest, report: Report) -> Measurement | Readings:
     open_device(request.pack)
-    if request.kind == TIME:
-        return time_candidates(request, report)
-    results = check(request, report) if request.kind == CHECK else read(request, report)
-    return Readings(request.problem, request.keyed(results))
+    if request.kind == CHECK:
+        return Readings(request.problem, request.keyed(check(request, report)))
+    with undisturbed(report):
+        if request.kind == TIME:
+            return time_candidates(request, report)
+        return Readings(request.problem, request.keyed(read(request, report)))
 
 
 class WithBaselines:

@@ -25,6 +25,7 @@ from quack_aot.core.gpu import Gpu
 
 from ...toolchain.pool import START_LIMIT_S, Failure
 from .gpu_work import GpuRequest, Readings
+from .intruders import IN_USE, met_intruder
 from .timings import Measurement
 from .workers import Gone, GpuWorker, Result
 
@@ -138,6 +139,10 @@ class RemoteWorker:
         except RuntimeError as error:
             raise Gone(f"rank {self.rank} cannot be reached: {error}") from error
         result = RESULTS[kind](fields)
+        if isinstance(result, Failure) and met_intruder(result):
+            return result._replace(
+                reason=result.reason.replace(IN_USE, f"{IN_USE} of rank {self.rank}")
+            )
         if isinstance(result, Failure) and result.step is None:
             raise Gone(f"rank {self.rank} cannot use its GPU: {result.reason}")
         return result

@@ -12,9 +12,9 @@ from quack_aot.core.settings import print_autotuning
 
 from ...spaces.ops import op_of
 from .folders import Folders
-from .gpu_work import KINDS, Reading, Readings
+from .gpu_work import CHECK, KINDS, Reading, Readings
 from .kernel_cache import KernelCache
-from .records import append_record, parse_records
+from .records import RecentRecords, append_record, parse_records
 from .timings import Entry, Measurement, current, entries_of, faults
 
 
@@ -26,7 +26,7 @@ class ResultsStore:
 
     def __init__(self, folders: Folders, gpu: Gpu, kernel_cache: KernelCache, cold: bool) -> None:
         self.timings, self.folder = folders.timings(gpu), folders.build / "tune" / gpu.slug
-        self.kernel_cache = kernel_cache
+        self.kernel_cache, self.recent = kernel_cache, RecentRecords()
         timed = [] if cold else self.timings.read()
         read = [(kind, x) for kind in KINDS if not cold for x in read_readings(self.path(kind))]
         named = {x.kernel for measurement in timed for x in measurement.entries()}
@@ -49,6 +49,15 @@ class ResultsStore:
         return self.folder / f"{kind}.jsonl"
 
     def add(self, kind: str, result: Measurement | Readings) -> None:
+        with self.recent.lock:
+            if not self.recent.is_withdrawn:  # or another worker has found the GPU in use
+                self._add(kind, result)
+
+    def _add(self, kind: str, result: Measurement | Readings) -> None:
+        if kind != CHECK:
+            is_timing = isinstance(result, Measurement)
+            path = self.timings.unsealed if is_timing else self.path(kind)
+            self.recent.note(path, result._asdict())
         if isinstance(result, Measurement):
             self.timings.append(result)
             announce(result)
@@ -87,6 +96,7 @@ class FunctionResults:
 
     def __init__(self, folders: Folders, gpu: Gpu, function: str, cold: bool) -> None:
         self.path = folders.build / "functions" / gpu.slug / f"{function}.jsonl"
+        self.recent = RecentRecords()
         if cold:
             self.path.unlink(missing_ok=True)
         records = parse_records(read_lines(self.path), dict, self.path)
@@ -97,6 +107,7 @@ class FunctionResults:
 
     def put(self, key: object, result: Any) -> Any:
         append_record(self.path, record := {digest(repr(key).encode()): result})
+        self.recent.note(self.path, record)
         self._results.update(record)
         return result
 

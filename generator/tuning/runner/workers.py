@@ -9,6 +9,7 @@ from quack_aot.core.errors import QuackError
 
 from ...toolchain.pool import Failure, Work, Worker
 from .gpu_work import TIME, GpuRequest, Readings
+from .intruders import GpuInUseError, met_intruder
 from .store import ResultsStore
 from .timings import Measurement
 from .turns import gpu_turn
@@ -73,6 +74,8 @@ def run_and_store(
     if not isinstance(result := worker.run(request, check), Failure):
         store.add(request.kind, result)
         return True
+    if met_intruder(result):
+        raise GpuInUseError.stopping(result, store.recent.withdraw())
     if result.step is None:
         raise QuackError(f"the GPU could not be used for {problem}: {result.reason}")
     reason = result.reason.splitlines()[0]

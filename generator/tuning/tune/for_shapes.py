@@ -1,9 +1,14 @@
-"""Tuning for a user's shapes. Each gets a pin: the new winner, or what held its place."""
+"""Tuning for a user's shapes. Each that is searched gets a pin: the new winner, or what held its
+place. A winner's pin then grows over the workload's sizes beside it."""
 
 import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from quack_aot.packs.table import PinRange
 
 from ...spaces.ops import OPS, op_of
-from ...spaces.ops.problems import timed_as
+from ...spaces.ops.problems import Chooser, pin_place, resized, timed_as
 from ..runner.gpu_work import Reading
 from ..runner.timings import standings
 from .finals import Pair, Rematch, measure_again, play_off, rematches
@@ -11,17 +16,24 @@ from .goal import ReportRow, TuneOutcome, with_pins
 from .plan_shapes import ShapesPlanner
 from .rounds import search
 from .session import Session
+from .shares import Shares
+from .spans import Found, Span
 from .study import Study
+from .verdict import MIN_NOISE
 
 FINALS = {True: (0.5, 0.5), False: (5.0, 0.8)}
 """By whether time is the objective: a shape's seconds of finals, and their greatest share."""
+SPAN_FINALS = 1.5
+"""The finals on one side of a shape take so many times as long as its own."""
+SPAN_TRIES = 3
 SETTLING_S = 2
 FINALS_AT_ONCE = 8
 
 
 class ShapesGoal:
     def __init__(self, session: Session) -> None:
-        self.session, shapes = session, session.job.shapes
+        self.session, self.shares = session, Shares(session)
+        shapes = self.shares.searched
         self.timed = {x: timed_as(x) for x in shapes}
         self.old = {x: session.old_choice(x) for x in shapes}
         ops = {op_of(x) for x in shapes}
@@ -36,14 +48,23 @@ class ShapesGoal:
     def search(self) -> None:
         session, budget = self.session, self.session.budget
         shape_s, most = FINALS[session.job.objective == "time"]
-        finals_s = SETTLING_S + shape_s * len(self.old) / session.pool.workers
+        sides = sum(1 for x in self.old for _ in self.shares.beside(x))
+        finals_s = (
+            SETTLING_S + shape_s * (len(self.old) + SPAN_FINALS * sides) / session.pool.workers
+        )
         old = {self.timed[x]: candidate for x, candidate in self.old.items()}
-        planner = ShapesPlanner(session, self.studies, old)
+        shares: dict[str, float] = defaultdict(float)
+        for shape, share in self.shares.searched.items():
+            shares[self.timed[shape]] += share
+        planner = ShapesPlanner(session, self.studies, old, shares)
         search(session, planner, budget.end - min(finals_s, most * budget.left_s))
 
     def promise(self, shape: str) -> float:
-        times = standings(self.session.store.by_problem[self.timed[shape]][:])
-        return times.get(self.old[shape], float("inf")) / min(times.values()) if times else 0
+        """About the share of the workload's time that its leader saves. 0 if it has none."""
+        if not (times := standings(self.session.store.by_problem[self.timed[shape]][:])):
+            return 0
+        saved = 1 - min(times.values()) / times.get(self.old[shape], float("inf"))
+        return self.shares.searched[shape] * max(saved, MIN_NOISE)
 
     def finish(self) -> TuneOutcome:
         """A few shapes at a time, so that those with most to gain are done if time runs out."""
@@ -55,6 +76,7 @@ class ShapesGoal:
         measured = sorted(filter(promises.get, self.old), key=promises.__getitem__, reverse=True)
         leaders: dict[str, dict[str, Reading]] = {}
         pairs: dict[str, Pair] = {}
+        spans: list[Span] = []
         for some in (measured[i : i + step] for i in range(0, len(measured), step)):
             if time.monotonic() > until:
                 break
@@ -69,15 +91,77 @@ class ShapesGoal:
                 ]
             new = {x: self.winner(x, leaders[x]) for x in some}
             pairs.update({x: Pair(self.timed[x], self.old[x], y) for x, y in new.items() if y})
-            measure_again(session, [pairs[x] for x in some if x in pairs], until)
+            measure_again(session, own := [pairs[x] for x in some if x in pairs], until)
+            found = rematches(session, own)
+            judged = [self.row(x, pairs.get(x), found, leaders.get(x, {})) for x in some]
+            spans += self.widen(judged, until)
 
-        found = rematches(session, pairs.values())
+        found = rematches(
+            session, [*pairs.values(), *(x for y in spans for x in y.pairs().values())]
+        )
         rows = [self.row(x, pairs.get(x), found, leaders.get(x, {})) for x in self.old]
         kept = ("replaced", "kept") if session.job.out else ("replaced",)
         pins = {x.problem: x.after for x in rows if x.outcome in kept}
         pins = {x: y for x, y in pins.items() if session.has_passed(self.kernel(x, y))}
         notes = [f"{x} was timed as {y}" for x, y in self.timed.items() if x != y]
-        return TuneOutcome((lambda table: with_pins(table, pins)) if pins else None, rows, notes)
+        spans = sorted((x for x in spans if pins.get(x.shape) == x.winner), key=lambda x: x.shape)
+        ranges = self.ranges(spans, found)
+        notes += [
+            f"{key} is pinned for {x.low} to {x.high} rows: {x.candidate}" for key, x in ranges
+        ]
+        rows += self.rows_beside(spans, found)
+        rows = [x._replace(estimate_us=self.shares.estimates_us[x.problem]) for x in rows]
+        return TuneOutcome((lambda x: with_pins(x, pins, ranges)) if pins else None, rows, notes)
+
+    def widen(self, rows: Sequence[ReportRow], until: float) -> list[Span]:
+        """Try the winners beside their shapes. One of an earlier run counts as a winner too."""
+        session = self.session
+        tried: list[Span] = []
+        shipped = Chooser(session.before.last_layer)
+        studies = {x.op: x for x in self.studies}
+        spans = [
+            Span(studies[op_of(x.problem)], x.problem, x.after, ends)
+            for x in rows
+            for ends in self.shares.beside(x.problem)
+            if x.outcome == "replaced" or (x.outcome == "kept" and x.after != shipped(x.problem))
+        ]
+        for _ in range(SPAN_TRIES):
+            measure_again(session, pairs := [x for y in spans for x in y.pairs().values()], until)
+            tried, found = tried + spans, rematches(session, pairs)
+            spans = [x for span in spans if (x := span.shorter(found))]
+        return tried
+
+    def ranges(self, spans: Sequence[Span], found: Found) -> list[tuple[str, PinRange]]:
+        """With their keys. Where two overlap, the later holds. None takes in another's own size."""
+        reached: dict[tuple[str, str], set[int]] = {}
+        for x in spans:
+            if (end := x.reached(found)) != x.start and resized(x.shape, end) in self.old:
+                end += 1 if end < x.start else -1
+            reached.setdefault((x.shape, x.winner), {x.start}).add(end)
+        return [
+            (pin_place(shape)[0], PinRange(min(sizes), max(sizes), winner))
+            for (shape, winner), sizes in reached.items()
+            if len(sizes) > 1
+        ]
+
+    def rows_beside(self, spans: Sequence[Span], found: Found) -> Iterator[ReportRow]:
+        """Of the shapes that were not searched. One in a range has the nearest measured times."""
+        covering: dict[str, Span] = {}
+        for span in spans:
+            names, reach = (
+                self.shares.names[pin_place(span.shape)[0]],
+                span.distance(span.reached(found)),
+            )
+            covering |= {names[x]: span for x in span.ends if span.distance(x) <= reach}
+        for shape in (x for x in self.session.job.shapes if x not in self.old):
+            old, size = self.session.old_choice(shape), pin_place(shape)[1]
+            if shape not in covering or covering[shape].winner == old:
+                yield ReportRow(shape, "left", old, old)
+                continue
+            wins = covering[shape].wins(found)
+            _, nearest = min((abs(x - size), x) for x in wins)
+            x = wins[nearest]
+            yield ReportRow(shape, "in range", old, covering[shape].winner, x.old, x.new)
 
     def checked_leaders(self, shapes: list[str], until: float) -> dict[str, dict[str, Reading]]:
         session = self.session

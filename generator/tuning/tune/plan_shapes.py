@@ -1,7 +1,7 @@
-"""Planning for a user's shapes: each is measured once, and then those with most to gain."""
+"""Planning for a user's shapes: those go first whose measurement may gain the workload most."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -27,14 +27,23 @@ Until then its measurements are filled with those under the second."""
 SPACE_SHARE, MIN_CANDIDATES = 0.1, 256
 """At most that share of a shape's candidates are measured, or this many."""
 FLOOR_WEIGHT = 0.1
+FIRST_GAIN = 1.0
+"""Counts for a shape's first measurement. It is so high that of equal shares, each gets one before
+any gets a second."""
 PRICED_AT_ONCE = 128
 WISHES = 32
 
 
 class ShapesPlanner:
-    def __init__(self, session: Session, studies: Sequence[Study], old: dict[str, str]) -> None:
-        """`old` has each problem, with what runs it today."""
-        self.session, self.studies, self.old = session, studies, old
+    def __init__(
+        self,
+        session: Session,
+        studies: Sequence[Study],
+        old: dict[str, str],
+        shares: Mapping[str, float],
+    ) -> None:
+        """For each problem: what runs it today, and its share of the workload's time."""
+        self.session, self.studies, self.old, self.shares = session, studies, old, shares
         self.asked = {
             problem: {
                 x.candidate
@@ -46,10 +55,17 @@ class ShapesPlanner:
         self.gains: dict[str, float] = {}
         """Each shape's expected gain from one more measurement. 0 if nothing is left to measure."""
 
+    def worth(self, problem: str, turn: int = 0) -> float:
+        """What the workload may gain from a shape's request of this number in the round."""
+        gain = self.gains.get(problem, FIRST_GAIN)
+        if not (turn or self.asked[problem]):
+            return self.shares[problem] * (FIRST_GAIN + gain)
+        return self.shares[problem] * min(FIRST_GAIN, gain) / (1 + turn)
+
     def plan(self, count: int, share_spent: float) -> RoundPlan:
         """A round prices a few times as many shapes as it can measure."""
         left = [x for x in self.old if x not in self.session.store.skipped]
-        left.sort(key=lambda x: (bool(self.asked[x]), -self.gains.get(x, math.inf)))
+        left.sort(key=self.worth, reverse=True)
         found = []
         for study in self.studies:
             own = [x for x in left[: 3 * count] if op_of(x) is study.op]
@@ -61,10 +77,10 @@ class ShapesPlanner:
                     pairs = zip(some, times, strict=True)
                     found += [(x, *self.rivals(x, candidates, row, doubt)) for x, row in pairs]
 
-        found.sort(key=lambda x: (bool(self.asked[x[0]]), -self.gains[x[0]]))
+        found.sort(key=lambda x: self.worth(x[0]), reverse=True)
         requests = sorted(
             (
-                (turn, request)
+                (-self.worth(problem, turn), request)
                 for problem, new, _ in found
                 for turn, request in self.requests(problem, new)
             ),

@@ -5,11 +5,12 @@ import io
 import statistics
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from quack_aot.bench.plots import can_plot, save_ratios
 from quack_aot.core.files import replace_file
+from quack_aot.workloads.workload import Workload, duration
 
 from ...spaces.ops import op_of
 from ...spaces.ops.problems import timed_as
@@ -19,7 +20,10 @@ from .goal import ReportRow, TuneOutcome
 from .session import Session
 from .study import Study
 
-COLUMNS = "problem outcome before after before_us after_us before_uj after_uj noise options_raced"
+COLUMNS = (
+    "problem outcome before after before_us after_us before_uj after_uj noise options_raced "
+    "calls share"
+)
 MAX_PRINTED = 40
 """The most rows, and the most failures, that are printed. The files have all."""
 
@@ -32,7 +36,33 @@ def ratios(row: ReportRow) -> dict[str, float]:
     return {"time": row.old.us / row.new.us, **energy}
 
 
-def table_lines(rows: Sequence[ReportRow], energy: bool) -> Iterator[str]:
+def before_us(row: ReportRow) -> float:
+    return row.old.us if row.old else row.estimate_us
+
+
+def shares_of(workload: Workload, rows: Sequence[ReportRow]) -> dict[str, float]:
+    """Of the workload's time before. Empty unless its calls were counted."""
+    times = {
+        x.problem: workload.calls[x.problem] * before_us(x) for x in rows if workload.is_counted
+    }
+    total = sum(times.values())
+    return {problem: x / total for problem, x in times.items()}
+
+
+def workload_line(workload: Workload, rows: Sequence[ReportRow]) -> str:
+    if not workload.is_counted:
+        return "the file counts no calls, so the workload's gain is unknown"
+    before_s = workload.total_s({x.problem: before_us(x) for x in rows})
+    after_s = workload.total_s({x.problem: before_us(x) / ratios(x).get("time", 1) for x in rows})
+    return (
+        f"the workload's {sum(workload.calls.values()):,} calls took {duration(before_s)}; "
+        f"expect {workload.gain(before_s, after_s, before_s)}"
+    )
+
+
+def table_lines(
+    rows: Sequence[ReportRow], energy: bool, shares: Mapping[str, float]
+) -> Iterator[str]:
     width = max(len(x.problem) for x in rows) + 2
     heads = (
         "before us",
@@ -40,6 +70,7 @@ def table_lines(rows: Sequence[ReportRow], energy: bool) -> Iterator[str]:
         "ratio",
         *(("before uJ", "after uJ", "ratio") * energy),
         "noise",
+        *["share"] * bool(shares),
     )
     yield f"{'problem':<{width}}{''.join(f'{x:>11}' for x in heads)}  outcome"
     for row in rows:
@@ -48,6 +79,7 @@ def table_lines(rows: Sequence[ReportRow], energy: bool) -> Iterator[str]:
             cells += [f"{getattr(x, unit):.2f}" if x else "" for x in (row.old, row.new)]
             cells.append(f"{ratios(row)[name]:.3f}" if ratios(row) else "")
         cells.append(f"{row.noise:.1%}" if row.noise else "")
+        cells += [f"{shares[row.problem]:.1%}"] if shares else []
         change = f"{row.before} -> {row.after}" if row.before != row.after else row.before
         yield f"{row.problem:<{width}}{''.join(f'{x:>11}' for x in cells)}  {row.outcome}: {change}"
 
@@ -55,7 +87,7 @@ def table_lines(rows: Sequence[ReportRow], energy: bool) -> Iterator[str]:
 def summary_lines(rows: Sequence[ReportRow], energy: bool) -> Iterator[str]:
     counts = Counter(x.outcome for x in rows)
     yield f"{len(rows)} problems: " + ", ".join(f"{n} {outcome}" for outcome, n in counts.items())
-    judged = [ratios(x) for x in rows if ratios(x) or x.outcome == "same"]
+    judged = [ratios(x) for x in rows if ratios(x) or x.outcome in ("same", "left")]
     for name in ("time", "energy")[: 1 + energy] if judged else ():
         mean = statistics.geometric_mean(x.get(name, 1) for x in judged)
         yield f"{name} before over after, as a geometric mean: {mean:.3f} ({1 / mean - 1:+.1%})"
@@ -105,9 +137,13 @@ def text_of(
         f"{pool.workers} GPU{'s' * (pool.workers > 1)} measured for {pool.busy_s:.0f} s",
         "",
     ]
-    if rows := sorted(outcome.rows, key=lambda x: x.outcome != "replaced"):
-        lines += [*table_lines(rows[:limit], energy), *["..."] * (rows[:limit] != rows), ""]
+    shares = shares_of(session.workload, outcome.rows)
+    if rows := sorted(
+        outcome.rows, key=lambda x: (x.outcome != "replaced", -shares.get(x.problem, 0))
+    ):
+        lines += [*table_lines(rows[:limit], energy, shares), *["..."] * (rows[:limit] != rows), ""]
         lines += summary_lines(rows, energy)
+        lines += [workload_line(session.workload, rows)] if session.job.shapes else []
     lines += [*outcome.notes[:limit], *pruned_lines(session, studies)]
     failures = failure_lines(session)
     lines += [f"Failed: {len(failures) or 'nothing'}", *failures[:limit]]
@@ -117,6 +153,7 @@ def text_of(
 def csv_of(session: Session, rows: Sequence[ReportRow]) -> str:
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
     writer.writerow(COLUMNS.split())
+    calls, shares = session.workload.calls, shares_of(session.workload, rows)
     for row in rows:
         figures = (
             *(x and getattr(x, y) for y in ("us", "uj") for x in (row.old, row.new)),
@@ -131,6 +168,7 @@ def csv_of(session: Session, rows: Sequence[ReportRow]) -> str:
                 row.after,
                 *(f"{x:.5g}" if x else "" for x in figures),
                 measured,
+                *((calls[row.problem], f"{shares[row.problem]:.5g}") if shares else ("", "")),
             ]
         )
     return text.getvalue()

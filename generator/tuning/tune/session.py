@@ -18,6 +18,7 @@ from quack_aot.dispatch.dispatcher import Dispatcher
 from quack_aot.packs.layers import open_packs
 from quack_aot.packs.pack import Pack, shipped_packs
 from quack_aot.packs.table import Table
+from quack_aot.workloads.workload import Workload
 
 from ...spaces.ops import named_ops
 from ...spaces.ops.problems import Chooser, turned
@@ -48,6 +49,8 @@ class TuneJob:
     candidates: Path | None = None
     max_problems: int | None = None
     seed: int | None = None
+    workload: Workload | None = None
+    """The calls of `shapes`, by their names."""
 
 
 class Machine(NamedTuple):
@@ -89,8 +92,10 @@ class Session:
         workers: Sequence[GpuWorker],
         scratch: Path,
     ) -> None:
-        shapes = dict.fromkeys(turned(x, machine.gpu.arch) for x in job.shapes)
-        self.job, self.budget, self.scratch = replace(job, shapes=[*shapes]), budget, scratch
+        workload = job.workload or Workload(dict.fromkeys(job.shapes, 1), is_counted=False)
+        self.workload = workload.renamed(lambda x: turned(x, machine.gpu.arch))
+        self.job = replace(job, shapes=[*self.workload.calls])
+        self.budget, self.scratch = budget, scratch
         self.activity, folders, arch = "starting", job.folders, machine.gpu.arch
         self.base = shipped = Pack(shipped_packs()[arch])
         self.ahead = packs_ahead(job.out, arch) if job.out else []

@@ -57,5 +57,5 @@ def final_choices(session: Session, outcome: TuneOutcome) -> Chooser:
 def as_dispatched(row: ReportRow, choice: Chooser) -> ReportRow:
     """A fused GEMM loses its own winner where its counterpart's sums K in another order."""
     if counterpart_of(row.problem) and (after := choice(row.problem)) != row.after:
-        return ReportRow(row.problem, "follows", row.before, after)
+        return row._replace(outcome="follows", after=after, old=None, new=None, noise=None)
     return row

@@ -26,7 +26,15 @@ class ReportFiles(NamedTuple):
 class Report:
     """A context manager. A run that is stopped keeps what it measured; one that was wrong fails."""
 
-    def __init__(self, outputs: ReportFiles, columns: str, conditions: Mapping[str, bool]) -> None:
+    def __init__(
+        self,
+        outputs: ReportFiles,
+        columns: str,
+        conditions: Mapping[str, bool],
+        calls: Mapping[Problem, int],
+    ) -> None:
+        """`calls` is empty unless the shapes are those of a workload that was counted."""
+        self.calls = calls
         self.outputs, self.gpu = outputs, torch.cuda.get_device_name()
         self.title = f"{self.gpu}, torch {torch.__version__}"
         self.run = {"gpu": self.gpu, "torch": torch.__version__, "conditions": conditions}
@@ -34,7 +42,7 @@ class Report:
         self.ratios: list[Ratios] = []
         self.not_run: dict[str, str] = {}
         self.file = Path(outputs.csv or os.devnull).open("w", 1, "utf-8", newline="")  # noqa: SIM115
-        names = dict.fromkeys(["regime", "gpu", *columns.split()])
+        names = dict.fromkeys(["regime", "gpu", *columns.split(), *["calls"] * bool(calls)])
         self.writer = csv.DictWriter(self.file, names, extrasaction="ignore", lineterminator="\n")
         self.writer.writeheader()
 
@@ -58,6 +66,8 @@ class Report:
         rivals_us: Mapping[str, float | None],
     ) -> None:
         row = {"regime": regime, "gpu": self.gpu, **cells}
+        if self.calls:
+            row["calls"] = self.calls[problem]
         self.writer.writerow({k: f"{x:.2f}" if isinstance(x, float) else x for k, x in row.items()})
         self.rows.append({"problem": str(problem), **row})
         rivals_us = {**rivals_us, "torch.compile": row["compiled_us"]}

@@ -1,12 +1,13 @@
 """The shapes that `bench` runs, each with its regime."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from ..core.ops import Problem
 from ..core.rows import RowProblem
-from ..workloads.shapes import is_plain_gemm, nearest_timed, read_shapes
+from ..workloads.shapes import is_plain_gemm, nearest_timed, read_workload
 from ..workloads.suites import benchmark_suite, fused_suite, grouped_suite, row_suite, scaled_suite
+from ..workloads.workload import Workload
 from .models.workloads import MODEL_SUITES
 
 STEP_SUITES = (
@@ -36,17 +37,20 @@ def suite_shapes(suites: Sequence[str], dtype: str) -> Shapes:
     return [*shapes, *((name, x) for name, x in typed if name in suites)]
 
 
-def file_shapes(path: Path, say: Callable[[str], None]) -> Shapes:
-    """`say` gets a line for each thing that is ignored or changed."""
-    shapes: dict[tuple[str, Problem], None] = {}
-    for problem in read_shapes(path, say):
-        if isinstance(problem, RowProblem):
-            if (timed := nearest_timed(problem)) != problem:
-                say(f"{problem} is timed as the nearest that bench can make, {timed}")
-            shapes["rows", timed] = None
-        else:
-            shapes["fused" if problem.epilogue else problem.variant.op, problem] = None
-    return list(shapes)
+def file_workload(path: Path, say: Callable[[str], None]) -> Workload:
+    """With the problems that can be timed. `say` hears of each that is ignored or changed."""
+
+    def timed(problem: Problem) -> Problem:
+        nearest = nearest_timed(problem) if isinstance(problem, RowProblem) else problem
+        if nearest != problem:
+            say(f"{problem} is timed as the nearest that bench can make, {nearest}")
+        return nearest
+
+    return read_workload(path, say).renamed(timed)
+
+
+def with_regimes(problems: Iterable[Problem]) -> Shapes:
+    return [("fused" if getattr(x, "epilogue", None) else x.variant.op, x) for x in problems]
 
 
 def of_op(shapes: Shapes, kind: str, source: str) -> Shapes:

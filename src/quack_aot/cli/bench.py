@@ -8,10 +8,11 @@ import typer
 from ..bench.conditions import Conditions
 from ..bench.models.workloads import WORKLOADS, workloads_in
 from ..bench.plots import check_plot
-from ..bench.suites import Shapes, file_shapes, of_op, suite_shapes
+from ..bench.suites import Shapes, file_workload, of_op, suite_shapes, with_regimes
 from ..core.problem import GemmProblem
 from ..core.rows import RowProblem
 from ..workloads.shapes import check_problem, is_plain_gemm
+from ..workloads.workload import Workload
 from . import options
 from .bench_models import check_packages, print_models
 from .bench_steps import run_steps
@@ -79,12 +80,14 @@ def bench(
     )
     kind, suites = dtype.value if dtype else "bf16", []
     shapes: Shapes
+    workload = None
     if (grouped or gather or fp8) and (file or op or not (m or n or k)):
         raise ValueError("--grouped, --gather and --fp8 describe the GEMM of --M, --N and --K")
     if file:
         if m or n or k or batch > 1 or layout or dtype or epilogue or suite:
             raise ValueError("--shapes takes its sizes, types and layouts from the file alone")
-        shapes = file_shapes(file, options.say)
+        workload = file_workload(file, options.say)
+        shapes = with_regimes(workload.calls)
     elif suite and (m or n or k):
         raise ValueError("--suite has its own shapes: give it, or --M, --N and --K")
     elif op and (m or n or k):
@@ -116,7 +119,7 @@ def bench(
     if csv and shapes and workloads:
         print(f"{csv} gets the shapes' rows. For the models', run those alone.")
     if shapes:
-        run_shapes(shapes, conditions, csv=csv, json=json, plot=plot)
+        run_shapes(shapes, conditions, workload, csv=csv, json=json, plot=plot)
     run_steps(suites, compiled)
     if workloads:
         print_models(workloads, compiled, None if shapes else csv)
@@ -143,20 +146,29 @@ def check_files(
         options.check_writable(path)
 
 
-def run_shapes(shapes: Shapes, conditions: Conditions | None = None, **files: Path | None) -> None:
+def run_shapes(
+    shapes: Shapes,
+    conditions: Conditions | None = None,
+    workload: Workload | None = None,
+    **files: Path | None,
+) -> None:
     from ..bench import gemm_bench, row_bench
     from ..bench.report import Report, ReportFiles
     from .bench_gemm import print_gemms
     from .bench_rows import print_rows
+    from .bench_workload import print_gain
 
     conditions = conditions or Conditions()
     gemms = [(name, x) for name, x in shapes if isinstance(x, GemmProblem)]
     rows = [(name, x) for name, x in shapes if isinstance(x, RowProblem)]
     columns = f"{gemm_bench.COLUMNS * bool(gemms)} {row_bench.COLUMNS * bool(rows)}"
     columns += f" {gemm_bench.LT_COLUMNS}" * conditions.cublaslt
-    with Report(ReportFiles(**files), columns, conditions._asdict()) as report:
+    calls = workload.calls if workload and workload.is_counted else {}
+    with Report(ReportFiles(**files), columns, conditions._asdict(), calls) as report:
         if gemms:
             print_gemms(gemms, conditions, report)
         if rows:
             print(end="\n" if gemms else "")
             print_rows(rows, conditions.compiled, report)
+        if workload and calls and report.rows:
+            print_gain(workload.renamed(str), report.rows)

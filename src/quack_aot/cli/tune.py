@@ -14,7 +14,8 @@ from ..core.ops import op_named
 from ..core.problem import GemmProblem
 from ..core.settings import force_cache_update
 from ..packs.pack import shipped_packs
-from ..workloads.shapes import is_plain_gemm, read_shapes
+from ..workloads.shapes import is_plain_gemm, read_shapes, read_workload
+from ..workloads.workload import Workload
 from . import options, stages
 
 if TYPE_CHECKING:
@@ -97,7 +98,10 @@ def tune(
     def load(job: TuneJob) -> TuneJob:
         if tables and not tables.is_dir():
             raise ValueError(f"--tables is {tables}, which is no folder")
-        return replace(job, shapes=shapes_of(shapes, ops)) if shapes else job
+        if not shapes:
+            return job
+        workload = workload_of(shapes, ops)
+        return replace(job, shapes=[*workload.calls], workload=workload)
 
     if function:
         run_function(function, shapes, job, clock)
@@ -137,13 +141,13 @@ def default_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "quack_aot"
 
 
-def shapes_of(path: Path, ops: Sequence[str]) -> list[str]:
+def workload_of(path: Path, ops: Sequence[str]) -> Workload:
     from quack_aot.generator.spaces.ops.problems import dispatched
 
-    names = dict.fromkeys(map(dispatched, read_shapes(path, options.say)))
-    if not (own := [x for x in names if op_named(x).name in ops]):
+    workload = read_workload(path, options.say).renamed(dispatched)
+    if not (own := {x: count for x, count in workload.calls.items() if op_named(x).name in ops}):
         raise ValueError(f"{path} has no shape of {' or '.join(ops)}")
-    return own
+    return workload._replace(calls=own)
 
 
 def present_machine(objective: str = "time") -> "Machine":

@@ -6,7 +6,7 @@ import hashlib
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -27,12 +27,14 @@ def naming(path: Path) -> Iterator[None]:
         raise OSError(error.errno, error.strerror, str(path)) from error
 
 
-def replace_file(path: Path, data: bytes) -> None:
+def replace_file(path: Path, data: bytes, mode: int | None = None) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}.draft")
     try:
         with naming(path):
             draft.write_bytes(data)
+            if mode is not None:
+                draft.chmod(mode)
             draft.replace(path)
     except BaseException:
         draft.unlink(missing_ok=True)
@@ -55,10 +57,30 @@ def holding(file: IO[bytes], mode: int = fcntl.LOCK_EX) -> Iterator[None]:
         fcntl.flock(file, fcntl.LOCK_UN)  # closing it would not do: a forked child may share it
 
 
+@contextlib.contextmanager
+def holding_lines(path: Path) -> Iterator[IO[bytes]]:
+    """The file, to be changed by no other process. It may be replaced while this one waits."""
+    while True:
+        with naming(path), path.open("a+b", buffering=0) as file, holding(file):
+            if os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                yield file
+                return
+
+
+def rewrite_lines(path: Path, change: Callable[[list[bytes]], list[bytes]]) -> None:
+    """Replace the lines of a regular file, while other processes go on appending to it."""
+    if not path.is_file():
+        return
+    with holding_lines(path) as file:
+        file.seek(0)
+        lines = change(file.read().splitlines())
+        replace_file(path, b"".join(x + b"\n" for x in lines), path.stat().st_mode)
+
+
 def append_line(path: Path, line: bytes) -> None:
     """Many processes may append at once. A line that does not fit the disk is taken back."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with naming(path), path.open("a+b", buffering=0) as file, holding(file):
+    with holding_lines(path) as file:
         size = file.seek(0, os.SEEK_END)
         file.seek(max(0, size - 1))
         start = b"" if file.read() in (b"", b"\n") else b"\n"  # a kill tore the last line

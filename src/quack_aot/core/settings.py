@@ -26,6 +26,10 @@ def force_cache_update() -> bool:
     return _flag("QUACK_FORCE_CACHE_UPDATE")
 
 
+def shared_gpu() -> bool:
+    return _flag("QUACK_AOT_SHARED_GPU")
+
+
 def compile_workers() -> int:
     text = os.environ.get("QUACK_COMPILE_WORKERS", "").strip() or str(len(os.sched_getaffinity(0)))
     if not text.isdecimal() or int(text) < 1:

@@ -71,6 +71,7 @@ class Chain:
         prepared = Prepared(
             allocators=allocators({name: recorder.layout(y) for name, y in results.items()})
         )
+        prepared.problems = recorder.problems
         prepared.take_steps(device, device.header + steps, scratch_bytes, slots)
         return prepared
 
@@ -99,6 +100,7 @@ class Recorder(Steps):
         self.inputs: dict[torch.UntypedStorage, tuple[str, Layout]] = {}
         self.calls: list[tuple[bytes, list[Any]]] = []
         """Each op's plan, and what fills its slots from 1."""
+        self.problems: list[object] = []
 
     def stand_ins(self, layouts: dict[str, Layout]) -> Arguments:
         tensors = {name: meta_tensor(x) for name, x in layouts.items()}
@@ -125,6 +127,7 @@ class Recorder(Steps):
         for name, _, x in prepared.allocators:
             arguments[name] = into[name] if into and name in into else meta_tensor(x)
         scratch = arguments.pop("scratch", None)
+        self.problems += prepared.problems
         self.calls.append((prepared.steps, [scratch, *map(arguments.get, prepared.slot_names)]))
         return arguments
 

@@ -16,11 +16,13 @@ from torch import Tensor
 
 from .._launcher import describe, launch
 from ..core.errors import DriverError, UnsupportedDeviceError
+from ..core.settings import record_file
 from ..planning.launch import Launch
 from ..planning.tensors import Layout
 from . import driver, tensors
 from .collectives import expects_collectives
 from .device import Device, get_device
+from .record import counting
 
 MAX_PLANS = 4096
 
@@ -40,7 +42,10 @@ class Prepared:
     copies: Sequence[str] = ()
     """If there are any: the inputs to make contiguous, before the call is looked up again."""
     claim: Callable[[Arguments], None] | None = None
-    """Checks what depends on addresses, before the caller's own outputs are written."""
+    """Checks what depends on addresses, before the caller's own outputs are written. While
+    problems are recorded, it also counts the call."""
+    problems: Sequence[object] = ()
+    """Those that a call runs, as the tuner knows them."""
     allocators: list[Allocator] = field(default_factory=list)
     """Of the results, and of any scratch."""
     definition: Callable[[Arguments], None] | None = None
@@ -127,7 +132,11 @@ def prepare(
     for name in floats:
         if name not in op.scalars:
             raise TypeError(f"{name} must be a tensor, got float")
-    return op.prepare(layouts, options, not any_order)
+    prepared = op.prepare(layouts, options, not any_order)
+    if prepared.problems and (file := record_file()):
+        on_gpu = prepared.definition is None
+        prepared.claim = counting(file, prepared.problems, on_gpu, prepared.claim)
+    return prepared
 
 
 def read_description(described: tuple[Any, ...]) -> tuple[dict[str, Layout], list[str]]:

@@ -6,15 +6,16 @@ from collections.abc import Sequence
 from ..core.messages import quoted
 
 DIMENSIONS = ("m", "n", "k", "rows")
-SIZES = (*DIMENSIONS, "batch", "top_k")
+SIZES = (*DIMENSIONS, "batch", "top_k", "calls")
 COLUMNS = (*SIZES, "dtype", "layout", "epilogue", "store", "op", "form", "grouped", "gather", "fp8")
 SYNONYMS = {
     "batch": "b l bs bsz batchsize batchsz batchcount batchdim batches nbatch nbatches numbatches",
+    "calls": "count ncalls numcalls callcount ofcalls numberofcalls",
     "dtype": "type precision dt dtypes datatype elementtype torchdtype indtype inputdtype "
     "inputtype dtypein adtype bdtype abdtype dtypea dtypeb atype btype",
 }
 """Other names for a column, without their spaces, hyphens and underscores."""
-VAGUE = ("b", "l", "bs", "type", "precision", "dt")
+VAGUE = ("b", "l", "bs", "type", "precision", "dt", "count")
 """Synonyms that have other meanings too. They count only if a cell fits the column."""
 SEQUENCE_LENGTHS = ("seq", "seqlen", "seqlength", "sequencelen", "sequencelength")
 """Beside one of these, a batch size is likely the model's, which M already counts."""

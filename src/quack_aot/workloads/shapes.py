@@ -2,16 +2,18 @@
 
 import re
 import warnings
+from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from itertools import filterfalse
 from operator import length_hint
 from pathlib import Path
+from typing import NamedTuple
 
 from ..core import rows
 from ..core.epilogue import Epilogue, Kind
 from ..core.epilogues import EPILOGUES, GATHER_ONLY
 from ..core.formats import DENSE, FORMS, FP8_FAST, GATHER, W4_FORMS
-from ..core.messages import clipped, quoted
+from ..core.messages import clipped, listed, quoted
 from ..core.nibbles import UNIT
 from ..core.ops import OPS, Problem
 from ..core.problem import DTYPES, FP8_SCALES, LAYOUTS, GemmProblem
@@ -19,7 +21,8 @@ from ..core.rows import KINDS, RowProblem
 from .columns import NOTHING, word_of
 from .experts import ExpertsShape, check_experts
 from .notes import Notes, error_at
-from .sheet import DELIMITERS, SheetRow, read_sheet
+from .sheet import DELIMITERS, MAX_DIGITS, SheetRow, read_sheet
+from .workload import ELAPSED, Workload
 
 MAX_FILE_BYTES = 16 * 2**20
 MAX_LINES = 3_000_000
@@ -43,12 +46,25 @@ GEMM_DEFAULTS = {
 _ALL_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 _OPS = tuple(f"{name}_" for name in OPS)
 _NAME = re.compile(
-    rf"\n[ \t]{{0,200}}(?:{'|'.join(_OPS)})(?=\w{{1,40}}?_\d{{1,30}}x\d)\w{{1,200}}[ \t]{{0,200}}\n"
+    rf"\n[ \t]{{0,200}}(?:{'|'.join(_OPS)})(?=\w{{1,40}}?_\d{{1,30}}x\d)\w{{1,200}}"
+    r"(?:[ \t]{1,200}[-\d.,]{1,40})?[ \t]{0,200}\n"
 )
 """A line that makes the file a record. Its repeats are bounded, so a search takes linear time."""
 
 
+class Counted(NamedTuple):
+    """What a line holds."""
+
+    name: Problem | str
+    """A problem, or `ELAPSED`."""
+    calls: int | None
+
+
 def read_shapes(path: Path | str, say: Callable[[str], object] = warnings.warn) -> list[Problem]:
+    return list(read_workload(path, say).calls)
+
+
+def read_workload(path: Path | str, say: Callable[[str], object] = warnings.warn) -> Workload:
     """The file's distinct problems, in order. A ValueError names the line of a bad one.
 
     `say` gets a line for each kind of thing in the file that was ignored.
@@ -64,14 +80,22 @@ def read_shapes(path: Path | str, say: Callable[[str], object] = warnings.warn) 
         found = read_record(path, lines, new_lines(lines), first_name, notes)
     else:
         found = read_csv(path, lines, notes)
-    problems = list(dict.fromkeys(found))
+    calls: dict[Problem | str, int | None] = {}
+    for x in found:
+        known = calls.get(x.name)
+        calls[x.name] = known if x.calls is None else (known or 0) + x.calls
+    elapsed_s, is_counted = (calls.pop(ELAPSED, 0) or 0) / 1000, any(calls.values())
     for note in notes.text(path):
         say(note)
-    if not problems:
+    if is_counted and (uncounted := [x for x, count in calls.items() if count is None]):
+        say(f"{path}: no calls are given for {listed(uncounted)}, so each counts once")
+    if unused := [x for x, count in calls.items() if count == 0]:
+        say(f"{path}: ignored {listed(unused)}, with 0 calls")
+    if not (problems := {x: count or 1 for x, count in calls.items() if count != 0}):
         raise ValueError(
             f"{path} holds no shapes; it must be a record, or a UTF-8 CSV of M, N and K"
         )
-    return problems
+    return Workload(problems, is_counted, elapsed_s)
 
 
 def read_text(path: Path | str) -> str:
@@ -79,8 +103,7 @@ def read_text(path: Path | str) -> str:
         data = file.read(MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:
         raise ValueError(
-            f"{path} is over the limit of {MAX_FILE_BYTES >> 20} MiB; "
-            "`sort -u` takes the repeats out of a record"
+            f"{path} is over the limit of {MAX_FILE_BYTES >> 20} MiB; record fewer steps"
         )
     text = data.decode("utf-8-sig", errors="replace").replace("\r\n", "\n").replace("\r", "\n")
     if text.count("\n") > MAX_LINES:
@@ -100,51 +123,66 @@ def new_lines(lines: Sequence[Hashable]) -> Iterator[int]:
 
 def read_record(
     path: Path | str, lines: list[str], numbers: Iterable[int], first_name: int, notes: Notes
-) -> Iterator[Problem]:
+) -> Iterator[Counted]:
     """The lines of these numbers. `first_name` is the one that shows the file to be a record."""
+    repeats = Counter(lines)
     for line in numbers:
         text = lines[line - 1].strip()
         try:
             if not text or text.startswith("#"):
                 notes.count_aside(len(lines[line - 1]))
                 notes.pass_over(line, text, "a comment")
-            elif not text.startswith(_OPS) and any(x in text for x in DELIMITERS):
+            elif not text.startswith((*_OPS, ELAPSED)) and any(x in text for x in DELIMITERS):
                 raise ValueError(
                     f"{quoted(text)} is not a problem's name, as line {first_name} is; "
                     "a record and a CSV each need a file of their own"
                 )
-            elif problem := recorded(text, line, line == len(lines), notes):
-                yield problem
+            elif x := recorded(text, line, line == len(lines), notes):
+                yield x._replace(calls=x.calls and x.calls * repeats[lines[line - 1]])
         except ValueError as error:
             raise error_at(path, line, error) from None
 
 
-def recorded(text: str, line: int, is_unended: bool, notes: Notes) -> Problem | None:
+def recorded(text: str, line: int, is_unended: bool, notes: Notes) -> Counted | None:
     """None for a call on empty tensors, and for a last line that a kill cut short."""
     torn = "it has no line ending, so it may be cut short"
+    name, *counts = text.split(maxsplit=1)
     try:
-        problem = (RowProblem if text.startswith("rows") else GemmProblem).parse(text)
+        calls = calls_in(*counts) if counts else None
+        if name == ELAPSED:
+            return Counted(name, calls)
+        problem = (RowProblem if name.startswith("rows") else GemmProblem).parse(name)
     except ValueError:
         if not is_unended:
             raise
         notes.add(line, f"{torn}; left out")
         return None
     if is_unended:
-        notes.add(line, f"{torn}; read as {problem}")
+        notes.add(line, f"{torn}; read as {text}")
     if all(sizes_of(problem).values()):
-        return check_problem(problem)
+        return Counted(check_problem(problem), calls)
     notes.add(line, "ignored, as a size of 0 leaves nothing to time")
     return None
 
 
-def read_csv(path: Path | str, lines: list[str], notes: Notes) -> Iterator[Problem]:
+def calls_in(text: str) -> int:
+    if not text.isdecimal() or len(text) > MAX_DIGITS:
+        raise ValueError(f"the count is {quoted(text, 40)}; it must be a whole number, in digits")
+    return int(text)
+
+
+def read_csv(path: Path | str, lines: list[str], notes: Notes) -> Iterator[Counted]:
     for row in read_sheet(path, lines, notes):
         try:
             is_layer = word_of(row.cells.get("op", "")) == "experts"
             if holds(row, "top_k") and not is_layer:
                 notes.add(row.line, "ignored the column 'top_k', as the op is not experts")
             problems = experts_problems(row, notes) if is_layer else [problem_of(row, notes)]
-            yield from map(check_problem, problems)
+            if (calls := row.size("calls") if holds(row, "calls") else None) is not None:
+                if calls < 0:
+                    raise ValueError(f"calls is {calls}; it must be 0 or more")
+                calls *= row.repeats
+            yield from (Counted(check_problem(x), calls) for x in problems)
         except ValueError as error:
             raise error_at(path, row.line, error) from None
 

@@ -4,6 +4,7 @@ import contextlib
 import csv
 import functools
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from decimal import Decimal
 from itertools import chain, compress, filterfalse, islice, repeat
@@ -44,6 +45,8 @@ class SheetRow(NamedTuple):
     cells: dict[str, str]
     marks: str
     """The decimal marks that the file's sizes leave possible."""
+    repeats: int = 1
+    """How many rows have these cells, if one of them is `calls`."""
 
     def size(self, column: str) -> int:
         if (text := self.cells[column]).isdecimal() and len(text) <= MAX_DIGITS:
@@ -104,6 +107,10 @@ class Section:
         self.titles, self.columns = titles, columns_of(titles)
         self.rows: dict[tuple[str, ...], int] = {}
         """The cells of the columns that are read, and the first line that has them."""
+        self.is_counted = "calls" in self.columns.values()
+        """If so, the calls of rows that are alike add up, and no repeat may be passed over."""
+        self.repeats: Counter[int] = Counter()
+        """For each of those first lines."""
         self.seen_lines = {""}
         self.seen_keys: set[object] = set()
         self.keys: dict[int, Callable[[list[str]], object]] = {}
@@ -132,7 +139,8 @@ class Section:
             self._blank -= used
             self.keys.clear()
         picked = tuple([cells[x] if x < len(cells) else "" for x in self.columns])
-        return self.rows.setdefault(picked, line) == line
+        self.repeats[first := self.rows.setdefault(picked, line)] += 1
+        return first == line
 
     def misfits(self) -> set[int]:
         """The places of vaguely named columns that hold something else, as `B` may hold shapes."""
@@ -219,7 +227,11 @@ class Sheet:
                     raise error_at(path, total - left, error) from None
                 if self.section is not section:
                     break
-                if len(seen) < 2 * MAX_ROWS and left == length_hint(rest):
+                if (
+                    len(seen) < 2 * MAX_ROWS
+                    and left == length_hint(rest)
+                    and not section.is_counted
+                ):
                     seen.add(text)
 
     def split_quoted(self, text: str, later: Iterator[str]) -> list[str]:
@@ -257,7 +269,7 @@ class Sheet:
             if not any(sizes):
                 return self.pass_over(cells, line, "a row with no M, N or K", False)
             self.add(cells, line)
-            if not shift:
+            if not (shift or section.is_counted):
                 section.remember(raw)
 
     def start_section(self, cells: list[str]) -> None:
@@ -318,9 +330,10 @@ def unclosed() -> Iterator[str]:
 def read_sheet(path: Path | str, lines: list[str], notes: Notes) -> list[SheetRow]:
     """Without a header, the columns are M, N and K. `notes` hears of what is passed over."""
     (sheet := Sheet(lines, notes)).read(path)
-    rows = {}
+    rows, repeats = {}, Counter[int]()
     for section in filter(lambda x: x.rows, sheet.sections.values()):
         misfits = section.misfits()
+        repeats.update(section.repeats)
         notes.columns.update(dict.fromkeys(section.ignored(misfits)))
         for cells, line in section.rows.items():
             try:
@@ -335,4 +348,4 @@ def read_sheet(path: Path | str, lines: list[str], notes: Notes) -> list[SheetRo
     sizes = [found for x in texts if not x.isdecimal() and (found := readings(x))]
     marks = "".join(x for x in ".," if all(x in found for found in sizes))
     marks = "." if sheet.delimiter == "," and "." in marks else marks
-    return [SheetRow(line, rows[line], marks) for line in sorted(rows)]
+    return [SheetRow(line, rows[line], marks, repeats[line]) for line in sorted(rows)]

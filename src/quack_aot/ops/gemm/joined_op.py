@@ -7,14 +7,13 @@ from torch import Tensor
 
 from ...core.joined import K_TILE
 from ...core.rounding import ceil_div
-from ...core.settings import print_autotuning, record_file
+from ...core.settings import print_autotuning
 from ...dispatch.joined import Extent
 from ...planning.gemm.joined import JoinedCall, Piece, choose, plan_joined
 from ...planning.gemm.normalise import CheckedGemm, matrix, normalise
 from ...planning.tensors import Layout
 from ...runtime.chain import Steps
 from ...runtime.launch import Arguments, Prepared, allocators, announce, device_at
-from ...runtime.record import record_problem
 from .checks import Options, request_of
 from .op import GemmOp, options_in, run_step
 
@@ -55,12 +54,10 @@ class JoinedOp:
         choice = device and choose(device.dispatcher, call, request)
         assert device and choice, "`try_run` has seen to that"
         plan = plan_joined(device.dispatcher, call, request, choice)
-        if file := record_file():
-            record_problem(file, plan.problem)
         if print_autotuning():
             pieces = f"joined from {len(call.pieces)} pieces"
             announce(plan.problem, f"{choice.config} ({choice.reason}; {pieces})")
-        prepared = Prepared(allocators=allocators(checked.allocated))
+        prepared = Prepared(allocators=allocators(checked.allocated), problems=(plan.problem,))
         prepared.bind(device, plan.launches, plan.scratch_bytes, checked.slots)
         return prepared
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ...core.activations import GATED
-from ...core.settings import print_autotuning, record_file
+from ...core.settings import print_autotuning
 from ...dispatch.unpacking import should_unpack
 from ...planning.launch import slots_for
 from ...planning.tensors import Layout
@@ -12,7 +12,6 @@ from ...planning.w4.gemm import W4Call, W4Options, plan_w4
 from ...planning.w4.weights import has_rows
 from ...runtime.chain import Steps
 from ...runtime.launch import Arguments, Prepared, announce, device_at
-from ...runtime.record import record_problem
 from ..arguments import DTYPE_NAMES
 
 
@@ -40,11 +39,9 @@ class W4Gemm:
         if copies := copies + ["x"] * (not has_rows(layouts["x"], 1, 16)):
             return Prepared(copies=copies)
         choice = device.dispatcher.choose(call.problem, options.config, invariant=invariant)
-        if file := record_file():
-            record_problem(file, call.problem)
         if print_autotuning():
             announce(call.problem, f"{choice.config} ({choice.reason})")
-        slots, prepared = slots_for(layouts), Prepared()
+        slots, prepared = slots_for(layouts), Prepared(problems=(call.problem,))
         prepared.bind(device, [plan_w4(device.gpu, choice, call, slots)], 0, slots)
         return prepared
 

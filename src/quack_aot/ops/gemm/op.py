@@ -15,7 +15,6 @@ from ...planning.gemm.plan import plan_gemm, problem_without_gpu
 from ...planning.tensors import Layout
 from ...runtime.chain import Steps
 from ...runtime.launch import Arguments, Launchable, Prepared, allocators, announce, device_at
-from ...runtime.record import record_problem
 from ..arguments import check_tensor_types
 from ..overlap import Span, check_aliasing, spans_of
 from .checks import Options, check_call, epilogue_for, request_of
@@ -96,11 +95,11 @@ def prepare_checked(checked: CheckedGemm, request: Request) -> Prepared:
     if device is None:
         prepared.definition = functools.partial(define, checked)
         if file and call.m and call.n and call.k and call.batch:
-            record_problem(file, problem_without_gpu(call, request))
+            prepared.problems = (problem_without_gpu(call, request),)
         return prepared
     plan = plan_gemm(device.dispatcher, call, request)
-    if plan.choice and file:
-        record_problem(file, plan.problem)
+    if plan.choice:
+        prepared.problems = (plan.problem,)
     if plan.choice and print_autotuning():
         announce(plan.problem, f"{plan.choice.config} ({plan.choice.reason})")
     prepared.bind(device, plan.launches, plan.scratch_bytes, checked.slots)

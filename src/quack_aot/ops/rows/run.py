@@ -19,7 +19,6 @@ from ...planning.rows.plan import RowCall, RowPlan, parameters, plan_rows, probl
 from ...planning.tensors import Layout
 from ...runtime import launch
 from ...runtime.launch import Arguments, Prepared, allocators, announce, device_at
-from ...runtime.record import record_problem
 from ..registration import Operator, primitive
 
 Result = tuple[Sequence[int], torch.dtype] | None
@@ -100,9 +99,9 @@ class RowOp(DefinedOp):
         call = RowCall(
             kind, layouts | allocated, {**slots, "partials": SCRATCH, **own}, config, invariant
         )
-        if (file := record_file()) and all(x.shape) and not self.untuned_planner:
-            record_problem(file, problem_on_gpu(call))
         prepared = Prepared(allocators=allocators(allocated))
+        if record_file() and all(x.shape) and not self.untuned_planner:
+            prepared.problems = (problem_on_gpu(call),)
         if device is None:
             prepared.definition = functools.partial(self.define, options)
             return prepared

@@ -10,6 +10,7 @@ from support.timed_gpu import GPU, measurements_of, price, save
 from quack_aot.core.errors import QuackError
 from quack_aot.core.problem import GemmProblem
 from quack_aot.generator.spaces.ops import gemm
+from quack_aot.generator.spaces.ops.gemm_shapes import anywhere
 from quack_aot.generator.toolchain.bake import check_coverage
 from quack_aot.generator.tuning.runner.timings import Measurement
 from quack_aot.generator.tuning.stages.fit import fit
@@ -39,6 +40,12 @@ def test_a_pattern_keeps_only_its_problems(folders, kernels):
     assert kept == {"gated", "dgated", "norm_gated"}
     with pytest.raises(ValueError, match="none of the 100 problems drawn matches 'softmax"):
         prune(folders, GPU, 100, 5, only="softmax*")
+
+
+def test_problems_can_be_drawn_from_the_whole_space(folders, kernels):
+    prune(folders, GPU, 40, 5, seed=3, anywhere=True)
+    kept = folders.load("prune")["candidates"]
+    assert list(kept) == anywhere(40, 3) and all(kept.values())
 
 
 def test_a_cap_on_kernels_still_serves_a_rare_kind_of_problem():

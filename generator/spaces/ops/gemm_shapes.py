@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterator
 
 from quack_aot.core.epilogue import Epilogue
-from quack_aot.core.problem import GemmProblem, Variant
+from quack_aot.core.problem import LAYOUTS, GemmProblem, Variant
 from quack_aot.workloads.shapes import operand_bytes
 from quack_aot.workloads.suites import (
     benchmark_suite,
@@ -37,6 +37,7 @@ MAX_TOKENS = 32_768
 MAX_FLOPS = 1.2e12
 MAX_ELEMENTS = 5e8
 """Larger problems take long to time, and rank the kernels as these do."""
+MAX_SIZE, MAX_BATCH, MAX_BATCHED_SIZE = 131_072, 8192, 8192
 MAX_ROUTED_ROWS, MAX_EXPERT_BYTES = 131_072, 2e9
 
 LATENT_ATTENTION = {"DeepSeek-V3": ((2112, 7168), (24576, 1536), (32768, 512), (7168, 16384))}
@@ -54,13 +55,30 @@ def problems(count: int, seed: int) -> list[str]:
             x = fused_problem(rng, mlps)
         else:
             x = model_problem(rng, layers) if kind < 0.74 else random_problem(rng)
-        flops, elements = 2 * x.m * x.n * x.k, x.k * (x.m + x.n) + x.m * x.n
-        small = x.batch * flops <= MAX_FLOPS and x.batch * elements <= MAX_ELEMENTS
-        # Repacking costs every kernel the same, so it would only blur their differences.
-        pitches = x.k if x.layout[0] == "n" else x.m, x.k if x.layout[1] == "t" else x.n
-        if small and not in_benchmark(x) and not any(pitch % 8 for pitch in pitches):
+        if is_worth_timing(x):
             chosen[str(x)] = None
     return list(chosen)
+
+
+def anywhere(count: int, seed: int) -> list[str]:
+    """Plain GEMMs from the whole space: every layout alike, sizes from 8, and large batches."""
+    rng = random.Random(seed)
+    chosen: dict[str, None] = {}
+    while len(chosen) < count:
+        batch = size_between(rng, 2, MAX_BATCH) if rng.random() < 0.35 else 1
+        largest = MAX_SIZE if batch == 1 else MAX_BATCHED_SIZE
+        m, n, k = (8 * size_between(rng, 1, largest // 8) for _ in range(3))
+        if is_worth_timing(x := GemmProblem.dense(m, n, k, batch, layout=rng.choice(LAYOUTS))):
+            chosen[str(x)] = None
+    return list(chosen)
+
+
+def is_worth_timing(x: GemmProblem) -> bool:
+    flops, elements = 2 * x.m * x.n * x.k, x.k * (x.m + x.n) + x.m * x.n
+    small = x.batch * flops <= MAX_FLOPS and x.batch * elements <= MAX_ELEMENTS
+    # Repacking costs every kernel the same, so it would only blur their differences.
+    pitches = x.k if x.layout[0] == "n" else x.m, x.k if x.layout[1] == "t" else x.n
+    return small and not in_benchmark(x) and not any(pitch % 8 for pitch in pitches)
 
 
 def model_layers(row: dict[str, str]) -> Iterator[tuple[int, int]]:

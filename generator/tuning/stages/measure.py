@@ -16,6 +16,7 @@ from ..runner.kernel_cache import KernelCache
 from ..runner.store import ResultsStore
 from ..runner.timings import current, faults, standings
 from ..runner.workers import STEP_LIMIT_S, LocalWorker, run_and_store
+from .hunt import Hunt
 
 ANCHORS = 3
 """So many of a problem's leaders run beside its new candidates, to put them all on one scale."""
@@ -37,13 +38,43 @@ def measure(
     requests = missing_requests(folders, store, long)
     with contextlib.closing(LocalWorker(work, None, limit_s)) as worker:
         for done, request in enumerate(track(requests, "measure"), 1):
-            while not run_and_store(worker, request, store, lambda: None):
-                if reason := store.skipped.get(request.problem):
-                    raise QuackError(f"measuring {request.problem} failed: {reason}")
+            run_whole(worker, request, store)
             if seconds is not None and time.monotonic() - start > seconds:
                 left = len(requests) - done
                 console.print(f"time is up, with {left} problems left; a rerun resumes")
                 break
+    return sealed(store)
+
+
+def hunt(
+    folders: Folders,
+    gpu: Gpu,
+    pack: Pack,
+    seconds: float,
+    seed: int = 0,
+    long: bool = False,
+    work: Work = run_request,
+) -> dict[str, str]:
+    """As `measure`, with the kernels of a baked pack, on the problems that `Hunt` chooses."""
+    until = time.monotonic() + seconds
+    folders.note_gpu(gpu)
+    store = ResultsStore(folders, gpu, KernelCache([pack], None), cold=False)
+    hunter = Hunt(store, pack, gpu, seed, long)
+    with contextlib.closing(LocalWorker(work, None)) as worker:
+        for request in hunter.requests(until):
+            run_whole(worker, request, store)
+    hunter.summarise()
+    return sealed(store)
+
+
+def run_whole(worker: LocalWorker, request: GpuRequest, store: ResultsStore) -> None:
+    while not run_and_store(worker, request, store, lambda: None):
+        if reason := store.skipped.get(request.problem):
+            raise QuackError(f"measuring {request.problem} failed: {reason}")
+
+
+def sealed(store: ResultsStore) -> dict[str, str]:
+    """End a stage's timings, and return their faults."""
     store.timings.seal()
     found = faults(current(store.timings.read()))
     for kernel, fault in found.items():

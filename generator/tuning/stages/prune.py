@@ -13,7 +13,7 @@ from quack_aot.core.gpu import Gpu
 from quack_aot.core.progress import console, track
 from quack_aot.dispatch.cost import Array
 
-from ...spaces.ops import TunableOp, named_ops, op_of
+from ...spaces.ops import TunableOp, gemm_shapes, named_ops, op_of
 from ..runner.folders import Folders
 from .fit import Fitted
 from .sources import Sources, choose_teacher, measurements_of
@@ -35,18 +35,21 @@ def prune(
     max_kernels: int | None = None,
     baked: bool = False,
     only: str = "*",
+    anywhere: bool = False,
 ) -> None:
     """`top_k` is a count, or below 1 a share. With `baked`, only kernels of some table compete.
 
     Of the problems drawn for each op, those whose names match the pattern `only` are kept.
+    With `anywhere`, they are plain GEMMs from the whole space.
     """
     if not top_k > 0:
         raise ValueError(f"top_k must be a count, or a share below 1; got {top_k}")
     tables = [table for x in folders.gpus() if (table := folders.table(x))]
     in_tables = {name for table in tables for name in table.kernels}
     kept_for = {}
-    for op in named_ops(arch=gpu.arch).values():
-        if not (sample := fnmatch.filter(op.problems(problems, seed), only)):
+    for op in named_ops(["gemm"] * anywhere, gpu.arch).values():
+        draw = gemm_shapes.anywhere if anywhere else op.problems
+        if not (sample := fnmatch.filter(draw(problems, seed), only)):
             continue
         fitted, variants = fit_gpu(folders, op, gpu), by_variant(op, sample)
         kernels = [name for name in fitted.rows if name in in_tables or not baked]

@@ -66,6 +66,9 @@ def prune(
     kernels: Annotated[int | None, typer.Option(min=1, help="About how many to compile.")] = None,
     baked: Annotated[bool, typer.Option("--baked", help="Only kernels of the tables.")] = False,
     only: Annotated[str, typer.Option(help="Only problems whose names match, as *gated*.")] = "*",
+    anywhere: Annotated[
+        bool, typer.Option("--anywhere", help="Draw plain GEMMs of every size, layout and batch.")
+    ] = False,
     build: Build = BUILD,
     tables: Tables = TABLES,
 ) -> None:
@@ -73,7 +76,8 @@ def prune(
     from quack_aot.generator.tuning.stages.prune import prune
 
     folders = Folders(build, tables)
-    prune(folders, target_gpu(folders, gpu, "prune"), problems, top_k, seed, kernels, baked, only)
+    card = target_gpu(folders, gpu, "prune")
+    prune(folders, card, problems, top_k, seed, kernels, baked, only, anywhere)
 
 
 def compile_(
@@ -92,16 +96,25 @@ def measure(
     long: Annotated[
         bool, typer.Option("--long", help="Slower measurements, which count more.")
     ] = False,
+    hunt: Annotated[
+        bool, typer.Option("--hunt", help="Seek GEMMs on which the installed table does badly.")
+    ] = False,
+    seed: Annotated[int, typer.Option(min=0, help="That of a hunt.")] = 0,
     cold: Cold = False,
     build: Build = BUILD,
     tables: Tables = TABLES,
 ) -> None:
     """Check and time the candidates on GPU 0."""
-    from quack_aot.generator.tuning.stages.measure import measure
+    from quack_aot.generator.tuning.stages import measure
 
-    gpu = present_device("measure").gpu
+    if (hunt and (not seconds or cold)) or (seed and not hunt):
+        raise ValueError("--hunt needs --seconds, and takes --seed but not --cold")
+    device, folders = present_device("measure"), Folders(build, tables)
     with whole_turn():
-        faults = measure(Folders(build, tables), gpu, cold, seconds, long)
+        if hunt and seconds:
+            faults = measure.hunt(folders, device.gpu, device.pack, seconds, seed, long)
+        else:
+            faults = measure.measure(folders, device.gpu, cold, seconds, long)
     if faults:
         raise QuackError(f"{len(faults)} kernels were wrong, hung or faulted; the rest were timed")
 

@@ -1,0 +1,122 @@
+"""Hunt: measure the baked kernels on the GEMMs where dispatch is the likeliest to do badly.
+
+Each round draws problems from the whole space, and judges each by the nearest ones that were timed.
+So a loss that one round finds draws the next to its neighbours.
+"""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from quack_aot.core.gpu import Gpu
+from quack_aot.core.ops import parse_problem
+from quack_aot.core.problem import LAYOUTS, GemmProblem
+from quack_aot.core.progress import console
+from quack_aot.dispatch.cost import Array
+from quack_aot.dispatch.dispatcher import Dispatcher
+from quack_aot.packs.pack import Pack
+from quack_aot.workloads.shapes import is_plain_gemm
+
+from ...spaces.ops.gemm_shapes import anywhere
+from ...spaces.ops.problems import suitable
+from ..runner.gpu_work import GpuRequest
+from ..runner.store import ResultsStore
+from ..runner.timings import Measurement
+from .prune import best_of
+
+DRAWN, MEASURED = 1000, 25
+"""The problems of a round."""
+NEIGHBOURS = 5
+OCTAVE_DOUBT = 0.03
+"""The loss that it fears for each factor of 2 between a problem and the nearest that was timed."""
+OTHER_LAYOUT = 2.0
+"""It counts as so many factors of 2."""
+CANDIDATES, TRUSTED, BLUR = 24, 6, 0.3
+"""Of a measurement's candidates, so many are the model's first. The rest lead if it is blurred."""
+LOSING = 0.95
+"""Of cuBLAS's speed."""
+
+
+def place_of(x: GemmProblem) -> list[float]:
+    layout = [OTHER_LAYOUT / math.sqrt(2) * (x.layout == y) for y in LAYOUTS]
+    return [*map(math.log2, (x.m, x.n, x.k, x.batch)), *layout]
+
+
+class Hunt:
+    def __init__(self, store: ResultsStore, pack: Pack, gpu: Gpu, seed: int, long: bool) -> None:
+        self.store, self.pack, self.long = store, pack, long
+        self.dispatcher, self.rng = Dispatcher(pack, gpu), np.random.default_rng(seed)
+        self.places: list[list[float]] = []
+        self.losses: list[float] = []
+        """For each timed problem, in logs: dispatch's loss to cuBLAS, plus that to the best."""
+        self.speeds: dict[str, float] = {}
+        """Of dispatch's choice over cuBLAS's, on the problems of this hunt."""
+        self._learned = 0
+
+    def learn(self) -> None:
+        """From the measurements that the store has gained."""
+        for i, x in enumerate(self.store.measurements[self._learned :], self._learned):
+            problem = parse_problem(x.problem)
+            if isinstance(problem, GemmProblem) and is_plain_gemm(problem) and x.times():
+                self.note(problem, x, is_new=i >= self.store.earlier)
+        self._learned = len(self.store.measurements)
+
+    def note(self, problem: GemmProblem, measurement: Measurement, is_new: bool) -> None:
+        best = min((times := measurement.times()).values())
+        ours = times.get(str(self.dispatcher.choose(problem).config), best)
+        speed = (measurement.baseline_us or ours) / ours
+        self.places.append(place_of(problem))
+        self.losses.append(max(0, -math.log(speed)) + math.log(ours / best))
+        if is_new:
+            self.speeds[measurement.problem] = speed
+
+    def worst(self, problems: Sequence[GemmProblem]) -> Iterator[GemmProblem]:
+        """A round's problems. Each counts as a timed one for the next, which spreads them out."""
+        places = np.array([place_of(x) for x in problems])
+        expected, gaps = np.zeros(len(places)), np.full(len(places), 1e3)
+        known, losses = np.array(self.places), np.array(self.losses)
+        for i, place in enumerate(places if self.places else ()):
+            distances = distances_from(place, known)
+            nearest = distances.argpartition(min(NEIGHBOURS, len(known) - 1))[:NEIGHBOURS]
+            weights = 1 / (0.25 + distances[nearest] ** 2)
+            expected[i], gaps[i] = np.average(losses[nearest], weights=weights), distances.min()
+        for _ in range(min(MEASURED, len(problems))):
+            i = int((expected * np.minimum(1, gaps) + OCTAVE_DOUBT * gaps).argmax())
+            gaps = np.minimum(gaps, distances_from(places[i], places))
+            yield problems[i]
+
+    def request(self, problem: GemmProblem) -> GpuRequest:
+        name = str(problem)
+        suits, ranking = suitable(name), self.dispatcher.ranking(problem, shortlist=0)
+        ranked = [(x, us) for x, us in ranking if suits(str(x.config))]
+        owners, times = [x.kernel.name for x, _ in ranked], np.array([us for _, us in ranked])
+        blurred = times * self.rng.lognormal(0, BLUR, len(times))
+        picks = best_of(times, owners, TRUSTED) + best_of(blurred, owners, CANDIDATES)
+        choices = [self.dispatcher.choose(problem), *(ranked[i][0] for i in picks)]
+        candidates = list(dict.fromkeys(str(x.config) for x in choices))[:CANDIDATES]
+        return GpuRequest(
+            self.pack.folder, name, self.store.sound(name, candidates), long=self.long
+        )
+
+    def requests(self, until: float) -> Iterator[GpuRequest]:
+        """Until a monotonic time. Each must have been run before the next is asked for."""
+        while time.monotonic() < until:
+            self.learn()
+            drawn = anywhere(DRAWN, int(self.rng.integers(2**48)))
+            new = [GemmProblem.parse(x) for x in drawn if not self.store.by_problem.get(x)]
+            yield from (self.request(x) for x in self.worst(new) if time.monotonic() < until)
+
+    def summarise(self) -> None:
+        self.learn()
+        losers = sorted((x, name) for name, x in self.speeds.items() if x < LOSING)
+        console.print(
+            f"of {len(self.speeds)} problems, {len(losers)} run under {LOSING} of cuBLAS's speed"
+        )
+        for speed, name in losers[:10]:
+            console.print(f"  {name}: {speed:.2f}")
+
+
+def distances_from(place: Array, others: Array) -> Array:
+    return np.asarray(np.sqrt(((others - place) ** 2).sum(axis=1)))

@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 from support import decoders, sparse_models
+from support.data_parallel import shard_packed
 from support.decoders import (
     assert_gradients_as_accurate,
     assert_identical,
@@ -17,7 +18,7 @@ from support.decoders import (
 from support.packed import bits
 from support.patching import DEVICES, assert_as_accurate, mesh, traces_transformers  # noqa: F401
 
-from quack_aot import quantize, trace_kernel
+from quack_aot import batch_invariant, quantize, trace_kernel
 from quack_aot.bench.models.sides import dequantized
 from quack_aot.nn.packed_modules import packed_names
 from quack_aot.ops.gemm import nibble_steps
@@ -114,16 +115,31 @@ def test_lora_over_experts_and_on_them(family, format, targets, device):
     assert_identical(bits(models[0].state_dict()), before)
 
 
-@pytest.mark.parametrize(("family", "length"), [("llama", 4), ("llama", 20), ("qwen3_moe", 20)])
-def test_the_real_plans(family, length, request):
+@pytest.mark.parametrize("device", ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("family", "length", "counts"),
+    [("llama", 4, [3, 1, 4]), ("llama", 20, [0, 4, 4]), ("qwen3_moe", 20, [0, 4, 3])],
+)
+def test_only_the_backward_pass_unpacks(family, length, counts, device, request):
     lora = {"target_modules": ["k_proj", "o_proj", *["up_proj"] * (family == "llama")]}
-    (model, *others), x = sides(family, lora=lora), tokens(shape=(1, length))
+    place = "cpu" if device == "emulated" else device
+    (model, *others), x = sides(family, place, lora=lora), tokens(place, (1, length))
     expected = [step(y, x) for y in others]
-    request.getfixturevalue("emulated")
-    with trace_kernel("step") as launches:
+    if device == "emulated":
+        request.getfixturevalue("emulated")
+    with trace_kernel("step") as launches, torch.autograd.set_multithreading_enabled(False):
         assert_gradients_as_accurate(step(model, x), *expected)
-    assert any(y.kernel.startswith("linear_") for y in launches) == (length == 4)
-    assert any("unpack" in y.kernel for y in launches)
+    kinds = [y.kernel.partition("_")[0] for y in launches]
+    assert [kinds.count(y) for y in ("linear", "w4", "unpack")] == counts
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_inside_batch_invariant_the_other_sequences_change_no_bit(family):
+    model = sides(family, "cuda", lora={"target_modules": ATTENTION})[0]
+    x = tokens("cuda", (512, 1))  # over one token, attention gives its value
+    with torch.no_grad(), batch_invariant():
+        assert_identical(model(x[:1]).logits, model(x).logits[:1])
 
 
 @traces_transformers
@@ -186,7 +202,7 @@ def test_what_sharding_would_spoil_is_refused(mesh):  # noqa: F811
     fsdp = pytest.importorskip("torch.distributed.fsdp")
     parallel = pytest.importorskip("torch.distributed.tensor.parallel")
     model = sides(dtype=torch.float16)[0]
-    fsdp.fully_shard(model, mesh=mesh, mp_policy=fsdp.MixedPrecisionPolicy(torch.bfloat16))
+    shard_packed(model, mesh=mesh, mp_policy=fsdp.MixedPrecisionPolicy(torch.bfloat16))
     with pytest.raises(TypeError, match=r"scales .* were rounded from torch.float16 to"):
         model(tokens())
     model = sides()[0]

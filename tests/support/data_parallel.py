@@ -1,9 +1,11 @@
 """What each of two ranks runs to check a patched model under DDP and FSDP2."""
 
+import functools
+
 import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from quack_aot import patch, unpatch
+from quack_aot import patch, quantize, unpatch
 from quack_aot.nn.blocks import passes as half_passes
 
 from . import sparse_models
@@ -17,6 +19,13 @@ from .decoders import (
     step,
     tokens,
 )
+
+
+def shard_packed(module, **options):
+    """An older FSDP2 cannot shard integers."""
+    if torch.__version__ < "2.14":
+        options["ignored_params"] = {x for x in module.parameters() if not x.is_floating_point()}
+    return fully_shard(module, **options)
 
 
 def on_a_rank(rank, store, sparse):
@@ -82,4 +91,14 @@ def on_a_rank(rank, store, sparse):
         assert calls and all(x.half.fp8 for x in calls)
         first, second = (step(alone, x, wrap is in_ddp) for x in batches)
         assert_identical(ours, {name: (x.float() + second[name]) / 2 for name, x in first.items()})
+
+    # Over frozen 4-bit weights, the norms and the biases still train.
+    for wrap in in_ddp, functools.partial(shard_packed, mesh=mesh):
+        model, alone = make(dtype=torch.float32), make(dtype=torch.float32)
+        quantize(model, "int4"), quantize(alone, "int4")
+        calls.clear()
+        ours = mean_gradients(wrap(model), model, True)
+        assert directions(calls) == (4 * LAYERS, 4 * LAYERS)
+        first, second = (step(alone, x, True) for x in batches)
+        assert_identical(ours, {name: (x + second[name]) / 2 for name, x in first.items()})
     torch.distributed.destroy_process_group()

@@ -168,6 +168,16 @@ def test_experts(layout, tokens, device, in_portions):
     compare(experts_func, exact_experts, routed(tokens, device), layer(layout, device, EXPERTS))
 
 
+@pytest.mark.parametrize("dtype", [BF16, torch.float32])
+def test_experts_with_permuted_groups_add_to_a_residual(dtype, in_portions):
+    inputs, ours = routed(9, "cpu"), layer("permuted", "cpu", EXPERTS)
+    plus = torch.randn(9, HIDDEN, dtype=dtype)
+    found, expected = (
+        experts_func(*inputs, **x, plus=plus) for x in (ours, with_values(ours, BF16))
+    )
+    torch.testing.assert_close(found, expected)
+
+
 @pytest.mark.parametrize("layout", ["interleaved", "apart"])
 def test_the_experts_real_plans_unpack_a_few_at_a_time(layout, emulated, in_portions):
     inputs, ours = routed(40, "cpu"), layer(layout, "cpu", EXPERTS)

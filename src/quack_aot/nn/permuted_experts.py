@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from ..ops.arguments import check_tensor_types
-from ..ops.experts.layer_checks import check_layer
+from ..ops.experts.layer_checks import check_layer, check_shape
 from ..ops.experts.layer_spec import WEIGHTS, ExpertOptions
 from ..ops.experts.layer_unpacking import spans
 from ..ops.packed.weight import PackedWeight
@@ -33,19 +33,20 @@ def permuted_experts(
     weights = {name: cast(like(given[name], x), dtype) for name in WEIGHTS if name in given}
     routing = {name: given[name] for name in ("x", "top_k_index", "top_k_weights")}
     check_layer(routing | weights, options)
+    check_shape(given, "plus", tuple(x.shape))
     layer = {name: getattr(options, name) for name in ("activation", "limit", "concat_layout")}
 
-    def add_share(total: Tensor, span: slice) -> Tensor:
-        """The other experts' indices are out of range, and so add nothing."""
+    def share(x: Tensor, span: slice) -> Tensor:
+        """In fp32. The other experts' indices are out of range, and so add nothing."""
         own = {name: values(given[name], span, dtype) for name in BY_EXPERT if name in given}
-        index = given["top_k_index"] - span.start
-        return experts_func(x, index, given["top_k_weights"], **own, **layer, plus=total)
+        index, zeros = given["top_k_index"] - span.start, torch.zeros_like(x, dtype=torch.float32)
+        return experts_func(x, index, given["top_k_weights"], **own, **layer, plus=zeros)
 
     plus = given.get("plus")
     total = torch.zeros_like(x, dtype=torch.float32) if plus is None else plus.float()
     values_each = sum([math.prod(y.shape[1:]) for y in weights.values()])
     for span in spans(len(weights["weight1"]), values_each):
-        total = checkpoint(add_share, total, span, use_reentrant=False, preserve_rng_state=False)
+        total = total + checkpoint(share, x, span, use_reentrant=False, preserve_rng_state=False)
     return total.to(dtype if plus is None else cast(plus, dtype, addend=True).dtype)
 
 

@@ -14,6 +14,7 @@ the threads that share a row. The network that `cost` describes then corrects th
 
 import math
 import struct
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +37,8 @@ INVARIANT_ROWS = 4096
 SUM_BYTES = 4 * UNIT
 MAX_CLUSTERS = 2**27
 """Of up to 8 blocks, which keeps the grid within its limit."""
+NUMBERS = SimpleNamespace(maximum=max, minimum=min, where=lambda x, yes, no: yes if x else no)
+"""NumPy's functions for single numbers, on which its own take ten times as long."""
 
 
 class RowWork(NamedTuple):
@@ -150,26 +153,27 @@ def as_asked(problem: RowProblem, invariant: bool) -> RowProblem:
     return problem._replace(rows=INVARIANT_ROWS, written_bytes=written)
 
 
-def shape_of(work: RowWork, x: RowCandidate) -> RowLaunchShape:
+def shape_of(work: RowWork, x: RowCandidate, on: Any = np) -> RowLaunchShape:
+    """`on` is NumPy for arrays of candidates, or `NUMBERS` for one."""
     blocks, teams = ceil_div(x.lanes, x.threads), ceil_div(x.threads, x.lanes)
-    units = np.maximum(1, ceil_div(work.n // UNIT, x.lanes))
+    units = on.maximum(1, ceil_div(work.n // UNIT, x.lanes))
     room, slot_bytes = (x.block_smem_bytes - EXCHANGE_BYTES) // x.threads, UNIT * work.read_bytes
     sums_bytes = units * SUM_BYTES * work.column_sums
     on_chip = sums_bytes + slot_bytes <= room
     sums_bytes = sums_bytes * on_chip
-    laps = ceil_div(units, np.minimum(x.kept, (room - sums_bytes) // slot_bytes))
+    laps = ceil_div(units, on.minimum(x.kept, (room - sums_bytes) // slot_bytes))
     kept = ceil_div(units, laps)
     smem_bytes = EXCHANGE_BYTES + x.threads * (kept * slot_bytes + sums_bytes)
-    occupancy = np.minimum(x.blocks_per_sm, x.sm_smem_bytes // (smem_bytes + RESERVED_SMEM_BYTES))
-    resident = np.where(occupancy > 1, occupancy * x.shared_clusters // 1, x.lone_clusters)
+    occupancy = on.minimum(x.blocks_per_sm, x.sm_smem_bytes // (smem_bytes + RESERVED_SMEM_BYTES))
+    resident = on.where(occupancy > 1, occupancy * x.shared_clusters // 1, x.lone_clusters)
 
     # A group is a cluster for each phase.
-    groups = np.maximum(1, ceil_div(work.rows, work.period * teams))
+    groups = on.maximum(1, ceil_div(work.rows, work.period * teams))
     once = (x.fits > 0) & (work.once > 0)
-    at_once = np.maximum(1, resident // work.period)
-    turns = np.where(x.turns > 0, x.turns, ceil_div(groups, at_once))
-    wanted = work.period * ceil_div(groups, np.where(once, 1, turns))
-    clusters = np.minimum(wanted, MAX_CLUSTERS)
+    at_once = on.maximum(1, resident // work.period)
+    turns = on.where(x.turns > 0, x.turns, ceil_div(groups, at_once))
+    wanted = work.period * ceil_div(groups, on.where(once, 1, turns))
+    clusters = on.minimum(wanted, MAX_CLUSTERS)
     fits = (laps == 1) & on_chip & (wanted == clusters)
     return RowLaunchShape(
         blocks, teams, units, kept, on_chip, smem_bytes, occupancy, resident, clusters, fits

@@ -29,7 +29,9 @@ class Layout(NamedTuple):
 
     @property
     def is_dense(self) -> bool:
-        steps = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
+        if self.strides == (wanted := dense_strides(self.shape)):
+            return True
+        steps = zip(self.shape, self.strides, wanted, strict=True)
         return 0 in self.shape or all(size == 1 or found == dense for size, found, dense in steps)
 
 

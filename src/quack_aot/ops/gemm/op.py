@@ -89,12 +89,12 @@ def prepare_checked(checked: CheckedGemm, request: Request) -> Prepared:
     if written := [x for x in checked.epilogue.outputs if x.name in checked.given]:
         in_place = {x.name: in_place_input(checked, x) for x in written}
         prepared.claim = functools.partial(claim, in_place, spans_of(checked.given))
-    device, file = device_at(checked.given["A"].device, "A"), record_file()
-    if device or file:
+    device = device_at(checked.given["A"].device, "A")
+    if is_planned := bool(device or record_file()):
         call = normalise(checked, may_transpose=request.config is None)
     if device is None:
         prepared.definition = functools.partial(define, checked)
-        if file and call.m and call.n and call.k and call.batch:
+        if is_planned and call.m and call.n and call.k and call.batch:
             prepared.problems = (problem_without_gpu(call, request),)
         return prepared
     plan = plan_gemm(device.dispatcher, call, request)

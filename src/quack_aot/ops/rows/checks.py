@@ -16,11 +16,13 @@ def check_floats(x: Any, **others: Any) -> None:
         raise ValueError("x has shape (); it must have at least 1 dimension")
     halves: dict[torch.dtype, str] = {}
     for name, value in {"x": x, **others}.items():
+        if value is None:
+            continue
         dtype = value.dtype if isinstance(value, Tensor | Layout) else value
         found = f"{name} {'is' if dtype is value else 'has dtype'} {dtype}"
         if dtype in DTYPE_NAMES:
             halves.setdefault(dtype, found)
-        elif dtype not in (None, torch.float32):
+        elif dtype != torch.float32:
             raise TypeError(f"{found}; it must be torch.bfloat16, torch.float16 or torch.float32")
     if len(halves) > 1:
         raise TypeError(f"{', but '.join(halves.values())}; one call takes one 16-bit type")

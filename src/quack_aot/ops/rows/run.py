@@ -100,12 +100,15 @@ class RowOp(DefinedOp):
             kind, layouts | allocated, {**slots, "partials": SCRATCH, **own}, config, invariant
         )
         prepared = Prepared(allocators=allocators(allocated))
-        if record_file() and all(x.shape) and not self.untuned_planner:
-            prepared.problems = (problem_on_gpu(call),)
+        is_tuned = all(x.shape) and not self.untuned_planner
         if device is None:
+            if is_tuned and record_file():
+                prepared.problems = (problem_on_gpu(call),)
             prepared.definition = functools.partial(self.define, options)
             return prepared
         plan = (self.untuned_planner or plan_rows)(device.dispatcher, call)
+        if is_tuned:
+            prepared.problems = (plan.problem,)
         if print_autotuning() and not self.untuned_planner:
             announce(plan.problem, plan.config)
         prepared.bind(device, plan.launches, plan.scratch_bytes, slots)

@@ -146,6 +146,8 @@ def plan_reductions(
     kernels: Mapping[str, Kernel], call: GemmCall, values: Values, scratch: Scratch
 ) -> tuple[Values, list[Launch]]:
     """Where the epilogue leaves each row's partial sums, and the launches that add those up."""
+    if not call.epilogue.reductions:
+        return {}, []
     rows = call.m * (1 if call.varlen == "m" else call.batch)
     pitch, places, launches = ceil_div(call.n, RUN_COLUMNS), Values(), []
     for reduced in (x for x in call.epilogue.reductions if rows and x.param in call.tensors):

@@ -17,7 +17,8 @@ MAX_PITCH_BYTES = 2**31
 
 def in_best_form(dispatcher: Dispatcher | None, call: GemmCall, request: Request) -> GemmCall:
     """A caller's config holds wherever it is baked, and first for the call as it is."""
-    if call.scales or (call.groups is None and variant_of(call).has_kernels):
+    is_dense = call.groups is None
+    if call.scales or (is_dense and (not call.is_fused or variant_of(call).has_kernels)):
         return call
     forms = along_k(call) if call.varlen == "k" else along_m(dispatcher, call, request)
     forms = [x for x in forms if variant_of(x).has_kernels]

@@ -9,6 +9,10 @@ from ..launch import fast_divisor
 from ..tensors import Layout
 
 MAX_LEVELS = 2
+STRIDES = {x: (f"{x}_outer", f"{x}_row", f"{x}_col") for x in INPUTS + OUTPUTS}
+"""The parameters that hold each tensor's."""
+NO_ROWS = {y: 0 for x in STRIDES.values() for y in x} | {f"{x}_wide": 1 for x in STRIDES}
+"""Those of tensors that a call lacks."""
 
 
 class Level(NamedTuple):
@@ -22,7 +26,7 @@ def levels_of(tensors: Sequence[Layout]) -> list[Level]:
     """The tensors' leading dimensions, merged where all allow it, the innermost first."""
     levels: list[Level] = []
     for dim in reversed(range(len(tensors[0].shape) - 1)):
-        size, strides = tensors[0].shape[dim], tuple(x.strides[dim] for x in tensors)
+        size, strides = tensors[0].shape[dim], tuple([x.strides[dim] for x in tensors])
         if levels and strides == tuple(x * levels[-1].size for x in levels[-1].strides):
             levels[-1] = levels[-1]._replace(size=levels[-1].size * size)
         elif size != 1:
@@ -33,7 +37,8 @@ def levels_of(tensors: Sequence[Layout]) -> list[Level]:
 def needing_copies(layouts: Mapping[str, Layout]) -> list[str]:
     """The tensors that the kernels cannot address. Only inputs with rows may have strides."""
     streamed = [x for name, x in layouts.items() if name in INPUTS]
-    strided = (*INPUTS, *OUTPUTS) if len(levels_of(streamed)) <= MAX_LEVELS else ()
+    has_few = len(streamed[0].shape) <= MAX_LEVELS + 1 or len(levels_of(streamed)) <= MAX_LEVELS
+    strided = STRIDES if has_few else ()
     return [
         name
         for name, x in layouts.items()
@@ -53,6 +58,7 @@ def place_rows(layouts: Mapping[str, Layout], by_address: bool) -> dict[str, Any
     first_phase = by_address * layouts[anchor].misalignment // layouts[anchor].dtype.itemsize
     phase_step = by_address * pitch % UNIT
     values = {
+        **NO_ROWS,
         "rows": math.prod(layouts["x"].shape[:-1]),
         "n": n,
         "inner": inner.size,
@@ -63,8 +69,6 @@ def place_rows(layouts: Mapping[str, Layout], by_address: bool) -> dict[str, Any
         "phase_step": phase_step,
         "period_log2": (UNIT // math.gcd(phase_step, UNIT)).bit_length() - 1,
     }
-    for name in INPUTS + OUTPUTS:
-        values.update({f"{name}_{x}": 0 for x in ("outer", "row", "col")}, **{f"{name}_wide": 1})
     for name, row, block in zip(names, inner.strides, outer.strides, strict=True):
         x, size = layouts[name], layouts[name].dtype.itemsize
         col = x.strides[-1] if n > 1 else 1
@@ -73,8 +77,7 @@ def place_rows(layouts: Mapping[str, Layout], by_address: bool) -> dict[str, Any
             (row - phase_step) * size,
             (block - inner.size * phase_step) * size * (outer.size > 1),
         )
-        values[f"{name}_wide"] = int(col == 1 and not any(skew % 16 for skew in skews))
-        for field, stride in (("outer", block), ("row", row), ("col", col)):
-            values[f"{name}_{field}"] = stride * size
+        values[f"{name}_wide"] = int(col == 1 and math.gcd(*skews) % 16 == 0)
+        values.update(zip(STRIDES[name], (block * size, row * size, col * size), strict=True))
     values["out_wide"] &= values["second_wide"]
     return values

@@ -18,7 +18,7 @@ from ...core.rows import (
     assumptions,
 )
 from ...dispatch.dispatcher import Dispatcher
-from ...dispatch.row_cost import SUM_BYTES, RowCandidate, RowLaunchShape, RowWork, shape_of
+from ...dispatch.row_cost import NUMBERS, SUM_BYTES, RowCandidate, RowLaunchShape, RowWork, shape_of
 from ..launch import Launch, float_bits
 from ..tensors import Layout, type_name
 from .layout import place_rows
@@ -28,6 +28,9 @@ POINTERS = (
     *OUTPUTS,
     *("weight", "bias", "statistics", "d_weight", "d_bias", "target", "loss", "grad"),
 )
+ABSENT = dict.fromkeys((*POINTERS, "x_plane", "ignore_index", "grad_row", "weight_offset"), 0)
+ABSENT |= {f"{name}_fp32": 0 for name in POINTERS}
+"""The parameters of what a call lacks."""
 PARTS_A_THREAD, MAX_DEPTH_LOG2 = 8, 5
 LOSSES_A_BLOCK = 8192
 PREFETCH_BYTES = 4 * 2**20
@@ -61,7 +64,7 @@ def plan_rows(dispatcher: Dispatcher, call: RowCall) -> RowPlan:
     variant, config = choose(dispatcher, call, problem, values)
     candidate = RowCandidate.of(config, gpu)
     work = RowWork.of(problem)._replace(period=1 << values["period_log2"])
-    shape = RowLaunchShape._make(map(int, shape_of(work, candidate)))
+    shape = RowLaunchShape._make(map(int, shape_of(work, candidate, NUMBERS)))
     if not candidate.cluster_fits:
         needs = f"config {config} needs clusters of {shape.blocks}"
         raise UnfitError(f"{needs}, and the {gpu.name} has none")
@@ -141,11 +144,10 @@ def walk_values(problem: RowProblem, lanes: int, shape: RowLaunchShape) -> dict[
 def parameters(call: RowCall) -> dict[str, Any]:
     """All that does not depend on the config."""
     layouts = call.layouts
-    values = dict.fromkeys((*POINTERS, "x_plane", "ignore_index", "grad_row", "weight_offset"), 0)
-    values.update(call.values)
-    values.update(place_rows(layouts, not call.invariant))
-    for name in POINTERS:
-        values[f"{name}_fp32"] = int(name in layouts and type_name(layouts[name].dtype) == "fp32")
+    values = {**ABSENT, **call.values, **place_rows(layouts, not call.invariant)}
+    for name, x in layouts.items():
+        if type_name(x.dtype) == "fp32":
+            values[f"{name}_fp32"] = 1
     shifted = KINDS[call.kind].is_norm and any(
         layouts[x].misalignment for x in ("weight", "bias") if x in layouts
     )

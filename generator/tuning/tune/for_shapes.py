@@ -96,9 +96,7 @@ class ShapesGoal:
             judged = [self.row(x, pairs.get(x), found, leaders.get(x, {})) for x in some]
             spans += self.widen(judged, until)
 
-        found = rematches(
-            session, [*pairs.values(), *(x for y in spans for x in y.pairs().values())]
-        )
+        found = rematches(session, [*pairs.values(), *(x for y in spans for x in y.pairs.values())])
         rows = [self.row(x, pairs.get(x), found, leaders.get(x, {})) for x in self.old]
         kept = ("replaced", "kept") if session.job.out else ("replaced",)
         pins = {x.problem: x.after for x in rows if x.outcome in kept}
@@ -126,7 +124,7 @@ class ShapesGoal:
             if x.outcome == "replaced" or (x.outcome == "kept" and x.after != shipped(x.problem))
         ]
         for _ in range(SPAN_TRIES):
-            measure_again(session, pairs := [x for y in spans for x in y.pairs().values()], until)
+            measure_again(session, pairs := [x for y in spans for x in y.pairs.values()], until)
             tried, found = tried + spans, rematches(session, pairs)
             spans = [x for span in spans if (x := span.shorter(found))]
         return tried

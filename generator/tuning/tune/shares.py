@@ -16,6 +16,11 @@ OWN_SEARCH = 0.2
 """A size with this share of its band's calls is searched, as the band's most called one is."""
 
 
+def within_reach(sizes: list[int], size: int) -> tuple[int, int]:
+    """A slice of the sorted sizes."""
+    return bisect.bisect_left(sizes, size / REACH), bisect.bisect(sizes, size * REACH)
+
+
 class Shares:
     """A band is the sizes of one problem within reach of a size that is called more than they."""
 
@@ -25,6 +30,7 @@ class Shares:
         """For each key of a pin, the workload's shapes by their sizes, from the least."""
         for (key, size), shape in sorted((pin_place(x), x) for x in workload.calls):
             self.names[key][size] = shape
+        self._sizes = {key: list(names) for key, names in self.names.items()}
         self.estimates_us: dict[str, float] = {}
         times: dict[str, float] = {}
         for band in (x for names in self.names.values() for x in self.bands(names)):
@@ -44,7 +50,7 @@ class Shares:
         """Each starts with its most called shape."""
         left = list(names)
         for size in sorted(names, key=lambda x: (-self.workload.calls[names[x]], -x)):
-            start, end = bisect.bisect_left(left, size / REACH), bisect.bisect(left, size * REACH)
+            start, end = within_reach(left, size)
             if size in (band := left[start:end]):
                 del left[start:end]
                 yield [names[size], *(names[x] for x in band if x != size)]
@@ -52,9 +58,9 @@ class Shares:
     def beside(self, shape: str) -> Iterator[list[int]]:
         """The workload's sizes within reach on each side, outward, up to one that is searched."""
         key, size = pin_place(shape)
-        names = self.names[key]
-        below = [x for x in reversed(names) if size / REACH <= x < size]
-        for side in below, [x for x in names if size < x <= size * REACH]:
+        names, sizes = self.names[key], self._sizes[key]
+        (start, end), own = within_reach(sizes, size), bisect.bisect_left(sizes, size)
+        for side in sizes[start:own][::-1], sizes[own + 1 : end]:
             last = next((i for i, x in enumerate(side) if names[x] in self.searched), len(side))
             if side and (last or abs(side[0] - size) > 1):
                 yield side[: last + 1]

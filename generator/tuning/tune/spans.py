@@ -4,6 +4,7 @@ Today's choice varies along the way. The winner meets each such choice in a seco
 at the size where the cost model favours that choice most. A range ends at a size where it won.
 """
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -57,7 +58,9 @@ class Span:
     def sizes(self) -> list[int]:
         """Those at which a choice or a count of tiles may change, and the workload's own."""
         low, high = sorted((self.start, self.ends[-1]))
-        step = 1 if high <= EVERY_SIZE else TILE_STEP * math.ceil((high - low) / 8 / MAX_STEPS)
+        step = (
+            1 if high <= EVERY_SIZE else TILE_STEP * math.ceil((high - low) / TILE_STEP / MAX_STEPS)
+        )
         problem = parse_problem(self.shape)
         pins = self.study.session.before.pins(type(problem), problem[1:])
         edges = (x for pin in pins for x in (pin.low, pin.high))
@@ -74,6 +77,7 @@ class Span:
         times = self.study.fitted.price(problems, [(kernel, candidate)])
         return list(times.reshape(-1, 2).max(axis=1))
 
+    @functools.cached_property
     def pairs(self) -> dict[int, Pair]:
         """What to measure, by size. Nothing where the winner is today's choice."""
         end = [x for x in self.ends if x in self.old][-1:]
@@ -81,13 +85,11 @@ class Span:
         return {x: Pair(timed_as(resized(self.shape, x)), self.old[x], self.winner) for x in sizes}
 
     def wins(self, found: Found) -> dict[int, Rematch]:
-        return {
-            x: found[y] for x, y in self.pairs().items() if y in found and found[y].verdict.wins
-        }
+        return {x: found[y] for x, y in self.pairs.items() if y in found and found[y].verdict.wins}
 
     def reached(self, found: Found) -> int:
         """The far end of the range."""
-        pairs, wins, end = self.pairs(), self.wins(found), self.start
+        pairs, wins, end = self.pairs, self.wins(found), self.start
         for size, old in self.old.items():
             if old != self.winner and self.hardest.get(old) not in wins:
                 break
@@ -98,7 +100,7 @@ class Span:
 
     def shorter(self, found: Found) -> "Span | None":
         """After a loss, another try on the workload's sizes in the nearer half of the way to it."""
-        if not (lost := self.pairs().keys() - self.wins(found).keys()):
+        if not (lost := self.pairs.keys() - self.wins(found).keys()):
             return None
         done, limit = self.distance(self.reached(found)), min(map(self.distance, lost))
         ends = [x for x in self.ends if self.distance(x) <= (done + limit) / 2]

@@ -116,19 +116,22 @@ def test_what_compressed_tensors_writes(weights, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "steps",
+    ("family", "steps"),
     [
-        [{"format": "int4", "group_size": 32}],
-        [{"format": "mxfp4"}],
-        [
-            {"format": "int4", "group_size": 32, "zero_points": True, "skip": "*mlp*"},
-            {"format": "int4", "group_size": -1, "skip": "*down_proj"},
-        ],
+        ("mixtral", [{"format": "int4", "group_size": 32}]),
+        ("llama", [{"format": "mxfp4"}]),
+        (
+            "llama",
+            [
+                {"format": "int4", "group_size": 32, "zero_points": True, "skip": "*mlp*"},
+                {"format": "int4", "group_size": -1, "skip": "*down_proj"},
+            ],
+        ),
     ],
 )
-def test_compressed_tensors_reads_what_we_write(steps, tmp_path):
+def test_compressed_tensors_reads_what_we_write(family, steps, tmp_path):
     pytest.importorskip("compressed_tensors")
-    model = small("llama")
+    model = small(family)
     for options in steps:
         quantize(model, **options)
     model.save_pretrained(tmp_path)

@@ -30,7 +30,8 @@ class Layout:
     """The group of each input."""
     sizes: str | None = None
     """The weight's shape."""
-    always_has_zeros: bool = False
+    stores_defaults: bool = False
+    """Zero points that are all 8, and groups that are in order, are stored all the same."""
     zero_offset: int = 0
     """What a stored zero point falls short by."""
     borrows: bool = False
@@ -116,7 +117,7 @@ GPTQ_V2 = Layout(
     scale="scales",
     zeros="qzeros",
     groups="g_idx",
-    always_has_zeros=True,
+    stores_defaults=True,
     is_transposed=True,
 )
 GPTQ = replace(GPTQ_V2, zero_offset=1)

@@ -147,9 +147,9 @@ def published(layout: Layout, data: Tensor, scale: Tensor, order: Tensor | None)
         codes = codes if places is None else codes.index_select(INPUTS, places[expert])
         words[expert][rows.start // step : rows.stop // step] = layout.words(codes, layout.along)
     tensors = {layout.data: stored, layout.scale: layout.turned(scale)}
-    if layout.zeros and (has_zeros or layout.always_has_zeros):
+    if layout.zeros and (has_zeros or layout.stores_defaults):
         tensors[layout.zeros] = stored_zero_points(layout, zeros)
-    if layout.groups and (places is not None or layout.always_has_zeros):
+    if layout.groups and (places is not None or layout.stores_defaults):
         groups = groups_in_order(shape[INPUTS], count, data.device)
         tensors[layout.groups] = groups if places is None else groups[places]
     if layout.sizes:

@@ -124,8 +124,8 @@ class PackedWeight:
         """Its values, computed in fp32 and rounded once."""
         if dtype not in FLOATS:
             raise TypeError(f"dtype is {dtype}; it must be {' or '.join(map(str, FLOATS))}")
-        if dtype == torch.float32 or format_of(self.data).unpack is None:
-            values = decoded(self.data, self.scale).to(dtype)
+        if dtype == torch.float32:
+            values = decoded(self.data, self.scale)
         else:
             values = UNPACK(self.data, self.scale, dtype)
         if self.order is None:

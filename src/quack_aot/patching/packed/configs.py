@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from ...core.rounding import ceil_div
 from ...nn.packed_adapters import ADAPTED
 from ...nn.packed_modules import packed_names, packed_weight
 from ...ops.packed.formats import GROUPED_INT4, format_of
@@ -62,7 +63,7 @@ def four_bit_config(weights: Weights, unpacked: list[str]) -> dict[str, Any] | N
 def fits(weight: PackedWeight, size: int) -> bool:
     """A short row has the same groups at several sizes."""
     inputs, groups = weight.shape[-1], weight.scale.shape[weight.data.ndim - 1]
-    return groups == (1 if size == BY_CHANNEL else -(-inputs // size))
+    return groups == (1 if size == BY_CHANNEL else ceil_div(inputs, size))
 
 
 def gptq_config(weights: Weights, unpacked: list[str], size: int) -> dict[str, Any]:

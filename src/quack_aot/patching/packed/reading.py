@@ -130,7 +130,7 @@ class Reader:
             raise ValueError(str(error)) from None
         if layout.zeros in tensors and not self.has_zeros:
             zeros = repacking.zero_points(layout, checkpoint.read(tensors[layout.zeros]), shape[-2])
-            self.has_zeros = not layout.always_has_zeros or bool((zeros != MIDDLE).any())
+            self.has_zeros = not layout.stores_defaults or bool((zeros != MIDDLE).any())
         if layout.groups not in tensors:
             return StoredPart(part, tensors, None)
         groups, count = tensors[layout.groups], repacking.group_count(layout, empty)

@@ -208,6 +208,6 @@ def test_what_cannot_be_packed():
     model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8, device="meta"))
     with pytest.raises(ValueError, match=r"1\.weight has no values"):
         quantize(model, "fp8")
-    with pytest.raises(ValueError, match="format is 'mxfp4'"):
-        quantize(model, "mxfp4")
+    with pytest.raises(ValueError, match="format is 'nvfp4'"):
+        quantize(model, "nvfp4")
     assert not packed_in(model)

@@ -73,7 +73,7 @@ def test_a_large_mlp_frees_each_tensor_between_its_calls(stand_in, monkeypatch):
     assert native_calls(step(Operands("cpu"), "ungated")[0], monkeypatch) == 6
 
 
-@pytest.mark.parametrize("most", [4096, 8])
+@pytest.mark.parametrize("most", [64, 8])
 @pytest.mark.parametrize("bias_dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_a_biases_gradient_on_few_rows_and_on_many(make, monkeypatch, most, bias_dtype):
     monkeypatch.setattr(bias_grad, "MAX_OWN_ROWS", most)

@@ -23,6 +23,7 @@ from quack_aot import patch, trace_kernel, unpatch
 from quack_aot.nn import experts
 from quack_aot.ops.experts import layer_passes
 from quack_aot.patching import cards
+from quack_aot.patching.decoder.layer import DecoderLayer
 
 each_family = pytest.mark.parametrize("family", FAMILIES)
 each_device = pytest.mark.parametrize("device", DEVICES)
@@ -338,24 +339,31 @@ def late(monkeypatch):
 @pytest.mark.parametrize("reentrant", [None, False, True])
 @pytest.mark.parametrize(("family", "autocast"), [("qwen3_moe", False), ("gpt_oss", True)])
 def test_the_second_weights_gradient_waits_for_the_attentions(
-    family, autocast, reentrant, device, late, passes, monkeypatch
+    family, autocast, reentrant, device, late, monkeypatch
 ):
     model, x = build(family, device, torch.float32 if autocast else torch.bfloat16), tokens(device)
     patch(model)
     if reentrant is not None:
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    expected, launch, halves_before = step(model, x, autocast), layer_passes.launch, []
+    expected, events = step(model, x, autocast), []
+    launch, attend = layer_passes.launch, DecoderLayer.attend
+
+    def attend_and_watch(self, attention, query, *others):
+        query = query.view_as(query)  # the attention's first node, and so its last to run
+        if query.requires_grad:
+            query.grad_fn.register_hook(lambda *_: events.append("attention"))
+        return attend(self, attention, query, *others)
 
     def watched(call, tensors):
         if call.kind == "backward" and call.wanted == ("weight2",):
-            halves_before.append(sum(y.kind == "backward" and not y.half.is_first for y in passes))
+            events.append("weight2")
         return launch(call, tensors)
 
     late()
-    passes.clear()
+    monkeypatch.setattr(DecoderLayer, "attend", attend_and_watch)
     monkeypatch.setattr(layer_passes, "launch", watched)
     found = step(model, x, autocast)
-    assert halves_before == list(range(1, LAYERS + 1))
+    assert events == ["attention", "weight2"] * LAYERS
     assert all(torch.equal(found[name], y) for name, y in expected.items())
 
 

@@ -6,6 +6,7 @@ import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from quack_aot import patch, quantize, unpatch
+from quack_aot.nn import experts
 from quack_aot.nn.blocks import passes as half_passes
 
 from . import sparse_models
@@ -40,6 +41,8 @@ def on_a_rank(rank, store, sparse):
     half_passes.launch = lambda call, x: calls.append(call) or launch(call, x)
 
     make = sparse_models.build if sparse else build
+    # As in a large layer, the experts' second weight gets its gradient after the attention.
+    experts.MAX_PLANNED_ELEMENTS, experts.is_worth_keeping = 0, lambda given: True
 
     def in_ddp(model):
         return torch.nn.parallel.DistributedDataParallel(model)

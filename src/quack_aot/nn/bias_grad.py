@@ -11,7 +11,7 @@ from ..runtime.chain import Steps
 from ..runtime.launch import run
 from .launch import rows_of
 
-MAX_OWN_ROWS = 4096
+MAX_OWN_ROWS = 1024
 """Our kernel costs the host less than PyTorch's, but one block sums all of a column."""
 
 

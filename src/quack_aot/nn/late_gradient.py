@@ -30,12 +30,12 @@ class LateGradient(torch.autograd.Function):
 
 
 def with_late_gradient(weight: Tensor, layer_input: Tensor) -> Tensor:
-    """The weight, for one use. Its node runs after all that were recorded since `layer_input`'s."""
-    if layer_input.grad_fn is None or route((weight,)) != RECORDED:
+    """The weight, for one use. Its node runs with the first that was recorded on `layer_input`."""
+    if route((weight,)) != RECORDED:
         return weight
-    late = LateGradient.apply(weight)
+    late, before = LateGradient.apply(weight), layer_input.grad_fn
     # Of the nodes that are ready, autograd runs the one with the highest number.
-    late.grad_fn._set_sequence_nr(layer_input.grad_fn._sequence_nr() + 1)
+    late.grad_fn._set_sequence_nr(0 if before is None else before._sequence_nr() + 1)
     return late
 
 

@@ -230,7 +230,7 @@ class DecoderLayer:
         self, layer: Any, halves: Halves, kwargs: dict[str, Any], compute: Compute
     ) -> Tensor:
         second = halves.second
-        h = second.tensors["h"]
+        h = layer_input = second.tensors["h"]
         if halves.first is None:
             attended = self.own_attention(layer, h, kwargs)
         else:
@@ -244,7 +244,7 @@ class DecoderLayer:
         outputs = compute(half, second.tensors)
         if self.sparse is None:
             return outputs[0]
-        return self.sparse.finish(layer._modules["mlp"], halves.level, h, outputs)
+        return self.sparse.finish(layer._modules["mlp"], halves.level, layer_input, outputs)
 
     def own_attention(self, layer: Any, h: Tensor, kwargs: dict[str, Any]) -> Tensor:
         """The input of its output layer."""

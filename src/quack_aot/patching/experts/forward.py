@@ -29,7 +29,7 @@ def run_experts(
 ) -> Tensor | str:
     """Its result with `plus` added, or why this call is not for our kernels.
 
-    `layer_input` is the residual stream before the attention, in a fused decoder layer.
+    `layer_input` is that of the fused decoder layer which makes this call.
     """
     if needs_pytorchs_ops():
         return "a transform or a tracer needs PyTorch's own ops"

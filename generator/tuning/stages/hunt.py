@@ -76,7 +76,7 @@ class Hunt:
         """A round's problems. Each counts as a timed one for the next, which spreads them out."""
         places = np.array([place_of(x) for x in problems])
         expected, gaps = np.zeros(len(places)), np.full(len(places), 1e3)
-        known, losses = np.array(self.places), np.array(self.losses)
+        known, losses = np.array(self.places, order="F"), np.array(self.losses)
         for i, place in enumerate(places if self.places else ()):
             distances = distances_from(place, known)
             nearest = distances.argpartition(min(NEIGHBOURS, len(known) - 1))[:NEIGHBOURS]
@@ -119,4 +119,4 @@ class Hunt:
 
 
 def distances_from(place: Array, others: Array) -> Array:
-    return np.asarray(np.sqrt(((others - place) ** 2).sum(axis=1)))
+    return np.sqrt(sum((column - x) ** 2 for column, x in zip(others.T, place, strict=True)))

@@ -126,7 +126,7 @@ class ShapesGoal:
         for _ in range(SPAN_TRIES):
             measure_again(session, pairs := [x for y in spans for x in y.pairs.values()], until)
             tried, found = tried + spans, rematches(session, pairs)
-            spans = [x for span in spans if (x := span.shorter(found))]
+            spans = [x for span in spans if time.monotonic() < until and (x := span.shorter(found))]
         return tried
 
     def ranges(self, spans: Sequence[Span], found: Found) -> list[tuple[str, PinRange]]:
@@ -146,10 +146,8 @@ class ShapesGoal:
         """Of the shapes that were not searched. One in a range has the nearest measured times."""
         covering: dict[str, Span] = {}
         for span in spans:
-            names, reach = (
-                self.shares.names[pin_place(span.shape)[0]],
-                span.distance(span.reached(found)),
-            )
+            names = self.shares.names[pin_place(span.shape)[0]]
+            reach = span.distance(span.reached(found))
             covering |= {names[x]: span for x in span.ends if span.distance(x) <= reach}
         for shape in (x for x in self.session.job.shapes if x not in self.old):
             old, size = self.session.old_choice(shape), pin_place(shape)[1]
@@ -157,9 +155,10 @@ class ShapesGoal:
                 yield ReportRow(shape, "left", old, old)
                 continue
             wins = covering[shape].wins(found)
-            _, nearest = min((abs(x - size), x) for x in wins)
-            x = wins[nearest]
-            yield ReportRow(shape, "in range", old, covering[shape].winner, x.old, x.new)
+            nearest = wins[min((abs(x - size), x) for x in wins)[1]]
+            yield ReportRow(
+                shape, "in range", old, covering[shape].winner, nearest.old, nearest.new
+            )
 
     def checked_leaders(self, shapes: list[str], until: float) -> dict[str, dict[str, Reading]]:
         session = self.session

@@ -82,18 +82,21 @@ class Span:
         """What to measure, by size. Nothing where the winner is today's choice."""
         end = [x for x in self.ends if x in self.old][-1:]
         sizes = [x for x in (*self.hardest.values(), *end) if self.old[x] in self.hardest]
-        return {x: Pair(timed_as(resized(self.shape, x)), self.old[x], self.winner) for x in sizes}
+        return {x: self.pair_at(x) for x in sizes}
+
+    def pair_at(self, size: int) -> Pair:
+        return Pair(timed_as(resized(self.shape, size)), self.old[size], self.winner)
 
     def wins(self, found: Found) -> dict[int, Rematch]:
         return {x: found[y] for x, y in self.pairs.items() if y in found and found[y].verdict.wins}
 
     def reached(self, found: Found) -> int:
-        """The far end of the range."""
-        pairs, wins, end = self.pairs, self.wins(found), self.start
+        """The far end of the range. A loss that another span met with this winner counts too."""
+        wins, end = self.wins(found), self.start
         for size, old in self.old.items():
             if old != self.winner and self.hardest.get(old) not in wins:
                 break
-            if size in pairs and size not in wins:
+            if (seen := found.get(self.pair_at(size))) and not seen.verdict.wins:
                 break
             end = size if size in wins else end
         return end

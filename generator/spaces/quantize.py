@@ -67,8 +67,7 @@ class TilesArgs(GridArgs):
     limit: F32
     interleaved: I32
     one_scale: I32  # for all of a tile: a bit for each output
-    streamed_blocks: I32  # the first so many leave x in the L2 only until it needs the room
-    hints: I32  # bits: it takes the last tile first, streams its outputs, prefetches
+    prefetch_lead: I32  # a block prefetches for the one so many after it; or -1
     measures: I32  # it writes only the maxima
     is_measured: I32
     wide_inputs: I32  # they take the quick branch

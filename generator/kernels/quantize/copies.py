@@ -145,8 +145,7 @@ class Output:
     def store(self, matrix: StridedArgs, i: Int32, words: list[Int32]) -> None:
         tile, is_row = self.tile, self.args.rows - self.tile.first_row > i
         start = units.row_of(matrix, tile.batch, tile.first_row) + Int64(i) * matrix.row
-        streams = self.args.hints & 2 != 0
-        units.store(self.g, matrix, start, tile.first_column, is_row, words, streams)
+        units.store(self.g, matrix, start, tile.first_column, is_row, words)
 
     def write_values(self) -> None:
         for i in units.each(self.g, UNIT):
@@ -174,6 +173,5 @@ class Output:
             place = transposed_at(UNIT * down, across) + i * BLOCK
             start = units.row_of(target, tile.batch, row) + Int64(i) * target.row
             words = ptx.load("ld.shared.b32", place, Int32, 2)
-            is_row, streams = self.args.columns - row > i, self.args.hints & 2 != 0
-            units.store(self.g, target, start, col, is_row, words, streams)
+            units.store(self.g, target, start, col, self.args.columns - row > i, words)
         cute.arch.sync_threads()

@@ -37,16 +37,12 @@ def kernel(args: TilesArgs, g: Constexpr) -> None:
 
 def run(g: QuantizeGeometry, args: TilesArgs) -> None:
     block = cute.arch.block_idx()[0]
-    tile = tile_at(args, select(args.hints & 1 != 0, args.tiles - 1 - block, block))
-    with when(args.hints & 4 != 0):
-        prefetch(args, tile)
+    with when((args.prefetch_lead >= 0) & (block < args.tiles - args.prefetch_lead)):
+        prefetch(args, tile_of(args, block + args.prefetch_lead))
+    tile = tile_of(args, block)
     wait_for_previous()
     start_next()
-    either(
-        block < args.streamed_blocks,
-        lambda: stream(args, tile),
-        lambda: units.branch(g, args.wide_inputs, lambda own: request(own, args, tile)),
-    )
+    units.branch(g, args.wide_inputs, lambda own: request(own, args, tile))
     units.wait_for_slots()
     with when(args.activation >= 0):
         either(args.outputs > 1, lambda: activate(g, args, True), lambda: activate(g, args, False))
@@ -58,24 +54,17 @@ def write(g: QuantizeGeometry, args: TilesArgs, tile: Tile) -> None:
         Output(g, args, tile, number).write()
 
 
+def tile_of(args: TilesArgs, block: Int32) -> Tile:
+    return tile_at(args, select(args.is_measured != 0, args.tiles - 1 - block, block))
+
+
 def prefetch(args: TilesArgs, tile: Tile) -> None:
-    """For a matrix that the quick branch takes: a line of 128 bytes a thread."""
-    x, thread = StridedArgs.of(args, "x"), cute.arch.thread_idx()[0]
+    """Each thread draws 128 bytes of each input into the L2. Rows are contiguous, in 16 bits."""
+    thread = cute.arch.thread_idx()[0]
     row, col = BLOCK * tile.down + (thread >> 1), BLOCK * tile.across + BLOCK // 2 * (thread & 1)
-    with when((row < args.rows) & (col < x.columns)):
-        ptx.asm("prefetch.global.L2 [$0];", units.row_of(x, tile.batch, row) + 2 * Int64(col))
-
-
-def stream(args: TilesArgs, tile: Tile) -> None:
-    """`request`, for a matrix that the quick branch takes. `cp.async` can carry no L2 policy."""
-    x = StridedArgs.of(args, "x")
-    first = units.row_of(x, tile.batch, tile.first_row) + 2 * Int64(tile.first_column)
-    rows = select(tile.first_column < x.columns, args.rows - tile.first_row, 0)
-    loaded = [
-        ptx.load("ld.global.cs.b32", first + i * x.row, Int32, 4, rows > i) for i in range(UNIT)
-    ]
-    for i, words in enumerate(loaded):
-        ptx.store("st.shared.b32", slot(0, i), words)
+    for x in (StridedArgs.of(args, name) for name in ("x", "up", "grad")):
+        with when((row < args.rows) & (col < x.columns)):
+            ptx.asm("prefetch.global.L2 [$0];", units.row_of(x, tile.batch, row) + 2 * Int64(col))
 
 
 def request(g: QuantizeGeometry, args: TilesArgs, tile: Tile) -> None:

@@ -117,18 +117,12 @@ def store(
     col: Int32,
     is_row: Any,
     words: list[Int32],
-    streams: Any = False,
 ) -> None:
-    """The number of words tells the size of an element. The L2 evicts what `streams` first."""
+    """The number of words tells the size of an element."""
     bits = 32 * len(words) // UNIT
     if g.is_wide:
         is_inside = is_row & (col < matrix.columns)
-        place = row + Int64(col) * (bits // 8)
-        either(
-            streams,
-            lambda: ptx.store("st.global.cs.b32", place, words, is_inside),
-            lambda: ptx.store("st.global.b32", place, words, is_inside),
-        )
+        ptx.store("st.global.b32", row + Int64(col) * (bits // 8), words, is_inside)
         return
     first, count = row + Int64(col) * matrix.col, count_inside(matrix, col, is_row)
 

@@ -12,7 +12,14 @@ from torch import Tensor
 from ...core.errors import QuackError
 from ...runtime.device import get_device
 from .processes import described
-from .results import MAX_ERROR, MAX_FP8_ERROR, MAX_ROUTED_ERROR, SideResult, WorkloadResult
+from .results import (
+    MAX_ERROR,
+    MAX_FP8_ERROR,
+    MAX_ROUTED_ERROR,
+    MAX_ROUTED_FP8_ERROR,
+    SideResult,
+    WorkloadResult,
+)
 from .sides import EAGER, OURS_FP8, OURS_INT4, dequantized, sides_of, twin
 from .steps import STEPS, Step, build_model
 from .workloads import Workload
@@ -58,14 +65,16 @@ class Benchmark:
 
     def __call__(self) -> WorkloadResult:
         times_s = self.take_turns({name: x.step for name, x in self.ready.items()})
-        max_error = MAX_ROUTED_ERROR if self.workload.model.has_experts else MAX_ERROR
+        is_routed = self.workload.model.has_experts
+        max_error = MAX_ROUTED_ERROR if is_routed else MAX_ERROR
+        max_fp8_error = MAX_ROUTED_FP8_ERROR if is_routed else MAX_FP8_ERROR
         sides = {
             name: SideResult(
                 first_step_s=x.first_step_s,
                 error=x.error,
                 step_ms=1000 * times_s[name] / self.workload.new_tokens,
                 added_bytes=self.added_bytes(x.step),
-                max_error=MAX_FP8_ERROR if name == OURS_FP8 else max_error,
+                max_error=max_fp8_error if name == OURS_FP8 else max_error,
             )
             for name, x in self.ready.items()
         }

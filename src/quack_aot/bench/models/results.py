@@ -6,11 +6,12 @@ from .sides import EAGER, RIVALS
 
 MAX_ERROR = 0.1
 """Rounding to bf16 moves a result by a few hundredths of its norm, and a wrong layer by all."""
-MAX_FP8_ERROR = 0.7
-"""Rounding to FP8 moves a deep model's gradients by a few tenths."""
 MAX_ROUTED_ERROR = 0.25
 """With experts, any change of rounding also sends the tokens near a tie to another expert. That
 alone puts `torch.compile` 0.13 from eager on Mixtral."""
+MAX_FP8_ERROR, MAX_ROUTED_FP8_ERROR = 0.45, 0.55
+"""e4m3 has 4 bits fewer than bf16. On these random weights it gives up to 0.38, and 0.47 with
+experts. FP8 written in plain PyTorch is as far from eager as ours."""
 
 
 @dataclass(kw_only=True)

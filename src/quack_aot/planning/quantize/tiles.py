@@ -13,14 +13,8 @@ from .rows import plan_by_row
 
 BY_ROW = {"x", "out_rows", "out_rows_scale"}
 """The tensors of a call that the kernel on whole rows can take."""
-HINTS = {
-    "reverses": 0,
-    "second_reverses": 1,
-    "reads": 0,
-    "writes": 0,
-    "prefetches": 0,
-    "kept_bytes": 1 << 60,
-}
+LEADS = [0, 0, 0]
+"""`prefetch_lead` for a matrix, an activation and its gradients."""
 
 
 def plan_tiles(call: QuantizeCall, options: TileOptions) -> None:
@@ -47,6 +41,8 @@ def plan_tiles(call: QuantizeCall, options: TileOptions) -> None:
         up = x.moved(width * x.col)
     written = [call["out_values"], call["postact_values"], *(y.data for y in targets.values())]
     rows = call["index"].columns if "index" in call.tensors else x.rows
+    is_wide = are_wide(x, up, call["grad"])
+    prefetches = is_wide and not options.interleaved and "index" not in call.tensors
     values = grid_values(x.entries, rows, width) | {
         "index": call["index"].address,
         "index_row": call["index"].col,
@@ -56,9 +52,10 @@ def plan_tiles(call: QuantizeCall, options: TileOptions) -> None:
         "limit": float_bits(options.limit or math.inf),
         "interleaved": bool(options.activation) and options.interleaved,
         "one_scale": 0b11 * one_scale | 0b100 * postact_one_scale,
+        "prefetch_lead": LEADS[bool(options.activation) + is_backward] if prefetches else -1,
         "measures": False,
         "is_measured": False,
-        "wide_inputs": are_wide(x, up, call["grad"]),
+        "wide_inputs": is_wide,
         "wide_outputs": x.element_bytes == 2 and width % UNIT == 0 and are_wide(*written),
     }
     values |= x.values("x") | up.values("up") | call["grad"].values("grad")
@@ -69,19 +66,11 @@ def plan_tiles(call: QuantizeCall, options: TileOptions) -> None:
     values |= out_values(*out, width, is_backward, one_scale)
 
     inputs = 2 + is_backward if options.activation else x.element_bytes // 2
-    can_stream, hints = is_plain and values["wide_inputs"], HINTS
-    bits = 2 * hints["writes"] + 4 * (can_stream and hints["prefetches"])
-    values |= {
-        "hints": bits | hints["second_reverses" if call.scratch_bytes else "reverses"],
-        "streamed_blocks": values["tiles"] * (can_stream and hints["reads"]),
-    }
     smem_bytes, passes = TILE_WORK_BYTES + inputs * TILE_BYTES, [values]
     if units := call.scratch_bytes // 16:
         blocks = ceil_div(units, call.dispatcher.pack.kernels["clear"].threads)
         call.launches.append(Launch("clear", blocks, 1, {"start": SCRATCH, "units": units}))
-        streamed = max(0, values["tiles"] - hints["kept_bytes"] // TILE_BYTES) * can_stream
-        first = {"measures": True, "hints": bits | hints["reverses"], "streamed_blocks": streamed}
-        passes = [values | first, values | {"is_measured": True}]
+        passes = [values | {"measures": True}, values | {"is_measured": True}]
     for own in passes:
         call.launch("tiles", x.type, values["tiles"], own, smem_bytes)
 

@@ -179,13 +179,13 @@ def nibble_cases(values: str, dtype: str) -> list[DecodeCase]:
 
     extras, outside, gated = ("bias1", "bias2", "plus"), Choices.SOME_OUTSIDE, "swiglu_oai"
     return [
-        case((32, False, "bf16"), 3, 2, 3, 160, 32, gated, given=extras, padded=True),
+        case((32, True, "bf16"), 3, 2, 3, 160, 32, gated, given=extras, padded=True),
         case((0, False, "fp16"), 1, 1, 1, 32, 32, None),
         case((64, True, "fp16"), 2, 1, 2, 32, 160, gated, concat_layout=True),
         case((0, True, "bf16"), 5, 3, 2, 96, 32, gated, outside, ("weight_up",), padded=True),
         case((128, False, "fp16"), 9, 1, 1, 32, 416, "relu"),
         case((128, True, "bf16"), 1, 2, 2, 3232, 32, gated, given=extras),
-        case((32, True, "bf16"), 2, 16, 2, 32, 1312, gated),
+        case((32, False, "bf16"), 2, 9, 2, 32, 800, gated),
         case((64, False, "bf16"), 16, 4, 12, 288, 1312, gated, given=extras),
     ]
 

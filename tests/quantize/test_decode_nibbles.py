@@ -45,7 +45,7 @@ def gated_call(make, tokens, up_format="int4", **up_options):
     ("tokens", "up"),
     [
         (2, {}),
-        (17, {}),
+        (9, {}),
         (2, {"group_size": 64}),
         (2, {"zero_points": True}),
         (2, {"up_format": "mxfp4"}),

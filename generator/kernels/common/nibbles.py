@@ -11,16 +11,20 @@ from . import ptx
 from .flow import select
 
 PAIR = 0x000F000F
+PAIR_TYPES = {"bf16": "bf16x2", "fp16": "f16x2"}
 INT4_BIAS = {"bf16": 128.0, "fp16": 1024.0}
 """From this number on, the lowest bit of a value counts 1."""
 INT4_BIAS_BITS = {"bf16": 0x43004300, "fp16": 0x64006400}
+LARGEST_POWER = {"bf16": 2.0**127, "fp16": 2.0**15}
+INT4_FACTOR = {"bf16": 2.0**6, "fp16": 2.0**9}
+"""The least subnormal number times `LARGEST_POWER` is one over it."""
 MXFP4_FACTOR = {"bf16": 2.0**126, "fp16": 2.0**14}
 """What an e2m1 value loses when its exponent is read as one of `dtype`."""
 
 
 def on_pairs(operation: str, dtype: str, a: Int32, b: Int32) -> Int32:
-    kind = {"bf16": "bf16x2", "fp16": "f16x2"}[dtype]
-    return ptx.asm(f"{operation}.rn.{kind} $0, $1, $2;", a, b, out=[Int32], pure=True)[0]
+    text = f"{operation}.rn.{PAIR_TYPES[dtype]} $0, $1, $2;"
+    return ptx.asm(text, a, b, out=[Int32], pure=True)[0]
 
 
 def twice(dtype: str, x: Any) -> Int32:
@@ -45,23 +49,47 @@ def int4_pairs(dtype: str, word: Int32, offset: Int32) -> list[Int32]:
     return [on_pairs("sub", dtype, x, offset) for x in biased]
 
 
+def small_int4_offset(dtype: str, zero_point: Any) -> Int32:
+    """What `small_int4_pairs` takes for a zero point."""
+    return twice(dtype, -zero_point / INT4_FACTOR[dtype])
+
+
+def small_int4_pairs(dtype: str, word: Int32, offset: Int32) -> list[Int32]:
+    """`int4_pairs` over `INT4_FACTOR`, with one shift and not three.
+
+    A number with no bits above its lowest eight is a multiple of the least subnormal one.
+    """
+    text = f"fma.rn.{PAIR_TYPES[dtype]} $0, $1, $2, $3;"
+    operands = [
+        (x & PAIR << shift, twice(dtype, LARGEST_POWER[dtype] / 2**shift), offset)
+        for x in (word, word >> 8)
+        for shift in (0, 4)
+    ]
+    return [ptx.asm(text, *x, out=[Int32], pure=True)[0] for x in operands]
+
+
 def mxfp4_pairs(dtype: str, word: Int32) -> list[Int32]:
-    """A code's sign goes to the top of its half, and its other bits to the exponent's low end."""
-    if dtype == "bf16":  # one product makes both copies, as they do not overlap
-        copies = [
-            (x & PAIR << shift) * (0x1040 >> shift) for x in (word, word >> 8) for shift in (0, 4)
-        ]
-        small = [x & as_signed(0x81C081C0) for x in copies]
-    else:
-        small = [
-            masked_or(
-                word << 9 - 4 * j if j < 3 else word >> 3,
-                0x0E000E00,
-                word << 12 - 4 * j & as_signed(0x80008000),
-            )
-            for j in range(4)
-        ]
-    return scaled(dtype, small, twice(dtype, MXFP4_FACTOR[dtype]))
+    return scaled(dtype, small_mxfp4_pairs(dtype, word), twice(dtype, MXFP4_FACTOR[dtype]))
+
+
+def small_mxfp4_pairs(dtype: str, word: Int32) -> list[Int32]:
+    """The values over `MXFP4_FACTOR`.
+
+    A code's sign goes to the top of its half, and its other bits to the exponent's low end.
+    """
+    if dtype == "bf16":  # two codes' signs move together, and so do their other bits
+        text, signs = "lop3.b32 $0, $1, $2, $3, 0xe4;", Int32(as_signed(0x88008800))
+        parts = (word << 8, word << 2), (word, word >> 6)
+        both = [ptx.asm(text, *x, signs, out=[Int32], pure=True)[0] for x in parts]
+        return [x << shift & as_signed(0x81C081C0) for x in both for shift in (4, 0)]
+    return [
+        masked_or(
+            word << 9 - 4 * j if j < 3 else word >> 3,
+            0x0E000E00,
+            word << 12 - 4 * j & as_signed(0x80008000),
+        )
+        for j in range(4)
+    ]
 
 
 def as_signed(bits: int) -> int:

@@ -17,8 +17,8 @@ from ..common.flow import Registers, least, select, when
 from ..common.fp8 import widened
 from ..gemm.warp_mma.fragments import SLICE, mma
 from .linear import WeightReader, run
-from .linear_pipeline import step_on
-from .linear_scaled import SCALES_AT, ScaledLoader, ScaledMultiplier, copy_word, scale_argument
+from .linear_pipeline import copy, step_on
+from .linear_scaled import SCALES_AT, ScaledLoader, ScaledMultiplier, scale_argument
 from .linear_tiles import Share, held, own_part, share_of_block, weight_row
 
 DEPTH = FP8_WEIGHTS.warp_depth
@@ -59,8 +59,8 @@ class Fp8Loader(ScaledLoader):
     def request_scales(self, stage: Int32, k: Int32) -> None:
         (first,), (step,) = self.scale_source.get(), self.scale_step.get()
         source = ptx.offset(first, k >> DEPTH.bit_length() - 1, step)
-        with when((k < self.depth) & (cute.arch.lane_idx() < WARP_ROWS)):
-            copy_word(self.scale_target + stage, source, k < self.scale_depth.get()[0])
+        is_wanted = (k < self.depth) & (cute.arch.lane_idx() < WARP_ROWS)
+        copy(self.scale_target + stage, source, k < self.scale_depth.get()[0], is_wanted, 4)
 
 
 class Fp8Multiplier(ScaledMultiplier):

@@ -8,7 +8,7 @@ span of one row. It copies the aligned word that has the scale, and notes beside
 word that lies. Later it converts the scale, and the others get it by a shuffle.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64
@@ -18,13 +18,13 @@ from quack_aot.core.nibbles import UNIT
 
 from ...spaces.groups import GroupArgs
 from ...spaces.linear import LinearArgs, NibbleGeometry
-from ..common import ptx
+from ..common import nibbles, ptx
 from ..common.flow import Registers, least, select, when
 from ..gemm.warp_mma.fragments import mma
-from .groups import Group, group_of, scale_address
+from .groups import int4_group, scale_address
 from .linear import WeightReader, run
-from .linear_pipeline import load_matrices, step_on
-from .linear_scaled import SCALES_AT, ScaledLoader, ScaledMultiplier, copy_word, scale_argument
+from .linear_pipeline import copy, load_matrices, step_on
+from .linear_scaled import SCALES_AT, ScaledLoader, ScaledMultiplier, scale_argument
 from .linear_tiles import Share, held, own_part, share_of_block, weight_row
 
 
@@ -32,6 +32,23 @@ from .linear_tiles import Share, held, own_part, share_of_block, weight_row
 def kernel(args: LinearArgs, g: Constexpr) -> None:
     ptx.keep(*args)
     run(g, args, share_of_block(args), WeightReader(NibbleLoader, NibbleMultiplier))
+
+
+class Group(NamedTuple):
+    scale: Float32
+    """That of `pairs`."""
+    offset: Int32 | None
+    """For the zero point. MXFP4 has none."""
+
+    def pairs(self, dtype: str, word: Int32) -> list[Int32]:
+        if self.offset is None:
+            return nibbles.mxfp4_pairs(dtype, word)
+        return nibbles.small_int4_pairs(dtype, word, self.offset)
+
+    def of_lane(self, lane: int) -> "Group":
+        """That which one of the four lanes has."""
+        text = f"shfl.sync.idx.b32 $0, $1, {lane}, 0x1c1f, -1;"
+        return Group(*(x if x is None else ptx.asm(text, x, out=[type(x)])[0] for x in self))
 
 
 def slots(g: NibbleGeometry) -> list[Int32]:
@@ -61,12 +78,11 @@ class NibbleLoader(ScaledLoader):
 
     def request_scales(self, stage: Int32, k: Int32) -> None:
         (row,), (depth,) = self.scale_row.get(), self.scale_depth.get()
-        with when(k < self.depth):
-            for i, slot in enumerate(self.slots):
-                own = k + self.scale_k + 2 * i * self.stored.span
-                address = scale_address(self.group_args, row, own)
-                copy_word(slot + stage, address & -4, own < depth)
-                ptx.store("st.shared.b32", slot + stage + 4, [8 * (Int32(address) & 3)])
+        for i, slot in enumerate(self.slots):
+            own = k + self.scale_k + 2 * i * self.stored.span
+            address = scale_address(self.group_args, row, own)
+            copy(slot + stage, address & -4, own < depth, k < self.depth, 4)
+            ptx.store("st.shared.b32", slot + stage + 4, [8 * (Int32(address) & 3)])
 
 
 class NibbleMultiplier(ScaledMultiplier):
@@ -78,13 +94,21 @@ class NibbleMultiplier(ScaledMultiplier):
         start = self.first_line + 16 * (lane >> 3)
         self.lines = [held(start + x * args.line_bytes) for x in tokens]
 
+    def group(self, bits: Int32) -> Group:
+        if self.stored.values == "mxfp4":
+            return Group(nibbles.mxfp4_scale(bits & 0xFF), None)
+        own, dtype = int4_group(self.group_args, bits), self.dtype
+        return Group(
+            own.scale * nibbles.INT4_FACTOR[dtype], nibbles.small_int4_offset(dtype, own.zero_point)
+        )
+
     def groups(self, stage: Int32) -> list[list[Group]]:
         """For each span, those of the lane's two rows."""
         found = []
         for slot in self.slots:
             word, shift = ptx.load("ld.shared.b32", slot + stage, Int32, 2)
-            own = group_of(self.stored.values, self.dtype, self.group_args, word >> shift)
-            found += [[of_lane(own, 2 * span + row) for row in range(2)] for span in range(2)]
+            own = self.group(word >> shift)
+            found += [[own.of_lane(2 * span + row) for row in range(2)] for span in range(2)]
         return found
 
     def multiply(self, k_tile: Int32, sums: list[Float32]) -> list[Float32]:
@@ -110,9 +134,3 @@ class NibbleMultiplier(ScaledMultiplier):
             terms = (x * groups[i // 2].scale for own in products for i, x in enumerate(own))
             sums = [x + y for x, y in zip(sums, terms, strict=True)]
         return sums
-
-
-def of_lane(group: Group, lane: int) -> Group:
-    """That which one of the four lanes has."""
-    text = f"shfl.sync.idx.b32 $0, $1, {lane}, 0x1c1f, -1;"
-    return Group(*(x if x is None else ptx.asm(text, x, out=[type(x)])[0] for x in group))

@@ -23,10 +23,12 @@ COPIED_ROWS = range(0, 16, 4)
 """One copy of a warp takes four rows."""
 
 
-def copy(target: Int32, source: Int64, is_inside: Any, is_wanted: Any = True) -> None:
-    """16 bytes, or zeros."""
-    text = "cp.async.cg.shared.global [$0], [$1], 16, $2;"
-    inputs = target, source, select(is_inside, Int32(16), 0), Int32(Boolean(is_wanted))
+def copy(
+    target: Int32, source: Int64, is_inside: Any, is_wanted: Any = True, size: int = 16
+) -> None:
+    """So many bytes, or zeros. Only 16 can pass the L1 by."""
+    text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0], [$1], {size}, $2;"
+    inputs = target, source, select(is_inside, Int32(size), 0), Int32(Boolean(is_wanted))
     ptx.asm(f"{{ .reg .pred p; setp.ne.s32 p, $3, 0; @p {text} }}", *inputs)
 
 

@@ -21,12 +21,6 @@ from .linear_tiles import Share, WeightRow, held, own_part, parts
 SCALES_AT = WARPS * PIECE_BYTES
 
 
-def copy_word(target: Int32, source: Int64, is_inside: Any) -> None:
-    """4 bytes, or zeros."""
-    size = select(is_inside, Int32(4), 0)
-    ptx.asm("cp.async.ca.shared.global [$0], [$1], 4, $2;", target, source, size)
-
-
 def scale_argument(args: LinearArgs, row: WeightRow, name: str) -> Any:
     """A field of the `ScaleArgs` of a row's weight."""
     records = (ScaleArgs.of(args, f"scale{i}") for i in range(MAX_WEIGHTS))
@@ -62,13 +56,24 @@ class ScaledLoader(Loader):
         raise NotImplementedError
 
     def request(self) -> None:
-        args, (stage,), exists = self.args, self.stage.get(), self.wave.get()[0] < self.args.waves
+        self.request_later_tokens()
+        self.request_rest()
+
+    def request_later_tokens(self) -> None:
+        """A thread's tokens after its first. This loop is all the branches of a request."""
+        args, (stage,), k = self.args, self.stage.get(), self.stored.per_word * self.k.get()[0]
+        for token in loop(
+            self.x_step, select(self.wave.get()[0] < args.waves, self.x_left, 0), self.x_step
+        ):
+            source = ptx.offset(self.x_source, k, 2) + Int64(token) * args.x_row
+            copy(self.x_target + stage + token * args.line_bytes, source, k < self.x_depth)
+
+    def request_rest(self) -> None:
+        (stage,), exists = self.stage.get(), self.wave.get()[0] < self.args.waves
         k = select(exists, self.stored.per_word * self.k.get()[0], self.depth)
         self.request_scales(stage, k)
         target, source = self.x_target + stage, ptx.offset(self.x_source, k, 2)
-        for token in loop(0, select(exists, self.x_left, 0), self.x_step):
-            row = source + Int64(token) * args.x_row
-            copy(target + token * args.line_bytes, row, k < self.x_depth)
+        copy(target, source, k < self.x_depth, exists & (self.x_left > 0))
         super().request()
 
 

@@ -5,7 +5,8 @@ the four lanes of a row may have four groups. Each therefore scales its values b
 16 bits. It takes the rows' elements in the order in which the unit has its own.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import cutlass.cute as cute
@@ -16,12 +17,16 @@ from quack_aot.core.nibbles import UNIT
 
 from ...spaces.decode import DownArgs, NibbleGeometry, NibbleProductArgs, UpArgs
 from ..common import nibbles, ptx
-from ..common.flow import Registers, least, loop, when
-from ..decoding.groups import group_of, scale_address
+from ..common.flow import Registers, either, least, loop, when
+from ..decoding.groups import int4_group, scale_address
 from ..gemm.warp_mma.fragments import mma
 from . import decode_down, decode_up
 from .decode_fp8 import first_scales
 from .decode_product import STREAM, Operands, load_float
+from .lanes import ballot
+
+E8M0_TWO = 128
+Words = list[list[Int32]]
 
 
 @cute.kernel
@@ -59,7 +64,8 @@ def multiply(
         ]
         for x, units, bits, words in zip(depths, weights, scales, inputs, strict=True):
             with when(start + x < end if x else True):
-                sums.set(*add_units(g, args, units, bits, words, sums.get()))
+                add = add_mxfp4 if g.values == "mxfp4" else add_int4
+                add(g.dtype, args, units, bits, words, sums)
     values = sums.get()
     return [values[:2], values[2:]]
 
@@ -74,23 +80,61 @@ def load_scale(
     return load_float(scale_address(args, row, k + depth), args.group_bytes >> 2, is_inside)
 
 
-def add_units(
-    g: NibbleGeometry,
+def add_int4(
+    dtype: str,
     args: NibbleProductArgs,
-    units: list[list[Int32]],
-    scale_bits: list[Int32],
-    inputs: list[list[Int32]],
-    sums: list[Float32],
-) -> list[Float32]:
-    """Pair j of a unit's word t belongs to `inputs[j][t]`."""
-    groups = [group_of(g.values, g.dtype, args, x) for x in scale_bits]
-    scales = [nibbles.twice(g.dtype, x.scale) for x in groups]
+    units: Words,
+    bits: list[Int32],
+    inputs: Words,
+    sums: Registers,
+) -> None:
+    groups = [int4_group(args, x) for x in bits]
+    offsets = [nibbles.int4_offset(dtype, x.zero_point) for x in groups]
+    scales = [nibbles.twice(dtype, x.scale) for x in groups]
+
+    def decode(row: int, word: Int32) -> list[Int32]:
+        return nibbles.scaled(dtype, nibbles.int4_pairs(dtype, word, offsets[row]), scales[row])
+
+    add_units(dtype, decode, units, inputs, sums)
+
+
+def add_mxfp4(
+    dtype: str,
+    args: NibbleProductArgs,
+    units: Words,
+    bits: list[Int32],
+    inputs: Words,
+    sums: Registers,
+) -> None:
+    """Scales of up to 2, as a model's are, can take in the decoding's factor."""
+    exponent = int(math.log2(nibbles.MXFP4_FACTOR[dtype]))
+
+    def in_one_product(row: int, word: Int32) -> list[Int32]:
+        scale = nibbles.twice(dtype, (bits[row] + exponent << 23).bitcast(Float32))
+        return nibbles.scaled(dtype, nibbles.small_mxfp4_pairs(dtype, word), scale)
+
+    def in_two(row: int, word: Int32) -> list[Int32]:
+        scale = nibbles.twice(dtype, nibbles.mxfp4_scale(bits[row]))
+        return nibbles.scaled(dtype, nibbles.mxfp4_pairs(dtype, word), scale)
+
+    either(
+        ballot((bits[0] > E8M0_TWO) | (bits[1] > E8M0_TWO)) == 0,
+        lambda: add_units(dtype, in_one_product, units, inputs, sums),
+        lambda: add_units(dtype, in_two, units, inputs, sums),
+    )
+
+
+def add_units(
+    dtype: str,
+    decode: Callable[[int, Int32], list[Int32]],
+    units: Words,
+    inputs: Words,
+    sums: Registers,
+) -> None:
+    """A unit of each of the lane's two rows. Pair j of its word t belongs to `inputs[j][t]`."""
+    values = sums.get()
     for t in 0, 2:
-        weights = [
-            nibbles.scaled(g.dtype, group.pairs(g.dtype, unit[word]), scale)
-            for word in (t, t + 1)
-            for group, unit, scale in zip(groups, units, scales, strict=True)
-        ]
-        for *fragments, row in zip(*weights, inputs, strict=True):
-            sums = mma(g.dtype, [*fragments, *row[t : t + 2]], sums)
-    return sums
+        weights = [decode(row, units[row][word]) for word in (t, t + 1) for row in range(2)]
+        for *fragments, own in zip(*weights, inputs, strict=True):
+            values = mma(dtype, [*fragments, *own[t : t + 2]], values)
+    sums.set(*values)

@@ -52,7 +52,7 @@ class DecodeFormat(NamedTuple):
 def nibble_weights(name: str, values: str, span: int) -> DecodeFormat:
     """A stage has a slot for each span of each row."""
     slots = WARPS * WARP_ROWS * 4 * WARP_DEPTH // span
-    return DecodeFormat(name, 4, SLOT_BYTES * slots, LINE_PADDING, (8, 16), values, span)
+    return DecodeFormat(name, 4, SLOT_BYTES * slots, LINE_PADDING, (8,), values, span)
 
 
 HALF_WEIGHTS = DecodeFormat("linear")

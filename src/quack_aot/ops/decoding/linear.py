@@ -117,7 +117,8 @@ def linear(
     )
     tensors = {name: y for name, y in optional if y is not None}
     options = LinearOptions(activation, limit, out_fp32, schedule)
-    is_few = steps.invariant or len(x) <= schedule.most_tokens
+    most = schedule.most_tokens if weights[0].is_floating_point() else schedule.most_4bit_tokens
+    is_few = steps.invariant or len(x) <= most
 
     if is_few and (norm or branch):
         arguments, folded = with_norms(options, x, norm, branch, store_normed)

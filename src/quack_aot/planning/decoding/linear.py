@@ -26,8 +26,8 @@ SHARING_TOKENS = 2
 """With more, a full grid keeps the next kernel off its SMs, which measured quicker."""
 PREFETCH_BYTES, LARGE_PREFETCH_BYTES, LARGE_BYTES = 4 << 20, 7 << 20, 40 << 20
 """What is prefetched while the previous kernel runs; and the same for weights from that size on."""
-LEAD_BYTES = 4 << 20
-"""What is left to multiply when the next kernel starts."""
+LEAD_BYTES, PAIRED_LEAD_BYTES = 4 << 20, 8 << 20
+"""What is left to multiply when the next kernel starts; and the same with two blocks an SM."""
 
 Layouts = Mapping[str, Layout]
 
@@ -37,6 +37,12 @@ class Schedule(NamedTuple):
 
     most_tokens: int = 16
     """With more, the ordinary GEMMs are quicker."""
+    most_4bit_tokens: int = 8
+    """The same, for weights in 4 bits."""
+    paired_tokens: int = 4
+    """With no more, an SM may get two blocks on 4-bit weights, as one decodes while one waits."""
+    paired_cost: float = 0.85
+    """Of the same k-tiles, if it does."""
     folded_bytes: int = 8 << 10
     """The most of x that every block normalises for itself. More takes a launch of its own."""
     stages: int = 0
@@ -117,19 +123,24 @@ def tiling(
     """All blocks get equal shares. A taller tile reads x less often, but may be partly empty."""
     if not columns:
         return Tiling()
-    blocks = min(gpu.sms, ceil_div(columns, options.schedule.least_columns))
+    schedule, most_blocks = options.schedule, ceil_div(columns, options.schedule.least_columns)
+    counts = [min(gpu.sms, most_blocks)]
+    if stored.span and tokens <= schedule.paired_tokens and most_blocks > 1.9 * gpu.sms:
+        counts.append(2 * gpu.sms)
     warp_columns = core.WARP_ROWS // (2 if options.activation else 1)
-    forced = options.schedule.row_warps
+    forced = schedule.row_warps
     sizes = [forced] if forced else [1 << x for x in range(core.MAX_ROW_WARPS.bit_length())]
     tilings = (
         Tiling(blocks, ceil_div(columns, blocks * x * warp_columns), x, stored.warp_depth)
+        for blocks in counts
         for x in sizes
     )
 
     def cost(x: Tiling) -> float:
         """A tile's end takes about as long as a k-tile."""
         loaded_share = 1 + stored.per_word * tokens / (x.row_warps * core.WARP_ROWS)
-        return x.waves * (ceil_div(k, x.depth) + 1) * loaded_share
+        per_sm = 2 * schedule.paired_cost if x.blocks > gpu.sms else 1
+        return x.waves * (ceil_div(k, x.depth) + 1) * loaded_share * per_sm
 
     return min(tilings, key=cost)
 
@@ -146,6 +157,7 @@ class LinearPlan:
         self.format = format_of(layouts)
         self.tiling = tiling(gpu, self.columns, self.k, tiled_tokens, options, self.format)
         self.k_tiles = ceil_div(self.k, self.tiling.depth)
+        self.is_paired = self.tiling.blocks > gpu.sms
         self.steps = self.tiling.waves * self.k_tiles
         self.keeps_rows = "norm_weight" in layouts or "branch" in layouts
         most = self.format.token_tiles[-1] if self.heights else 1
@@ -154,13 +166,22 @@ class LinearPlan:
     @property
     def best_stages(self) -> int:
         """As measured on an H100, where more loads on their way are not always quicker."""
-        if self.tokens > core.TOKEN_TILES[0] or self.format.values:
+        if self.format.span:
+            return 3 if self.is_paired else 4
+        if self.tokens > core.TOKEN_TILES[0]:
             return core.MAX_STAGES
+        if self.format.values:
+            return 5
         return 4 if self.options.activation and self.tokens <= SHARING_TOKENS else 5
 
     @property
     def least_smem_bytes(self) -> int:
-        takes_sms = self.tokens > SHARING_TOKENS and self.tiling.blocks > 0.9 * self.gpu.sms
+        """Where another kernel's block may fit an SM, so may a second of this one's.
+
+        That slows a kernel whose weights take long to decode.
+        """
+        shares = self.is_paired or (self.tokens <= SHARING_TOKENS and not self.format.values)
+        takes_sms = not shares and self.tiling.blocks > 0.9 * self.gpu.sms
         return self.gpu.sm_smem_bytes // 2 if takes_sms else 16
 
     def shared_memory(self) -> dict[str, int]:
@@ -177,7 +198,8 @@ class LinearPlan:
         }
         staged = 0 if self.keeps_rows else 128 * ceil_div(tokens * line, 128)
         stage = core.WARPS * core.PIECE_BYTES + self.format.scale_bytes + staged
-        room = (self.gpu.block_smem_bytes - sum(sizes.values())) // stage
+        limit = self.gpu.block_smem_bytes - self.is_paired * self.gpu.sm_smem_bytes // 2
+        room = (limit - sum(sizes.values())) // stage
         wanted = self.options.schedule.stages or self.best_stages
         stages = min(max(2, room), wanted, self.steps + 1)
         starts = itertools.accumulate(sizes.values(), initial=stages * stage * bool(self.steps))
@@ -219,7 +241,8 @@ class LinearPlan:
         prefetched = LARGE_PREFETCH_BYTES if size >= LARGE_BYTES else PREFETCH_BYTES
         start = -1
         if weights:
-            start = max(0, self.steps - max(1, round(LEAD_BYTES * self.steps / size)))
+            lead = PAIRED_LEAD_BYTES if self.is_paired else LEAD_BYTES
+            start = max(0, self.steps - max(1, round(lead * self.steps / size)))
         return prefetch_values(self.gpu, weights, prefetched) | {"start_step": start}
 
     def launch(self, results: Layouts, slots: Mapping[str, int]) -> Launch:

@@ -63,6 +63,8 @@ class DecodeCase(UntunedCase):
     """Of the weights, if they are in FP8."""
     quantization: Quantization | None = None
     """Of the weights, if they are in 4 bits."""
+    doubled: bool = False
+    """MXFP4's scales, so that some exceed 2 and take the kernels' other branch."""
 
     @property
     def work(self) -> int:
@@ -114,7 +116,7 @@ class DecodeCase(UntunedCase):
         for name in (x for x in SCALES if x in found):
             if self.quantization:
                 packed = self.quantization._replace(padded=self.padded).weight(found[name].shape)
-                found[name], found[SCALES[name]] = packed.data, packed.scale
+                found[name], found[SCALES[name]] = packed.data, packed.scale.add_(int(self.doubled))
         found["top_k_index"], found["top_k_weights"] = self.routing(small)
         return found
 
@@ -178,10 +180,11 @@ def nibble_cases(values: str, dtype: str) -> list[DecodeCase]:
         return replace(plain, quantization=Quantization(values, *kind))
 
     extras, outside, gated = ("bias1", "bias2", "plus"), Choices.SOME_OUTSIDE, "swiglu_oai"
+    is_mxfp4 = values == "mxfp4"
     return [
-        case((32, True, "bf16"), 3, 2, 3, 160, 32, gated, given=extras, padded=True),
+        case((32, False, "bf16"), 3, 2, 3, 160, 32, gated, given=extras, padded=True),
         case((0, False, "fp16"), 1, 1, 1, 32, 32, None),
-        case((64, True, "fp16"), 2, 1, 2, 32, 160, gated, concat_layout=True),
+        case((64, True, "fp16"), 2, 1, 2, 32, 160, gated, concat_layout=True, doubled=is_mxfp4),
         case((0, True, "bf16"), 5, 3, 2, 96, 32, gated, outside, ("weight_up",), padded=True),
         case((128, False, "fp16"), 9, 1, 1, 32, 416, "relu"),
         case((128, True, "bf16"), 1, 2, 2, 3232, 32, gated, given=extras),

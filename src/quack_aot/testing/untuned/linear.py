@@ -179,7 +179,7 @@ def nibble_cases(stored: DecodeFormat, dtype: str, least: int, most: int) -> lis
     plain, with_zeros = (small, False, "bf16"), (small, True, "fp16")
     wide, wide_with_zeros = (large, False, "fp16"), (large, True, "bf16")
     everything = "norm", "branch", *BIASES, "residual"
-    cases = [
+    return [
         case(most - 1, 544, (9, 5, 7), plain, *everything, padded=True, row_warps=4),
         case(least, 96, (1,), wide),
         case(most, 2208, (17, 3), with_zeros, "bias1", fp32=("out",), padded=True, row_warps=1),
@@ -190,8 +190,8 @@ def nibble_cases(stored: DecodeFormat, dtype: str, least: int, most: int) -> lis
         case(least, 2880, (2048, 520, 264), plain, *BIASES, block_columns=4),
         case(least, 4128, (1500,), with_zeros, "norm", block_columns=4),
         case(most - 3, 14368, (150,), plain, "residual", fp32=("out",), block_columns=4),
+        case(19, 160, (9,), plain, "residual"),
     ]
-    return cases if most == 8 else [*cases, case(35, 160, (9,), plain, "residual")]
 
 
 def edge_cases(kernel: str) -> list[LinearCase]:

@@ -11,7 +11,19 @@ from quack_aot.core.formats import FORMS
 from quack_aot.core.problem import DTYPES
 from quack_aot.core.rows import EXCHANGE_BYTES
 
-from . import attention, decode, fused, heads, joined, linear, loss, quantize, routing, unpack
+from . import (
+    attention,
+    decode,
+    fused,
+    heads,
+    joined,
+    linear,
+    loss,
+    permute,
+    quantize,
+    routing,
+    unpack,
+)
 from .args import Params
 from .gemm_args import (
     ClearArgs,
@@ -54,7 +66,7 @@ def every_spec(arch: str) -> Iterator[KernelSpec]:
     yield spec("sum_losses", "rows.sum_losses", g, params, smem_bytes=EXCHANGE_BYTES)
     yield spec("clear", "support.clear", SupportGeometry(), ClearArgs.params())
 
-    for space in attention, decode, heads, joined, linear, loss, quantize, routing, unpack:
+    for space in attention, decode, heads, joined, linear, loss, permute, quantize, routing, unpack:
         yield from space.specs(arch)
 
     forms = [x for x in FORMS.values() if x.op in ARCHS[arch].ops]

@@ -87,7 +87,7 @@ def test_offsets_of_over_32_bits(on_cpu, name):
     dims = max(x.dim() for x in call.inputs.values() if torch.is_tensor(x))
     # Some kernels take no stride between columns, and attention's only those between sequences.
     is_packed = any(x in name for x in ("fp8", "int4", "mxfp4"))
-    dims -= "wide" in name or is_packed or name.startswith(("linear", "prologue"))
+    dims -= "wide" in name or is_packed or name.startswith(("linear", "prologue", "permute"))
     for dim in range(1 if name.startswith("attention") else dims):
         built = case.build()
         given = built.arguments(0)

@@ -153,9 +153,9 @@ def packed_samples(make):
     experts = *routed, first.data, second.data, *[None] * 5, "swiglu", None, True, False, False
     return {
         "quantize_fp8": (x, "1x128", torch.float8_e4m3fn, True),
-        "unpack_weight": (packed.data, packed.scale, x.dtype),
-        "packed_linear": (leaf(x), packed.data, packed.scale, leaf(bias)),
-        "packed_experts": (first.scale, second.scale, None, *experts),
+        "unpack_weight": (packed.data, packed.scale, None, x.dtype),
+        "packed_linear": (leaf(x), packed.data, packed.scale, leaf(bias), None),
+        "packed_experts": (first.scale, second.scale, *[None] * 4, *experts),
     }
 
 

@@ -168,25 +168,18 @@ def test_experts(layout, tokens, device, in_portions):
     compare(experts_func, exact_experts, routed(tokens, device), layer(layout, device, EXPERTS))
 
 
-@pytest.mark.parametrize("dtype", [BF16, torch.float32])
-def test_experts_with_permuted_groups_add_to_a_residual(dtype, in_portions):
-    inputs, ours = routed(9, "cpu"), layer("permuted", "cpu", EXPERTS)
-    plus = torch.randn(9, HIDDEN, dtype=dtype)
-    found, expected = (
-        experts_func(*inputs, **x, plus=plus) for x in (ours, with_values(ours, BF16))
-    )
-    torch.testing.assert_close(found, expected)
-
-
-@pytest.mark.parametrize("layout", ["interleaved", "apart"])
+@pytest.mark.parametrize("layout", ["interleaved", "apart", "permuted"])
 def test_the_experts_real_plans_unpack_a_few_at_a_time(layout, emulated, in_portions):
-    inputs, ours = routed(40, "cpu"), layer(layout, "cpu", EXPERTS)
+    inputs, ours = routed(3 if layout == "permuted" else 40, "cpu"), layer(layout, "cpu", EXPERTS)
     compare(experts_func, exact_experts, inputs, ours)
     out = experts_func(*inputs, **ours)
     with trace_kernel("backward") as launches:
         out.sum().backward()
     unpackings = [x for x in launches if "unpack" in x.kernel]
-    assert len(unpackings) == {"interleaved": 3 + EXPERTS, "apart": 3 * 3}[layout]
+    assert (
+        len(unpackings)
+        == {"interleaved": 3 + EXPERTS, "apart": 3 * 3, "permuted": 3 + EXPERTS}[layout]
+    )
 
 
 @pytest.mark.gpu
@@ -242,6 +235,8 @@ def test_errors_give_the_weights_own_shape():
         for each in weight, permuted(weight):
             with pytest.raises(ValueError, match=message):
                 call(each)
+    with pytest.raises(ValueError, match=r"order is \(5,\) in torch.int64; it must be \(64,\)"):
+        linear_func(x[:, :64], PackedWeight(matrix.data, matrix.scale, torch.arange(5)))
 
 
 def test_the_benchmark(pretended, command, monkeypatch):

@@ -18,10 +18,11 @@ from support.decoders import (
 from support.packed import bits
 from support.patching import DEVICES, assert_as_accurate, mesh, traces_transformers  # noqa: F401
 
-from quack_aot import batch_invariant, quantize, trace_kernel
+from quack_aot import PackedWeight, batch_invariant, quantize, trace_kernel
 from quack_aot.bench.models.sides import dequantized
-from quack_aot.nn.packed_modules import packed_names
+from quack_aot.nn.packed_modules import hold, packed_names, packed_weight
 from quack_aot.ops.gemm import nibble_steps
+from quack_aot.patching.decoder import parts
 
 peft = pytest.importorskip("peft")
 
@@ -34,13 +35,28 @@ def adapted(model, **options):
     return peft.get_peft_model(model, peft.LoraConfig(**options))
 
 
-def sides(family="llama", device="cpu", format="int4", lora=None, dtype=torch.bfloat16, **options):
+def sides(
+    family="llama",
+    device="cpu",
+    format="int4",
+    lora=None,
+    dtype=torch.bfloat16,
+    permuted=False,
+    **options,
+):
     """Of one layer: (quantised, its values in 16 bits, and in fp32)."""
     build = sparse_models.build if family in sparse_models.FAMILIES else decoders.build
     kinds = {"layer_types": ["sliding_attention"]} if family == "gemma2" else {}
     original = build(family, device, dtype, num_hidden_layers=1, **kinds)
     model = copy.deepcopy(original)
     quantize(model, format, group_size=32, **options)
+    for module in model.modules() if permuted else ():
+        for name in packed_names(module):
+            weight = packed_weight(module, name)
+            order = (
+                torch.rand(*weight.shape[:-2], weight.shape[-1]).argsort().to(device, torch.int32)
+            )
+            hold(module, name, PackedWeight(weight.data, weight.scale, order))
     others = [dequantized(model, copy.deepcopy(original).to(x)) for x in (dtype, torch.float32)]
     return [x if lora is None else adapted(x, **lora) for x in (model, *others)]
 
@@ -97,6 +113,21 @@ def test_lora_in_fused_layers(family, length, device, way, monkeypatch):
         assert_identical(step(models[0], x, autocast=True), expected)
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_permuted_groups_are_fused_for_many_tokens(family, make, monkeypatch):
+    monkeypatch.setattr(parts, "LEAST_PERMUTED_TOKENS", 8)
+    models = sides(family, make.device, lora={"target_modules": ATTENTION[:2]}, permuted=True)
+    passes, x = count_passes(monkeypatch), tokens(make.device, (1, 8))
+    ours, *others = (step(y, x) for y in models)
+    assert directions(passes) == (2, 2)
+    assert_gradients_as_accurate(ours, *others)
+    for few in x[:, :7], x.T:
+        assert_as_accurate(*[y(few).logits for y in models])
+    with batch_invariant():
+        models[0](x)
+    assert not passes
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("targets", [[], ["experts.gate_up_proj", "experts.down_proj"]])
 @pytest.mark.parametrize(("family", "format"), [("qwen3_moe", "int4"), ("gpt_oss", "mxfp4")])
@@ -143,9 +174,10 @@ def test_inside_batch_invariant_the_other_sequences_change_no_bit(family):
 
 
 @traces_transformers
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
-def test_a_compiled_layer_keeps_the_bits(family):
-    model = sides(family, lora={"target_modules": ATTENTION})[0]
+@pytest.mark.parametrize(("family", "permuted"), [("llama", False), ("qwen3_moe", True)])
+def test_a_compiled_layer_keeps_the_bits(family, permuted, monkeypatch):
+    monkeypatch.setattr(parts, "LEAST_PERMUTED_TOKENS", 8)
+    model = sides(family, lora={"target_modules": ATTENTION}, permuted=permuted)[0]
     expected = step(model, autocast=True)
     model.get_base_model().model.layers[0].compile(backend="aot_eager", fullgraph=True)
     assert_identical(step(model, autocast=True), expected)

@@ -32,6 +32,7 @@ PREFIXES = (
     "prologue_",
     "quantize_",
     "unpack_",
+    "permute_",
 )
 KEPT = Path(__file__).parents[2] / "build/cubins/ptx"
 """Where a build in this checkout left the PTX. That of a wheel from elsewhere is traced again."""

@@ -12,6 +12,7 @@ UNTUNED_FAMILIES = (
     "prologue",
     "quantize",
     "unpack",
+    "permute",
 )
 """Each one's kernels have names that start with it, and edge cases in `testing/untuned`."""
 

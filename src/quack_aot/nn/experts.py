@@ -20,6 +20,7 @@ from ..ops.experts.layer_spec import (
     GRADIENT,
     INNER,
     INPUTS,
+    ORDER,
     SCALE,
     START,
     TOTAL,
@@ -36,10 +37,11 @@ from ..ops.routing import autocast_dtype, autocasting, cast, needs_gradient, no_
 from ..ops.saved import is_batched, may_be_recomputed, saved_tensors, watch_first_saved
 from .backward_plans import MAX_PLANNED_ELEMENTS
 from .late_gradient import hand_over, is_late
-from .permuted_experts import permuted_experts
 from .weight_grad import fused_total
 
 Tensors = dict[str, Tensor]
+BESIDE = tuple([name + end for end in (SCALE, ORDER) for name in WEIGHTS])
+"""What packed weights have beside their data."""
 SERVED_BY = {
     "d_preact": ("x", "weight1", "weight_up", "bias1"),
     "scaled_postact": ("weight2", "bias2"),
@@ -87,22 +89,20 @@ def experts_func(
         or type(weight2) is PackedWeight
         or type(weight_up) is PackedWeight
     ):
-        if any([getattr(y, "order", None) is not None for y in (weight1, weight2, weight_up)]):
-            named = dict(zip(INPUTS, tensors, strict=True), bias_up=bias_up)
-            return permuted_experts(experts_func, named, ExpertOptions(*options))
         data = [y.data if isinstance(y, PackedWeight) else y for y in tensors]
-        scales = [getattr(y, "scale", None) for y in (weight1, weight2, weight_up)]
+        weights = weight1, weight2, weight_up
+        beside = [getattr(y, field, None) for field in ("scale", "order") for y in weights]
         if is_compiling():
-            return PACKED_OPERATOR(*scales, *data, bias_up, *options)
-        return experts(data, bias_up, ExpertOptions(*options), fuse_grad_accum, scales)
+            return PACKED_OPERATOR(*beside, *data, bias_up, *options)
+        return experts(data, bias_up, ExpertOptions(*options), fuse_grad_accum, beside)
     if is_compiling():
         return OPERATOR(*tensors, bias_up, *options)
     return experts(tensors, bias_up, ExpertOptions(*options), fuse_grad_accum)
 
 
-def from_operator(*arguments: Any, scales: Sequence[Any] = ()) -> Tensor:
+def from_operator(*arguments: Any, beside: Sequence[Any] = ()) -> Tensor:
     bias_up, *options = arguments[len(INPUTS) :]
-    return experts(arguments[: len(INPUTS)], bias_up, ExpertOptions(*options), False, scales)
+    return experts(arguments[: len(INPUTS)], bias_up, ExpertOptions(*options), False, beside)
 
 
 PARAMETERS = (
@@ -112,8 +112,9 @@ PARAMETERS = (
 )
 OPERATOR = composite(f"experts({PARAMETERS}) -> Tensor", from_operator)
 PACKED_OPERATOR = composite(
-    f"packed_experts(Tensor? scale1, Tensor? scale2, Tensor? scale_up, {PARAMETERS}) -> Tensor",
-    lambda *arguments: from_operator(*arguments[len(WEIGHTS) :], scales=arguments[: len(WEIGHTS)]),
+    "packed_experts(Tensor? scale1, Tensor? scale2, Tensor? scale_up, Tensor? order1, "
+    f"Tensor? order2, Tensor? order_up, {PARAMETERS}) -> Tensor",
+    lambda *arguments: from_operator(*arguments[len(BESIDE) :], beside=arguments[: len(BESIDE)]),
 )
 
 
@@ -122,14 +123,12 @@ def experts(
     bias_up: Any,
     options: ExpertOptions,
     fuse: bool,
-    scales: Sequence[Any] = (),
+    beside: Sequence[Any] = (),
 ) -> Tensor:
-    """`inputs` has a tensor or None for each of `INPUTS`, and `scales` for each of `WEIGHTS`."""
+    """`inputs` has a tensor or None for each of `INPUTS`, and `beside` for each of `BESIDE`."""
     tensors = {name: x for name, x in zip(INPUTS, inputs, strict=True) if x is not None}
-    if scales:
-        tensors |= {
-            name + SCALE: x for name, x in zip(WEIGHTS, scales, strict=True) if x is not None
-        }
+    if beside:
+        tensors |= {name: x for name, x in zip(BESIDE, beside, strict=True) if x is not None}
     try:
         if dtype := autocast_dtype(tensors["x"]) if autocasting() else None:
             for name in tensors.keys() & ("x", "bias1", "bias2", "plus"):

@@ -14,10 +14,11 @@ from ..ops.arguments import check_tensor_types
 from ..ops.distributed import is_dtensor
 from ..ops.gemm.plain import gemm
 from ..ops.gemm.scaled_steps import Scaled
-from ..ops.packed.formats import format_of, has_few_rows
+from ..ops.packed.formats import format_of, has_few_rows, shape_of
+from ..ops.packed.permute import check_order
 from ..ops.packed.weight import PackedWeight, check_scale
 from ..ops.registration import primitive
-from ..ops.routing import autocast_dtype, autocasting, cast, direct, no_autocast
+from ..ops.routing import autocasting, direct, no_autocast
 from ..runtime.chain import Chain, Steps
 from ..runtime.launch import Arguments, run
 from .checks import check_input, check_weights
@@ -27,10 +28,7 @@ from .launch import rows_of
 def packed_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
     if not (type(x) is Tensor and (bias is None or isinstance(bias, Tensor))):
         check_tensor_types({"x": x}, bias=bias)
-    if weight.order is not None:
-        check_columns(x, weight)
-        x = weight.inputs(x)
-    tensors = x, weight.data, weight.scale, bias
+    tensors = x, weight.data, weight.scale, bias, weight.order
     if direct(*tensors) and not autocasting():
         return real(*tensors)
     if is_dtensor(x) or is_dtensor(weight.data):
@@ -39,12 +37,6 @@ def packed_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tenso
             "rank's own tensors, and so no tensor parallelism"
         )
     return OPERATOR(*tensors)
-
-
-def check_columns(x: Tensor, weight: PackedWeight) -> None:
-    """Permuting them would hide that there are too many."""
-    if x.shape[-1:] != weight.shape[-1:] or x.device != weight.device:
-        check_call(cast(x, autocast_dtype(x) or x.dtype), weight.data, weight.scale, None)
 
 
 def like(weight: Any, x: Tensor) -> Any:
@@ -77,13 +69,21 @@ def chained(steps: Steps, tensors: Arguments, options: None) -> dict[str, Tensor
 CHAIN = Chain(chained)
 
 
-def real(x: Tensor, data: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
+def real(
+    x: Tensor, data: Tensor, scale: Tensor, bias: Tensor | None, order: Tensor | None
+) -> Tensor:
     with no_autocast():
+        if order is not None:
+            check_call(x, data, scale, bias)  # permuting would hide that x has too many columns
+            check_order(order, shape_of(data))
+            x = x.index_select(-1, order)
         tensors = {"x": x.contiguous(), "data": data, "scale": scale, "bias": bias}
         return run(CHAIN, tensors, None)["out"]
 
 
-def fake(x: Tensor, data: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
+def fake(
+    x: Tensor, data: Tensor, scale: Tensor, bias: Tensor | None, order: Tensor | None
+) -> Tensor:
     check_call(x, data, scale, bias)
     return x.new_empty((*x.shape[:-1], data.shape[0]))
 
@@ -91,8 +91,8 @@ def fake(x: Tensor, data: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
 class PackedLinearFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, forward: Callable[..., Tensor], *tensors: Any) -> Tensor:
-        x, data, scale, bias = tensors
-        ctx.save_for_backward(data, scale)
+        x, data, scale, bias, order = tensors
+        ctx.save_for_backward(data, scale, order)
         ctx.shape, ctx.bias_dtype = x.shape, None if bias is None else bias.dtype
         return forward(*tensors)
 
@@ -106,11 +106,11 @@ class PackedLinearFunction(torch.autograd.Function):
                 d_x = gemm(grad, weight).view(ctx.shape)
             if ctx.needs_input_grad[4]:
                 d_bias = grad.sum(0, dtype=ctx.bias_dtype)
-        return None, d_x, None, None, d_bias
+        return None, d_x, None, None, d_bias, None
 
 
 OPERATOR = primitive(
-    "packed_linear(Tensor x, Tensor data, Tensor scale, Tensor? bias) -> Tensor",
+    "packed_linear(Tensor x, Tensor data, Tensor scale, Tensor? bias, Tensor? order) -> Tensor",
     real=real,
     fake=fake,
     record=PackedLinearFunction.apply,

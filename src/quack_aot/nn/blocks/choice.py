@@ -15,7 +15,7 @@ def projection_of(context: Context, layers: tuple[str, ...]) -> Projection:
     group, tensors = MLP if layers[0] in MLP else layers, context.tensors
     weights = {x: tensors[f"{x}.weight"] for x in group if f"{x}.weight" in tensors}
     kinds = {format_of(y) if f"{x}.scale" in tensors else None for x, y in weights.items()}
-    if len(kinds) > 1:
+    if len(kinds) > 1 or any(f"{x}.order" in tensors for x in weights):
         return Unpacking(context, layers)
     if any(kinds):
         return (FrozenFp8 if BLOCK_FP8 in kinds else FrozenNibbles)(context, layers)

@@ -66,8 +66,8 @@ def project(half: Half, tensors: Tensors, layers: tuple[str, ...], x: Tensor) ->
     dtype = getattr(torch, half.dtype)
 
     def product(x: Tensor, name: str) -> Tensor:
-        scale = tensors.get(name.removesuffix("weight") + "scale")
-        return F.linear(x.to(dtype), decoded(tensors[name], scale).to(dtype))
+        scale, order = (tensors.get(name.removesuffix("weight") + y) for y in ("scale", "order"))
+        return F.linear(x.to(dtype), decoded(tensors[name], scale, order).to(dtype))
 
     results = []
     for layer in (name for name in layers if f"{name}.weight" in tensors):

@@ -13,7 +13,7 @@ from ...ops.gemm.grouped_steps import ActivationSpec
 from ...ops.gemm.joined import Product
 from ...ops.gemm.scaled_steps import Scaled
 from ...ops.packed.formats import format_of, has_few_rows, shape_of
-from ...ops.packed.weight import unpacked
+from ...ops.packed.weight import PackedWeight, unpacked
 from .context import Context
 from .fp8_input import Fp8Input
 from .kernels import ShapesOnly
@@ -33,7 +33,8 @@ class Unpacking(Projection):
             if scale is None:
                 kernels.write(whole[rows], weight)
             else:
-                unpacked(kernels.steps, weight, scale, kernels.dtype, whole[rows])
+                packed = PackedWeight(weight, scale, tensors.get(f"{layer}.order"))
+                unpacked(kernels.steps, packed, kernels.dtype, whole[rows])
         return [whole]
 
 
@@ -83,8 +84,10 @@ class FrozenNibbles(Frozen):
 
     def __init__(self, context: Context, layers: tuple[str, ...]) -> None:
         super().__init__(context, layers)
+        # As a C, the adapters' product passes through memory, so half the rows repay unpacking.
+        rows = self.rows * (2 if self.adapters.placed else 1)
         self.unpacks = self.is_traced or nibble_steps.unpacks(
-            self.kernels.steps, self.rows, self.packed, self.kernels.dtype
+            self.kernels.steps, rows, self.packed, self.kernels.dtype
         )
 
     def forward(self, x: Tensor) -> Tensor:

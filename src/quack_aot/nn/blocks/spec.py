@@ -14,6 +14,7 @@ Any norm may be absent. All are RMSNorms. The tensors are passed by name:
     <layer>.weight, <layer>.bias     `q`, `k` and `v`, or one `qkv`; `o`;
                                      `gate` and `up`, or one `gate_up`; `down`; `router`
     <layer>.scale                    if the weight is packed; see `packed.py`
+    <layer>.order                    if its groups are permuted too
     <adapter>.a, <adapter>.b         LoRA's matrices, for each `AdapterSpec`
     <adapter>.mask                   with dropout: which of the layer's inputs it keeps
 """

@@ -23,7 +23,7 @@ from ...runtime.chain import Steps
 from ...runtime.launch import Arguments, Prepared, allocators, device_at
 from ..gemm.definition import Activation, interleaved
 from ..quantize.definition import weight_values
-from .layer_spec import INPUTS, WEIGHTS, ExpertOptions
+from .layer_spec import INPUTS, ORDER, WEIGHTS, ExpertOptions
 
 NAMES = *INPUTS, *planner.SCALES.values()
 
@@ -34,6 +34,8 @@ def is_decoding(steps: Steps, tensors: Mapping[str, Tensor]) -> bool:
     Inside `batch_invariant()` it never does, as the number of tokens would then decide the bits.
     """
     if steps.invariant or (device := device_at(steps.place, "x")) is None:
+        return False
+    if any(name + ORDER in tensors for name in WEIGHTS):
         return False
     layouts = {name: steps.layout(tensors[name]) for name in NAMES if name in tensors}
     copies_weights = set(planner.needing_copies(layouts)) & set(WEIGHTS)

@@ -11,8 +11,9 @@ from ..gemm import quick_gelu
 from ..gemm.activated import ACT
 from ..gemm.checks import epilogue_for
 from ..packed.formats import format_of, shape_of
+from ..packed.permute import check_order
 from ..packed.weight import check_scale
-from .layer_spec import SCALE, WEIGHTS, ExpertOptions
+from .layer_spec import ORDER, SCALE, WEIGHTS, ExpertOptions
 
 ROUTER_DTYPES = (*DTYPE_NAMES, torch.float32)
 
@@ -39,6 +40,8 @@ def check_layer(tensors: Mapping[str, Tensor], options: ExpertOptions) -> None:
     for name in (x for x in WEIGHTS if x + SCALE in tensors):
         data = tensors[name]
         check_scale(f"{name}'s scale", tensors[name + SCALE], data, format_of(data))
+        if name + ORDER in tensors:
+            check_order(tensors[name + ORDER], shape_of(data))
 
 
 def check_dtypes(tensors: Mapping[str, Tensor]) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..gemm.definition import Activation, interleaved
 from ..packed.weight import decoded
-from .layer_spec import SCALE, ExpertOptions
+from .layer_spec import ORDER, SCALE, ExpertOptions
 
 
 def define(tensors: Mapping[str, Tensor], options: ExpertOptions) -> Tensor:
@@ -17,7 +17,7 @@ def define(tensors: Mapping[str, Tensor], options: ExpertOptions) -> Tensor:
     scales = tensors["top_k_weights"].float().reshape(index.shape)
     names = ("weight1", "weight_up", "weight2", "bias1", "bias2")
     parameters = {
-        name: decoded(tensors[name], tensors.get(name + SCALE)).unbind()
+        name: decoded(tensors[name], tensors.get(name + SCALE), tensors.get(name + ORDER)).unbind()
         for name in names
         if name in tensors
     }

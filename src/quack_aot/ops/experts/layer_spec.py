@@ -31,6 +31,8 @@ INPUTS = (
 WEIGHTS = ("weight1", "weight2", "weight_up")
 SCALE = "_scale"
 """It ends the name of a packed weight's scale. The weight's own name is that of its data."""
+ORDER = "_order"
+"""It ends the name of its `order`, if it has permuted groups."""
 SAVED = ("offsets", "tokens", "scales", "rows", "preact")
 """The fields of an `Order`, and the pre-activation."""
 GRADIENT = "d_"

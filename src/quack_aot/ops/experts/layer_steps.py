@@ -5,8 +5,8 @@
                router's -> x's GEMM and each token's sum; and a GEMM for each weight
 
 The second GEMM's result is never saved. A few tokens take the two kernels of `decode` forward.
-A packed weight takes its format's GEMM forward. For a backward one, or for very many rows, it is
-unpacked into scratch, a few experts at a time.
+A packed weight takes its format's GEMM forward. For a backward one, for very many rows, or if its
+groups are permuted, it is unpacked into scratch, a few experts at a time.
 """
 
 import math
@@ -30,6 +30,7 @@ from .layer_spec import (
     END,
     GRADIENT,
     INNER,
+    ORDER,
     SCALE,
     START,
     TOTAL,
@@ -95,7 +96,7 @@ class Layer:
         kinds = {x + SCALE in tensors and format_of(tensors[x]) for x in names if x in tensors}
         if kinds == {False}:
             return BLOCK_FP8 if self.in_fp8 else None
-        if len(kinds) > 1 or not (kind := kinds.pop()):
+        if len(kinds) > 1 or any(x + ORDER in tensors for x in names) or not (kind := kinds.pop()):
             return None
         weights = [Scaled(tensors[x], tensors[x + SCALE]) for x in names if x in tensors]
         return None if kind.unpacks(self.steps, self.sizes.rows, weights, self.dtype) else kind

@@ -11,8 +11,8 @@ from torch import Tensor
 from ...core.rounding import ceil_div
 from ...runtime.chain import Steps
 from ..packed.formats import shape_of
-from ..packed.weight import unpacked
-from .layer_spec import SCALE
+from ..packed.weight import PackedWeight, unpacked
+from .layer_spec import ORDER, SCALE
 
 MOST_VALUES = 2**27
 """Of a portion, unless one expert has more. They take 256 MiB."""
@@ -42,6 +42,6 @@ def portions(
     for span in parts:
         own = {name: x[span] for name, x in held.items()}
         for name, whole in scratch.items():
-            out = whole[: span.stop - span.start]
-            own[name] = unpacked(steps, own[name], tensors[name + SCALE][span], dtype, out)
+            fields = [tensors[x][span] for x in (name, name + SCALE, name + ORDER) if x in tensors]
+            own[name] = unpacked(steps, PackedWeight(*fields), dtype, whole[: len(own[name])])
         yield own | {"offsets": offsets[span.start : span.stop + 1]}

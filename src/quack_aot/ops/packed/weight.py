@@ -14,6 +14,7 @@ from ..gemm.scaled_steps import Scaled
 from ..registration import primitive
 from . import layouts
 from .formats import BLOCK_FP8, WeightFormat, format_named, format_of, shape_of
+from .permute import PERMUTE, in_order
 from .repacking import repacked
 
 FLOATS = (*DTYPE_NAMES, torch.float32)
@@ -116,21 +117,13 @@ class PackedWeight:
         order = None if self.order is None else self.order.to(device=device)
         return PackedWeight(self.data.to(device=device), self.scale.to(device=device), order)
 
-    def inputs(self, x: Tensor) -> Tensor:
-        """The columns of x, in the order of this matrix's."""
-        return x if self.order is None else x.index_select(-1, self.order)
-
     def dequantize(self, dtype: torch.dtype = torch.bfloat16) -> Tensor:
         """Its values, computed in fp32 and rounded once."""
         if dtype not in FLOATS:
             raise TypeError(f"dtype is {dtype}; it must be {' or '.join(map(str, FLOATS))}")
         if dtype == torch.float32:
-            values = decoded(self.data, self.scale)
-        else:
-            values = UNPACK(self.data, self.scale, dtype)
-        if self.order is None:
-            return values
-        return values.gather(-1, self.order.argsort().unsqueeze(-2).expand(values.shape))
+            return decoded(self.data, self.scale, self.order)
+        return UNPACK(self.data, self.scale, self.order, dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """`pickle` cannot load a tensor in FP8, so the data goes as bytes."""
@@ -204,27 +197,36 @@ def check_scale(name: str, scale: Any, data: Any, kind: WeightFormat) -> None:
         raise ValueError(f"{name} is on {scale.device}, but its weight is on {data.device}")
 
 
-def decoded(data: Tensor, scale: Tensor | None) -> Tensor:
+def decoded(data: Tensor, scale: Tensor | None, order: Tensor | None = None) -> Tensor:
     """A packed weight's values in fp32. Any other weight has no scale, and stays as it is."""
-    return data if scale is None else format_of(data).decode(Scaled(data, scale))
+    values = data if scale is None else format_of(data).decode(Scaled(data, scale))
+    return values if order is None else in_order(values, order)
 
 
 def unpacked(
-    steps: Steps, data: Tensor, scale: Tensor, dtype: torch.dtype, out: Tensor | None = None
+    steps: Steps, weight: PackedWeight, dtype: torch.dtype, out: Tensor | None = None
 ) -> Tensor:
     """A step of a chain."""
-    return format_of(data).unpack(steps, Scaled(data, scale), dtype, out)
+    out = format_of(weight.data).unpack(steps, Scaled(weight.data, weight.scale), dtype, out)
+    if weight.order is not None:
+        steps.run(PERMUTE, {"out": out, "order": weight.order}, None)
+    return out
 
 
 def chained(steps: Steps, tensors: Arguments, dtype: torch.dtype) -> dict[str, Tensor]:
     format_of(tensors["data"]).check_device(steps.place)
-    return {"out": unpacked(steps, tensors["data"], tensors["scale"], dtype)}
+    weight = PackedWeight(tensors["data"], tensors["scale"], tensors.get("order"))
+    return {"out": unpacked(steps, weight, dtype)}
+
+
+def unpack(data: Tensor, scale: Tensor, order: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return run(CHAIN, {"data": data, "scale": scale, "order": order}, dtype)["out"]
 
 
 CHAIN = Chain(chained)
 UNPACK = primitive(
-    "unpack_weight(Tensor data, Tensor scale, ScalarType dtype) -> Tensor",
-    real=lambda data, scale, dtype: run(CHAIN, {"data": data, "scale": scale}, dtype)["out"],
-    fake=lambda data, scale, dtype: data.new_empty(shape_of(data), dtype=dtype),
-    record=lambda forward, data, scale, dtype: forward(data.detach(), scale.detach(), dtype),
+    "unpack_weight(Tensor data, Tensor scale, Tensor? order, ScalarType dtype) -> Tensor",
+    real=unpack,
+    fake=lambda data, scale, order, dtype: data.new_empty(shape_of(data), dtype=dtype),
+    record=lambda forward, data, scale, *others: forward(data.detach(), scale.detach(), *others),
 )

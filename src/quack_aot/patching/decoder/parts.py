@@ -11,10 +11,15 @@ from torch import Tensor, nn
 
 from ...nn.blocks.spec import AdapterSpec, Half, NormSpec
 from ...nn.children import forward_only_multiplies, is_plain
+from ...nn.packed_modules import ORDER
+from ...ops.invariance import is_invariant
 from ..packed.match import frozen_parts
 from ..recipe import PACKED, RECIPE, still_holds
 from ..wrappers import only_runs_forward
 from .lora import applied_adapters, is_lora
+
+LEAST_PERMUTED_TOKENS = 512
+"""A fused layer unpacks a weight with permuted groups. For fewer, permuting x is quicker."""
 
 
 class Parts:
@@ -86,13 +91,22 @@ class Parts:
         )
 
     def add_packed(self, name: str, module: Any) -> bool:
-        if (parts := frozen_parts(module, "weight", self.device)) is None:
+        order = module._parameters.get(f"weight{ORDER}")
+        takes_order = order is not None and self.has_many_tokens()
+        if (parts := frozen_parts(module, "weight", self.device, takes_order)) is None:
             return False
+        if takes_order:
+            self.tensors[f"{name}.order"] = order
         self.tensors[f"{name}.weight"], self.tensors[f"{name}.scale"] = parts
         bias = module._parameters.get("bias")
         return only_runs_forward(module, self.device) and (
             bias is None or self.add_tensor(f"{name}.bias", bias, 1, True)
         )
+
+    def has_many_tokens(self) -> bool:
+        """Never in a decode step, nor where their number must not decide the bits."""
+        batch, length, _ = self.tensors["h"].shape
+        return not is_invariant() and length > 1 and batch * length >= LEAST_PERMUTED_TOKENS
 
     def is_bare_linear(self, module: Any) -> bool:
         return forward_only_multiplies(module) and only_runs_forward(module, self.device)

@@ -42,14 +42,16 @@ def holds_packed(kind: type) -> bool:
     return kind in (PackedLinear, PackedExperts) or is_theirs(kind)
 
 
-def frozen_parts(module: Any, name: str, device: torch.device) -> tuple[Tensor, Tensor] | None:
+def frozen_parts(
+    module: Any, name: str, device: torch.device, takes_order: bool = False
+) -> tuple[Tensor, Tensor] | None:
     """A weight's data and scale, if a fused layer can read them as they are."""
     data, scale = module._parameters.get(name), module._parameters.get(name + SCALE)
     for x in data, scale:
         if not is_plain(x) or x.device != device or x.requires_grad:
             return None
     scale = scale_of(module, name)
-    if data.dtype not in BY_DTYPE or name + ORDER in module._parameters:
+    if data.dtype not in BY_DTYPE or (name + ORDER in module._parameters and not takes_order):
         return None
     return None if data.dtype == BLOCK_FP8.dtype and scale.dtype != torch.float32 else (data, scale)
 

@@ -11,6 +11,7 @@ from . import (
     linear,
     loss,
     masked_add,
+    permute,
     prologue,
     qkv,
     quantize,
@@ -55,6 +56,7 @@ EDGES: dict[str | None, Callable[[str], Sequence[UntunedCase]]] = {
     "prologue": prologue.edge_cases,
     "quantize": quantize.edge_cases,
     "unpack": unpack.edge_cases,
+    "permute": permute.edge_cases,
 }
 
 

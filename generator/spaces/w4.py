@@ -8,8 +8,10 @@ from dataclasses import dataclass, replace
 from quack_aot.core.activations import GATED
 from quack_aot.core.archs import ARCHS, RESERVED_SMEM_BYTES, SM_SMEM_BYTES
 from quack_aot.core.config import GemmConfig
+from quack_aot.core.gpu import MAX_BLOCKS_PER_SM
 from quack_aot.core.nibbles import MAX_WEIGHTS, UNIT
 from quack_aot.core.problem import Variant
+from quack_aot.core.rounding import ceil_div
 
 from .args import F32, I32, I64, Args, Ptr, maps
 from .spec import KernelSpec, Pruned
@@ -17,11 +19,10 @@ from .unpack import GroupArgs, StackArgs
 
 PANEL = 64
 """The elements of K in one box of x, which are the 128 bytes of a swizzle."""
-SM_REGISTERS, LOADER_REGISTERS = 512, 40
-"""Of one thread in each warpgroup."""
-SPARE_REGISTERS = 64
+SM_REGISTERS, LOADER_REGISTERS = 512, 32
+"""Of a lane, over all the warps of one of an SM's four schedulers; and of the loader."""
+LOOP_REGISTERS, EPILOGUE_REGISTERS = 64, 24
 """What a consumer needs beside its sums. With fewer, the compiler waits after each WGMMA."""
-MAX_BLOCKS_PER_SM = 3
 ACTIVATIONS = [None, *GATED]
 """An activation's number is its place in this list."""
 
@@ -68,7 +69,7 @@ class W4Args(GroupArgs):
 
 @dataclass(frozen=True, kw_only=True)
 class W4Geometry:
-    """Shared memory holds the stages of x, of the weights and of their scales, then the barriers.
+    """Shared memory holds the stages of x and of the weights, then the barriers.
     In the end the sums take the stages' place."""
 
     format: str
@@ -81,7 +82,9 @@ class W4Geometry:
     consumers: int
     """The warpgroups that multiply."""
     registers: int = 0
-    """A consumer's, if it takes some from the loaders."""
+    """A consumer's, if it takes some from the loader's warpgroup."""
+    has_spare_registers: bool = False
+    """The epilogue is then prepared while the first k-tile is on its way."""
     batch: int = 1
     """The units whose WGMMAs are issued together. Two batches' fragments take registers."""
 
@@ -103,18 +106,13 @@ class W4Geometry:
         return self.rows * self.depth // 2
 
     @property
-    def scale_bytes(self) -> int:
-        """A word for each unit."""
-        return 4 * self.rows * self.units
-
-    @property
     def sums_pitch(self) -> int:
         """The bytes of four tokens' sums, padded so that their writers meet in no bank."""
         return 16 * self.rows + 64
 
     @property
     def barriers_offset(self) -> int:
-        stage_bytes = self.x_bytes + self.data_bytes + self.scale_bytes
+        stage_bytes = self.x_bytes + self.data_bytes
         return max(self.stages * stage_bytes, self.tokens // 4 * self.sums_pitch)
 
     @property
@@ -122,15 +120,18 @@ class W4Geometry:
         return self.barriers_offset + 16 * self.stages
 
 
-def share_registers(g: W4Geometry) -> tuple[int, int]:
-    """The most blocks that fit an SM, and the geometry's `registers` for so many."""
-    needed = g.slices * g.tokens // 2 + SPARE_REGISTERS + 16 * (g.slices - 1)
+def share_registers(g: W4Geometry) -> tuple[int, W4Geometry]:
+    """The most blocks that fit an SM, and the geometry with the registers of so many."""
+    needed = g.slices * g.tokens // 2 + LOOP_REGISTERS + 16 * (g.slices - 1)
     most = min(MAX_BLOCKS_PER_SM, SM_SMEM_BYTES // (g.smem_bytes + RESERVED_SMEM_BYTES))
     for blocks in range(most, 0, -1):
+        own = SM_REGISTERS // ceil_div(blocks * (4 * g.consumers + 1), 4) // 8 * 8
         even = SM_REGISTERS // (blocks * (g.consumers + 1)) // 8 * 8
-        shifted = (even * (g.consumers + 1) - LOADER_REGISTERS) // g.consumers // 8 * 8
-        if max(even, shifted) >= needed:
-            return blocks, 0 if even >= needed else min(shifted, 240)
+        shifted = min(240, (even * (g.consumers + 1) - LOADER_REGISTERS) // g.consumers // 8 * 8)
+        for count, registers in (own, 0), (shifted, shifted):
+            if count >= needed:
+                has_spare = count >= needed + EPILOGUE_REGISTERS
+                return blocks, replace(g, registers=registers, has_spare_registers=has_spare)
     raise Pruned(f"registers: a consumer needs {needed}")
 
 
@@ -158,8 +159,7 @@ def spec(name: str, arch: str, variant: Variant, config: GemmConfig) -> KernelSp
     )
     if g.smem_bytes > ARCHS[arch].block_smem_bytes:
         raise Pruned(f"shared memory: it takes {g.smem_bytes} bytes")
-    blocks, registers = share_registers(g)
-    g = replace(g, registers=registers)
+    blocks, g = share_registers(g)
 
     weights = [f"weight{i}" for i in range(MAX_WEIGHTS)]
     params = maps("x", *weights) + GroupArgs.params() + W4Args.params()
@@ -167,5 +167,5 @@ def spec(name: str, arch: str, variant: Variant, config: GemmConfig) -> KernelSp
         params += WeightArgs.params(weight)
         params += StackArgs.params(f"{weight}_scale") + StackArgs.params(f"{weight}_bias")
     metadata = {"activations": ACTIVATIONS, "panel": PANEL}
-    threads = 128 * (consumers + 1)
+    threads = 128 * consumers + (128 if g.registers else 32)
     return KernelSpec(name, arch, "w4.gemm", g, params, threads, g.smem_bytes, blocks, metadata)

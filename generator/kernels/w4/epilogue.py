@@ -51,7 +51,7 @@ def column_of(args: W4Args, work: Work, half: Half, place: Int32) -> Column:
     weight, row = half.weight(args), half.first_row + place
     is_inside, biases = (row < weight.rows) & (work.steps > 0), half.stack(args, "bias")
     c, out = (
-        select(is_inside & (start != 0), start + Int64(row) * step, 0)
+        ptx.pin(select(is_inside & (start != 0), start + Int64(row) * step, 0))
         for start, step in ((weight.c, args.c_col), (weight.out, args.out_col))
     )
     bits = load_bits(
@@ -61,7 +61,7 @@ def column_of(args: W4Args, work: Work, half: Half, place: Int32) -> Column:
 
 
 class Epilogue:
-    """It is made before the blocks meet, so that the biases are then on their way."""
+    """It is made early, so that little is left to do or to wait for at the end."""
 
     def __init__(self, g: W4Geometry, args: W4Args, work: Work) -> None:
         self.g, self.args, self.tokens = g, args, work.tokens
@@ -69,7 +69,7 @@ class Epilogue:
         self.team, self.place = thread // (g.rows // 2), thread % (g.rows // 2)
         self.columns = [column_of(args, work, x, self.place) for x in work.halves]
 
-    def finish(self) -> None:
+    def finish(self, gain: Any) -> None:
         """The teams of all the cluster's blocks take turns at four tokens."""
         g, args = self.g, self.args
         teams = 128 * g.consumers // (g.rows // 2)
@@ -87,7 +87,7 @@ class Epilogue:
                     )
                 )
             values = [
-                total + biases[i // QUAD] + ptx.either_value(g.dtype, args.c_fp32, addend)
+                total * gain + biases[i // QUAD] + ptx.either_value(g.dtype, args.c_fp32, addend)
                 for i, (total, addend) in enumerate(
                     zip(self.sums(token), addends.get(), strict=True)
                 )

@@ -118,7 +118,6 @@ class Stage(NamedTuple):
 
     x: Int32
     data: Int32
-    scales: Int32
     full: cute.Pointer
     empty: cute.Pointer
 
@@ -130,7 +129,6 @@ def stage_at(g: W4Geometry, number: Any) -> Stage:
     return Stage(
         base + number * g.x_bytes,
         data + number * g.data_bytes,
-        data + g.stages * g.data_bytes + number * g.scale_bytes,
         ptx.shared(full),
         ptx.shared(full + 8),
     )

@@ -21,7 +21,7 @@ def kernel(args: UnpackArgs, g: Constexpr) -> None:
 
 
 def unpack(g: UnpackGeometry, args: UnpackArgs) -> None:
-    reader, lane = READERS[g.format](args), cute.arch.lane_idx()
+    reader, lane = READERS[g.format](args, "fp16"), cute.arch.lane_idx()
     warp = cute.arch.block_idx()[0] * (THREADS // 32) + ptx.warp_index()
     line, span = ptx.divide(warp, args.spans, args.per_spans)
     expert, row = ptx.divide(line, args.rows, args.per_rows)
@@ -45,7 +45,10 @@ def unpack(g: UnpackGeometry, args: UnpackArgs) -> None:
         for unit, is_inside in zip(units, are_inside, strict=True)
     ]
     for unit, is_inside, (words, bits) in zip(units, are_inside, loaded, strict=True):
-        factor, offset = reader.scale(bits), nibbles.twice("fp16", reader.offset("fp16", bits))
-        pairs = (reader.pairs("fp16", x >> 4 * (lane & 3), offset)[0] for x in words)
+        factor, factors = (
+            reader.scale(bits),
+            [nibbles.twice("fp16", x) for x in reader.factors(bits)],
+        )
+        pairs = (reader.unscaled(x >> 4 * (lane & 3), factors)[0] for x in words)
         values = [ptx.pack(g.dtype, *(y * factor for y in ptx.unpack("fp16", x))) for x in pairs]
         ptx.store("st.global.b32", ptx.offset(out, 4 * unit + (lane & 3), 16), values, is_inside)

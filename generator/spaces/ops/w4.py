@@ -12,7 +12,7 @@ from quack_aot.core.gpu import Gpu
 from quack_aot.core.nibbles import UNIT
 from quack_aot.core.problem import GemmProblem, Variant, parse_kernel_name
 from quack_aot.dispatch.cost import COEFFICIENTS
-from quack_aot.workloads.suites import read_rows
+from quack_aot.workloads.suites import W4_SHAPES, read_rows
 
 from .. import w4
 from ..spec import KernelSpec
@@ -24,34 +24,31 @@ from .variants import budget, tuned_variants, variant_record
 
 __getattr__ = functools.partial(getattr, gemm)
 
-TILES = {
-    "64x16x256": (4,),
-    "128x16x256": (4,),
-    "192x16x256": (5,),
-    "256x16x256": (4,),
-    "128x32x128": (6,),
-    "256x32x128": (7,),
-    "128x64x128": (4,),
-    "192x64x128": (7,),
-    "256x64x128": (6,),
-    "128x128x128": (5,),
-    "192x128x128": (4,),
-    "256x128x128": (4,),
-    "128x256x128": (3,),
-}
-"""Each with its numbers of stages."""
-REQUIRED = ("128x16x256_c1x1_s4", "128x64x128_c1x1_s4", "256x128x128_c1x1_s4")
+COMMON = ("128x16x256_s4", "128x32x256_s3", "128x64x128_s4", "256x128x128_s4", "192x128x128_s5")
+"""Tiles, each with its stages."""
+DENSE_INT4 = (
+    *("64x8x256_s4", "128x8x256_s5", "64x16x256_s3", "64x16x256_s4", "128x16x256_s3"),
+    *("192x16x256_s3", "192x16x256_s7", "256x16x256_s5", "64x32x256_s3", "192x32x256_s5"),
+    *("64x64x128_s3", "128x64x256_s4", "192x64x256_s4", "192x64x128_s8", "256x64x128_s7"),
+    *("128x128x128_s5", "128x256x128_s3"),
+)
+"""The further ones of the variant that is used most."""
+REQUIRED = ("128x16x256_s4", "128x64x128_s4", "192x128x128_s5")
 CAPS = {x: 9 if x.form == "w4_int4" else 3 for x in tuned_variants("w4")}
 MAX_KERNELS, VARIANTS = budget(CAPS)
 MAX_TOKENS, MAX_GROUP_TOKENS = 4096, 512
 MAX_FLOPS, MAX_WEIGHTS = 2e11, 4e8
-DECODE_CYCLES = {"int4": 22, "mxfp4": 28}
+DECODE_CYCLES = {"int4": 26, "mxfp4": 34}
 """Of 64 x 16 weights."""
 
 
+def kernel_named(variant: Variant, tile: str) -> str:
+    return variant.kernel(f"split_{tile.replace('_', '_c1x1_')}_swap")
+
+
 def kernels(arch: str) -> Iterator[str]:
-    configs = [f"split_{tile}_c1x1_s{x}_swap" for tile, stages in TILES.items() for x in stages]
-    return (x.kernel(config) for x in CAPS for config in configs)
+    for x in CAPS:
+        yield from (kernel_named(x, y) for y in COMMON + DENSE_INT4 * (x.form == "w4_int4"))
 
 
 @functools.cache
@@ -60,7 +57,12 @@ def spec(kernel: str, arch: str) -> KernelSpec:
 
 
 def required(variant: str, arch: str = DEFAULT_ARCH) -> list[str]:
-    return [variant_record(variant).kernel(f"split_{x}_swap") for x in REQUIRED]
+    return [
+        kernel_named(variant_record(variant), x)
+        for x in REQUIRED
+        + ("64x16x256_s3", "192x16x256_s7", "192x64x128_s8", "128x128x128_s5")
+        * variant.startswith(("w4_int4_bf", "w4_int4_fp"))
+    ]
 
 
 def candidates(kernel: str) -> list[str]:
@@ -77,7 +79,8 @@ def problems(count: int, seed: int) -> list[str]:
         (variant,) = rng.choices(list(CAPS), [x * x for x in CAPS.values()])
         x = expert_problem(rng, variant) if variant.varlen else layer_problem(rng, variant, layers)
         is_small = x.flops_in_16_bits <= MAX_FLOPS and x.batch * x.n * x.k <= MAX_WEIGHTS
-        if is_small and x.k % UNIT == 0 and not in_benchmark(x):
+        is_benchmarked = in_benchmark(x) or (x.m, x.n, x.k) in W4_SHAPES
+        if is_small and x.k % UNIT == 0 and not is_benchmarked:
             chosen[str(x)] = True
     return list(chosen)
 

@@ -12,13 +12,10 @@ from ..nn.linear import linear_func
 from ..ops.packed.weight import PackedWeight, pack_weight
 from ..testing import tensors
 from ..testing.timer import time_calls
+from ..workloads.suites import W4_SHAPES
 from .experts_bench import ROUGH_TBPS, ROUGH_TFLOPS
 
-SHAPES = [
-    (m, n, k)
-    for n, k in ((10240, 5120), (5120, 25600), (4096, 4096))
-    for m in (1, 16, 64, 256, 4096)
-]
+SHAPES = W4_SHAPES
 COLD_BYTES = 2**27
 """Calls take turns on so much of packed weights, so none finds the L2 warm."""
 ERROR = 0.01

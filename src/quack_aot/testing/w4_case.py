@@ -46,6 +46,8 @@ class W4Case(UntunedCase):
     activation: str | None = None
     stores_sums: bool = True
     in_place: bool = False
+    picks: bool = False
+    """Each row of x picks one of K, and the scales are of any size. So the sums are the weights."""
 
     @property
     def work(self) -> int:
@@ -58,15 +60,21 @@ class W4Case(UntunedCase):
         dtype, experts = self.variant.dtype, (len(self.offsets) - 1,) * bool(self.offsets)
         x_view = PADDED if self.quantization.padded else DENSE
         inputs, results, sums = {"x": TensorSpec(x_view).make((self.m, self.k), dtype)}, {}, []
+        if self.picks:
+            places = torch.randint(self.k, (self.m, 1), device=tensors.DEVICE)
+            inputs["x"].zero_().scatter_(1, places, 1)
         if self.offsets:
             inputs["offsets"] = torch.tensor(self.offsets, dtype=torch.int32, device=tensors.DEVICE)
         for i, n in enumerate(self.outputs):
             weight = self.quantization.weight((*experts, n, self.k))
+            if self.picks:
+                self.quantization.vary_scales(weight)
             inputs |= {f"data{i}": weight.data, f"scale{i}": weight.scale}
             for name in self.addends:
                 shape = (self.m, n) if name == "c" else (*experts, n)
                 inputs[f"{name}{i}"] = self.spec(name).make(shape, dtype)
-            total = self.product(inputs["x"], dequantized(weight), inputs.get(f"bias{i}"))
+            values = dequantized(weight).to(TORCH_DTYPES[dtype]).float()
+            total = self.product(inputs["x"], values, inputs.get(f"bias{i}"))
             sums.append(total + inputs.get(f"c{i}", 0))
             if self.stores_sums:
                 place = self.spec("out").dtype(dtype), self.view, f"c{i}" * self.in_place
@@ -123,6 +131,9 @@ def edge_cases(kernel: str) -> list[W4Case]:
         case(4, 7, (rows, 3), 4 * depth - UNIT, fine, addends=("c",), view=SHIFTED, in_place=True),
         case(5, 3 * tokens + 2, (1000, 512), 4096, plain._replace(zero_points=True)),
     ]
+    for own in plain, plain._replace(zero_points=True), by_row._replace(zero_points=False):
+        own_type = own._replace(scale_dtype=variant.dtype)
+        cases.append(case(1, 8, (40,), 672, own_type, fp32=("out",), picks=True))
     for i, name in enumerate(GATED):
         gated = {"activation": name, "stores_sums": i % 2 == 0, "addends": both[: i % 3]}
         width = (rows // 2 + 3, 5)[min(i, 1)]

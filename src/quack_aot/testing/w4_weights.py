@@ -39,3 +39,12 @@ class Quantization(NamedTuple):
             scale = scale.unflatten(-1, (groups, 2))
             scale[..., 1].random_(17)
         return Scaled(data.view(torch.int8), scale)
+
+    def vary_scales(self, weight: Scaled) -> None:
+        """In place, to values from about 2^-20 to 2^10. Those of int4 are not powers of two."""
+        if self.format != "int4":
+            weight.scale.random_(127 - 20, 127 + 10)
+            return
+        scale = weight.scale[..., 0] if self.zero_points else weight.scale
+        sizes = scale.new_empty(scale.shape).random_(-20, 10).exp2_()
+        scale.normal_().mul_(sizes)

@@ -18,6 +18,11 @@ FINE_EXPERTS = ExpertsShape(24_576, 1536, 256, 128, 8), ExpertsShape(32_768, 409
 GPT_OSS_EXPERTS = ExpertsShape(1, 2880, 2880, 32, 4)
 TRAINING_TOKENS, DECODING_TOKENS = 16_384, (1, 2, 4, 8, 16)
 MOST_EXPERTS_BYTES = 8 * 2**30
+W4_SHAPES = tuple(
+    (m, n, k)
+    for n, k in ((10_240, 5120), (5120, 25_600), (4096, 4096))
+    for m in (1, 16, 64, 256, 4096)
+)
 FEW_ROW_SHAPES = ((1, 4096), (8, 768), (16, 8192), (64, 4096), (1, 128_256), (32, 50_257))
 
 

@@ -15,10 +15,10 @@ from ..launch import UNUSED_MAP, Launch, fast_divisor, float_bits, tensor_map
 from ..tensors import Layout, type_name
 from .weights import NibbleWeight, outer_strides, stack_values
 
-PREFETCH_BYTES = 6 * 2**20
+PREFETCH_BYTES = 3 * 2**20
 """Of the weights, drawn into the L2 while the previous kernel ends."""
-LEAD_BYTES = 7 * 2**20
-"""What is left to load when the next kernel starts."""
+LEAD_BYTES, LEAD_SHARE = 7 * 2**20, 1 / 3
+"""The most that is left to load when the next kernel starts. Sooner, its blocks fall unevenly."""
 
 
 class W4Options(NamedTuple):
@@ -84,7 +84,7 @@ def plan_w4(gpu: Gpu, choice: Choice, call: W4Call, slots: Mapping[str, int]) ->
         **weights[0].groups._asdict(),
         "stage_bytes": depth * (2 * height + rows // 2),
         "prefetch_steps": round(PREFETCH_BYTES / step_bytes),
-        "lead_steps": round(LEAD_BYTES / step_bytes),
+        "lead_steps": round(min(LEAD_BYTES / step_bytes, LEAD_SHARE * steps / parts)),
         "offsets": slots.get("offsets", 0),
         "experts": problem.batch,
         "activation": kernel.metadata["activations"].index(call.options.activation),

@@ -25,10 +25,9 @@ class UnpackCase(UntunedCase):
     def call(self) -> OpCall:
         kind = self.quantization
         weight = kind.weight(self.shape)
+        kind.vary_scales(weight)
         if kind.format == "mxfp4":
-            weight.scale.random_(255)
-        else:
-            (weight.scale[..., 0] if kind.zero_points else weight.scale).normal_()
+            weight.scale[..., 0].random_(255)
         view = PADDED if kind.padded else DENSE
         out = Result(Expected(dequantized(weight)), TORCH_DTYPES[self.dtype], view)
         return OpCall(UNPACK_NIBBLES, weight._asdict(), None, {"out": out}, allocates=False)

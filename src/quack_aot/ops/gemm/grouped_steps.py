@@ -111,7 +111,7 @@ def is_cheaper_apart(
     """
     experts, k, _ = weight.shape
     in_halves = weight_up is not None or "B" in activation.halves
-    return in_halves and weight.stride(2) == 1 < weight.stride(1) and 4 * rows <= experts * k
+    return in_halves and weight.stride(2) == 1 < weight.stride(1) and 2 * rows <= experts * k
 
 
 def activated_apart(

@@ -18,9 +18,12 @@ def in_16_bits(problem: GemmProblem) -> GemmProblem:
     return problem._replace(form=form.name, plain_store=problem.n % 8 == 0)
 
 
+def moving_us(dispatcher: Dispatcher, size_bytes: float) -> float:
+    return LAUNCH_US + size_bytes / (1e3 * MEMORY_SHARE * max(1, dispatcher.gpu.memory_gbps))
+
+
 def unpacking_us(dispatcher: Dispatcher, problem: GemmProblem) -> float:
-    moved_bytes = MOVED_BYTES * problem.batch * problem.n * problem.k
-    return LAUNCH_US + moved_bytes / (1e3 * MEMORY_SHARE * max(1, dispatcher.gpu.memory_gbps))
+    return moving_us(dispatcher, MOVED_BYTES * problem.batch * problem.n * problem.k)
 
 
 def should_unpack(dispatcher: Dispatcher, problem: GemmProblem, invariant: bool) -> bool:
@@ -34,4 +37,7 @@ def should_unpack(dispatcher: Dispatcher, problem: GemmProblem, invariant: bool)
     if invariant or problem.m < LEAST_ROWS * problem.batch:
         return False
     total_us = unpacking_us(dispatcher, problem) + dispatcher.least_us(in_16_bits(problem), False)
-    return MARGIN * total_us < dispatcher.least_us(problem, False)
+    own_us = dispatcher.least_us(problem, False)
+    if problem.variant.varlen:  # of a layer's two GEMMs, one needs a gathered copy of its rows
+        own_us += moving_us(dispatcher, 4 * problem.m * problem.k) / 2
+    return MARGIN * total_us < own_us

@@ -30,25 +30,38 @@ class FastGeometry(Geometry):
         """No scale passes through the pipeline."""
         return False
 
+    @property
+    def smem_bytes(self) -> int:
+        """Each consumer has the scales of a tile's columns."""
+        return self.scales_offset + self.consumers * 4 * self.b.rows
+
 
 @dataclass(frozen=True)
 class BlocksGeometry(Geometry):
     @property
+    def scales_columns(self) -> bool:
+        """Whether each row of `b` has a scale of its own, and not each half of them."""
+        return self.form is FP8_LINES
+
+    @property
     def scale_bytes(self) -> int:
-        """A float for each row of `a`, then one for each half of `b`, in whole 16-byte units."""
-        return 4 * self.a.rows + 16
+        """Those of `a`, then those of `b`, in whole 16-byte units."""
+        return 4 * self.a.rows + (4 * self.b.rows if self.scales_columns else 16)
+
+    @property
+    def job_readers(self) -> int:
+        """The warp that copies scales is one more."""
+        return super().job_readers + 1
 
 
 def derive(variant: Variant, config: GemmConfig) -> Geometry:
     is_plain_config = config.family == "persistent" and not (config.pingpong or config.swap_ab)
     if not is_plain_config or config.pair or (config.tile_m, config.tile_n, config.tile_k) != TILE:
         raise Pruned("fp8: two consumers share a persistent tile of 128x256x64, not swapped")
-    roles: Any = {"consumers": CONSUMERS, "team": CONSUMERS}
+    roles: Any = {"consumers": CONSUMERS, "team": CONSUMERS, "late_words": LATE_WORDS}
     if variant.operands is FP8_FAST:
-        registers = sm90.REGISTER_SPLIT[CONSUMERS]
-        return FastGeometry.of(variant, config, **roles, registers=registers, late_words=LATE_WORDS)
-    kind = Geometry if variant.operands is FP8_LINES else BlocksGeometry
-    return kind.of(variant, config, **roles, registers=sm90.BUSY_PRODUCERS[CONSUMERS])
+        return FastGeometry.of(variant, config, **roles, registers=sm90.REGISTER_SPLIT[CONSUMERS])
+    return BlocksGeometry.of(variant, config, **roles, registers=sm90.BUSY_PRODUCERS[CONSUMERS])
 
 
 def spec(name: str, arch: str, variant: Variant, config: GemmConfig) -> KernelSpec:
@@ -65,7 +78,7 @@ def spec(name: str, arch: str, variant: Variant, config: GemmConfig) -> KernelSp
     return replace(
         found,
         module="gemm.sm90.fp8_blocks" if g.scaled else "gemm.sm90.fp8_fast",
-        function=f"{'lines' if g.form is FP8_LINES else variant.epilogue or 'plain'}_kernel",
+        function=f"{variant.epilogue or 'plain'}_kernel",
         params=params,
         metadata=metadata,
     )

@@ -35,6 +35,20 @@ def asm(text: str, *inputs: Any, out: Sequence[Any] = (), pure: bool = False) ->
     ]
 
 
+def update(text: str, floats: Sequence[Float32], *inputs: Any) -> list[Float32]:
+    """As `asm`, with outputs that start as `floats`, in the same registers."""
+    places, kind = range(len(floats)), Float32.mlir_type
+    constraints = ["=f"] * len(floats) + [_CONSTRAINT[type(x)] for x in inputs]
+    result = llvm.inline_asm(
+        llvm.StructType.get_literal([kind] * len(floats)),
+        [x.ir_value() for x in (*inputs, *floats)],
+        text,
+        ",".join([*constraints, *map(str, places), "~{memory}"]),
+        has_side_effects=True,
+    )
+    return [Float32(llvm.extractvalue(kind, result, ir.DenseI64ArrayAttr.get([i]))) for i in places]
+
+
 def _operands(first: int, count: int) -> str:
     names = ", ".join(f"${first + i}" for i in range(count))
     return f"{{{names}}}" if count > 1 else names

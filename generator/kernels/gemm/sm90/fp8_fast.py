@@ -1,11 +1,13 @@
 """FP8 with fast accumulation: an epilogue of (A @ B) * scale_a * scale_b, scaled by row and column.
 
 All of K is summed in the tensor cores' own accumulator, so the main loop, the warp roles and the
-barriers are those of a 16-bit `persistent` kernel. Each consumer thread loads its scales from
-global memory while its last WGMMAs run.
+barriers are those of a 16-bit `persistent` kernel. Each consumer thread loads two rows' scales and
+two columns' before it multiplies. While its last WGMMAs run, a warpgroup puts the columns' in
+shared memory, between two meetings at a named barrier of its own.
 """
 
-from typing import Any
+import itertools
+from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
@@ -26,6 +28,7 @@ from . import plain
 ELEMENT = {"e4m3": Float8E4M3FN, "e5m2": Float8E5M2}
 SLICES = 4
 """The WGMMAs of a k-tile."""
+FIRST_BARRIER = pipeline.RELEASE_BARRIER + 1
 
 
 def staged(g: Geometry, tile: OperandTile, offset: int, kind: Any) -> cute.Tensor:
@@ -36,14 +39,34 @@ def staged(g: Geometry, tile: OperandTile, offset: int, kind: Any) -> cute.Tenso
     return cute.make_tensor(cute.recast_ptr(start, layout.inner, kind), layout.outer)
 
 
-def load_scales(g: Geometry, args: PersistentGemmArgs, work_tile: WorkTile) -> list[Float32]:
-    """Those of the thread's two rows, and then of the columns `lane`, `lane` + 32, ..."""
-    lane = cute.arch.lane_idx()
-    row, rows = 16 * ptx.warp_index() + (lane >> 2), scale_places.of_a(args, work_tile)
-    addresses = [rows.address(row + x) for x in (0, 8)]
-    for half in scale_places.of_halves(g, args, work_tile):
-        addresses += [half.address(lane + x) for x in range(0, g.b.rows // 2, 32)]
-    return [ptx.load("ld.global.f32", x, Float32)[0] for x in addresses]
+class Scales(NamedTuple):
+    rows: list[Float32]
+    """Of the thread's two rows."""
+    columns: list[Float32]
+    """In each half of the tile, of the column with the thread's number in its warpgroup."""
+
+
+def load_scales(g: Geometry, args: PersistentGemmArgs, work_tile: WorkTile) -> Scales:
+    def load(rows: scale_places.Rows, down: Int32) -> Float32:
+        return ptx.load("ld.global.f32", rows.address(down), Float32)[0]
+
+    row, thread = 16 * ptx.warp_index() + (cute.arch.lane_idx() >> 2), cute.arch.thread_idx()[0]
+    rows = [load(scale_places.of_a(args, work_tile), row + x) for x in (0, 8)]
+    return Scales(rows, [load(x, thread & 127) for x in scale_places.of_halves(g, args, work_tile)])
+
+
+def columns_start(g: Geometry, member: Int32) -> Int32:
+    return ptx.shared_base() + g.scales_offset + 4 * g.b.rows * member
+
+
+def share_columns(g: Geometry, member: Int32, scales: Scales) -> None:
+    """Of each 16 columns, the four that a thread's sums are in come to lie side by side."""
+    column = cute.arch.thread_idx()[0] & 127
+    place = column & ~14 | (column & 6) << 1 | (column & 8) >> 2
+    cute.arch.barrier(barrier_id=FIRST_BARRIER + member, number_of_threads=128)
+    for half, scale in enumerate(scales.columns):
+        ptx.store("st.shared.f32", columns_start(g, member) + 4 * (128 * half + place), [scale])
+    cute.arch.barrier(barrier_id=FIRST_BARRIER + member, number_of_threads=128)
 
 
 def issue(g: Geometry, types: int, acc: Any, member: Int32, stage: Int32, adds: Boolean) -> None:
@@ -63,13 +86,12 @@ def issue(g: Geometry, types: int, acc: Any, member: Int32, stage: Int32, adds: 
     warpgroup.commit_group()
 
 
-def apply_scales(g: Geometry, acc: cute.Tensor, scales: list[Float32]) -> None:
-    first = 2 * (cute.arch.lane_idx() % 4)
-    for col in range(0, g.b.rows, 8):
-        for odd in (0, 1):
-            column = cute.arch.shuffle_sync(scales[2 + col // 32], first + (col % 32 + odd))
-            for lower in (0, 1):
-                acc[col // 2 + 2 * lower + odd] *= scales[lower] * column
+def apply_scales(g: Geometry, member: Int32, acc: cute.Tensor, scales: Scales) -> None:
+    first = columns_start(g, member) + 16 * (cute.arch.lane_idx() & 3)
+    for col in range(0, g.b.rows, 16):
+        four = ptx.load("ld.shared.f32", first + 4 * col, Float32, 4)
+        for i, (right, lower, odd) in enumerate(itertools.product((0, 1), repeat=3)):
+            acc[col // 2 + i] *= scales.rows[lower] * four[2 * right + odd]
 
 
 @cute.jit
@@ -85,7 +107,7 @@ def multiply(
     """As `wgmma.multiply`."""
     acc, member = cute.make_rmem_tensor(g.accumulators, Float32), in_team // 4
     stage, phase = pipeline.stage_and_phase(g, work_tile.position)
-    previous = stage
+    previous, scales = stage, load_scales(g, args, work_tile)
     for k_tile in cutlass.range(work_tile.k_tiles, unroll=1):
         cute.arch.mbarrier_wait(pipeline.full(g, stage), phase)
         if args.types == 0:
@@ -100,10 +122,10 @@ def multiply(
         meanwhile(k_tile)
         previous = stage
         stage, phase = pipeline.advance(g, stage, phase)
-    scales = load_scales(g, args, work_tile)
+    share_columns(g, member, scales)
     warpgroup.wait_group(0)
     pipeline.release(g, previous)
-    apply_scales(g, acc, scales)
+    apply_scales(g, member, acc, scales)
     return acc
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ...core.formats import FP8_LINES, Form, OperandFormat
+from ...core.formats import Form, OperandFormat
 from ...core.rounding import ceil_div
 from ...packs.pack import Kernel
 from ..launch import MAX_BLOCKS, Launch
@@ -95,6 +95,4 @@ def scale_values(call: GemmCall, swap_ab: bool) -> dict[str, Any]:
     for name, (x, rows) in zip(("a_scale", "b_scale", "up_scale"), operands[order], strict=False):
         values |= {name: x.address, f"{name}_last": rows - 1}
         values |= {f"{name}_{field}": getattr(x, field) for field in ("batch", "row", "k", "shift")}
-    if call.form is FP8_LINES:  # each k-tile needs every column's scale, even where they repeat
-        values.update(by_blocks=True, b_scale_shift=0)
     return values

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from quack_aot.core.archs import ARCHS
-from quack_aot.core.quantize import THREADS, quantize_kernel
+from quack_aot.core.quantize import THREADS, TILE_BLOCKS_PER_SM, quantize_kernel
 
 from .args import F32, I32, I64, Args, Params, Ptr
 from .spec import KernelSpec
@@ -67,7 +67,7 @@ class TilesArgs(GridArgs):
     limit: F32
     interleaved: I32
     one_scale: I32  # for all of a tile: a bit for each output
-    prefetch_lead: I32  # a block prefetches for the one so many after it; or -1
+    prefetch_blocks: I32  # the first so many prefetch x while the previous kernel ends
     measures: I32  # it writes only the maxima
     is_measured: I32
     wide_inputs: I32  # they take the quick branch
@@ -131,7 +131,7 @@ def specs(arch: str) -> Iterator[KernelSpec]:
             params=params,
             threads=THREADS,
             smem_bytes=0 if kind == "inverse" else ARCHS[arch].block_smem_bytes,
-            blocks_per_sm=5 if kind == "rows" else 4,
+            blocks_per_sm=5 if kind == "rows" else TILE_BLOCKS_PER_SM,
             metadata={"sized_at_launch": True},
         )
         yield bf16

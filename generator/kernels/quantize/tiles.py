@@ -37,9 +37,9 @@ def kernel(args: TilesArgs, g: Constexpr) -> None:
 
 def run(g: QuantizeGeometry, args: TilesArgs) -> None:
     block = cute.arch.block_idx()[0]
-    with when((args.prefetch_lead >= 0) & (block < args.tiles - args.prefetch_lead)):
-        prefetch(args, tile_of(args, block + args.prefetch_lead))
-    tile = tile_of(args, block)
+    tile = tile_at(args, select(args.is_measured != 0, args.tiles - 1 - block, block))
+    with when(block < args.prefetch_blocks):
+        prefetch(args, tile)
     wait_for_previous()
     start_next()
     units.branch(g, args.wide_inputs, lambda own: request(own, args, tile))
@@ -54,17 +54,12 @@ def write(g: QuantizeGeometry, args: TilesArgs, tile: Tile) -> None:
         Output(g, args, tile, number).write()
 
 
-def tile_of(args: TilesArgs, block: Int32) -> Tile:
-    return tile_at(args, select(args.is_measured != 0, args.tiles - 1 - block, block))
-
-
 def prefetch(args: TilesArgs, tile: Tile) -> None:
-    """Each thread draws 128 bytes of each input into the L2. Rows are contiguous, in 16 bits."""
-    thread = cute.arch.thread_idx()[0]
+    """Each thread draws 128 bytes of x's tile into the L2. Its rows are contiguous, in 16 bits."""
+    x, thread = StridedArgs.of(args, "x"), cute.arch.thread_idx()[0]
     row, col = BLOCK * tile.down + (thread >> 1), BLOCK * tile.across + BLOCK // 2 * (thread & 1)
-    for x in (StridedArgs.of(args, name) for name in ("x", "up", "grad")):
-        with when((row < args.rows) & (col < x.columns)):
-            ptx.asm("prefetch.global.L2 [$0];", units.row_of(x, tile.batch, row) + 2 * Int64(col))
+    with when((row < args.rows) & (col < x.columns)):
+        ptx.asm("prefetch.global.L2 [$0];", units.row_of(x, tile.batch, row) + 2 * Int64(col))
 
 
 def request(g: QuantizeGeometry, args: TilesArgs, tile: Tile) -> None:

@@ -29,6 +29,7 @@ SLOT_BYTES = 16 * THREADS
 TILE_BYTES = 2 * BLOCK * BLOCK
 TILE_WORK_BYTES = BLOCK * BLOCK + 4 * THREADS
 """What the tile kernel needs beside its inputs."""
+TILE_BLOCKS_PER_SM = 4
 
 
 def quantize_kernel(kind: str, dtype: str) -> str:

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from ...core.activations import GATED
-from ...core.quantize import BLOCK, SCALINGS, TILE_BYTES, TILE_WORK_BYTES
+from ...core.quantize import BLOCK, SCALINGS, TILE_BLOCKS_PER_SM, TILE_BYTES, TILE_WORK_BYTES
 from ...core.rounding import ceil_div
 from ...core.rows import UNIT
 from ..launch import SCRATCH, Launch, float_bits
@@ -13,8 +13,6 @@ from .rows import plan_by_row
 
 BY_ROW = {"x", "out_rows", "out_rows_scale"}
 """The tensors of a call that the kernel on whole rows can take."""
-LEADS = [0, 0, 0]
-"""`prefetch_lead` for a matrix, an activation and its gradients."""
 
 
 def plan_tiles(call: QuantizeCall, options: TileOptions) -> None:
@@ -42,7 +40,7 @@ def plan_tiles(call: QuantizeCall, options: TileOptions) -> None:
     written = [call["out_values"], call["postact_values"], *(y.data for y in targets.values())]
     rows = call["index"].columns if "index" in call.tensors else x.rows
     is_wide = are_wide(x, up, call["grad"])
-    prefetches = is_wide and not options.interleaved and "index" not in call.tensors
+    first_wave = TILE_BLOCKS_PER_SM * call.dispatcher.gpu.sms
     values = grid_values(x.entries, rows, width) | {
         "index": call["index"].address,
         "index_row": call["index"].col,
@@ -52,7 +50,7 @@ def plan_tiles(call: QuantizeCall, options: TileOptions) -> None:
         "limit": float_bits(options.limit or math.inf),
         "interleaved": bool(options.activation) and options.interleaved,
         "one_scale": 0b11 * one_scale | 0b100 * postact_one_scale,
-        "prefetch_lead": LEADS[bool(options.activation) + is_backward] if prefetches else -1,
+        "prefetch_blocks": first_wave if is_plain and is_wide else 0,
         "measures": False,
         "is_measured": False,
         "wide_inputs": is_wide,

@@ -8,17 +8,16 @@ stores its own rows through its own two buffers, so there is no barrier.
 A launch with no `by_tma` takes `fused_store`'s path. The bits are the same.
 """
 
+import functools
 from typing import Any, NamedTuple
 
-import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32
-from cutlass.experimental import primitives as prims
 
 from ....spaces.joined import GatedGemmArgs
 from ....spaces.tiled import STORE_COLUMNS, Geometry
 from ...common import ptx
-from . import fused, fused_store, staging
+from . import fused, fused_store, late_store, staging
 from .late_store import HeldResults
 from .lazy import Lazy, MaybeAbsent
 from .output import AlphaBeta, Place
@@ -66,45 +65,18 @@ def hold(g: Geometry, targets: Targets, args: GatedGemmArgs, acc: Any, at: Place
     held.due[0] = Int32(args.out == 0) * chunk_count(g)
 
 
-@cute.jit
-def send_preact(g: Constexpr, target: Any, chunk: Constexpr, held: HeldResults) -> None:
-    """As `staging.send`. But a thread has four neighbouring columns, which `stmatrix` has not."""
-    lane, start = cute.arch.lane_idx(), staging.buffer(g, chunk)
-    cute.arch.cp_async_bulk_wait_group(1, read=True)
-    cute.arch.sync_warp()
-    for i in cutlass.range_constexpr(CHUNK_WORDS // 2):
+def stage_preact(words: list[Int32], start: Int32) -> None:
+    """As `staging.stage`. But a thread has four neighbouring columns, which `stmatrix` has not."""
+    lane = cute.arch.lane_idx()
+    for i in range(CHUNK_WORDS // 2):
         row, unit = lane // 4 + i % 2 * 8, (i // 2 * 2 + lane % 4 // 2) ^ lane // 4
-        words = [held.words[CHUNK_WORDS * chunk + 2 * i + j] for j in range(2)]
-        ptx.store("st.shared.b32", start + 128 * row + 16 * unit + 8 * (lane % 2), words)
-    cute.arch.fence_proxy("async.shared", space="cta")
-    cute.arch.sync_warp()
-    corner = [held.at[2] + STORE_COLUMNS * chunk, held.at[1], held.at[0]]
-    with cute.arch.elect_one():
-        source = ptx.shared(start).llvm_ptr
-        prims.cp_async_bulk_tensor_global_shared_cta(target.get_ptr(), source, corner)
-        cute.arch.cp_async_bulk_commit_group()
+        address = start + 128 * row + 16 * unit + 8 * (lane % 2)
+        ptx.store("st.shared.b32", address, words[2 * i : 2 * i + 2])
 
 
-@cute.jit
-def send_next(g: Constexpr, targets: Targets) -> None:
-    target, held, due = targets.preact, targets.held, targets.held.due
-    for chunk in cutlass.range_constexpr(chunk_count(g)):
-        if due[0] == chunk:
-            send_preact(g, target, chunk, held)
-    due[0] += 1
-
-
-@cute.jit
-def between_k_tiles(g: Constexpr, targets: Targets, k_tile: Int32) -> None:
-    if (targets.held.due[0] < chunk_count(g)) & (k_tile & 1 == 1):
-        send_next(g, targets)
-
-
-@cute.jit
-def send_rest(g: Constexpr, targets: Targets) -> None:
-    for _ in cutlass.range(targets.held.due[0], chunk_count(g), unroll=1):
-        send_next(g, targets)
-    targets.held.words.fill(0)  # which frees their registers
+def send_preact(g: Geometry, targets: Targets, chunk: staging.Chunk) -> None:
+    write = functools.partial(stage_preact, [targets.held.words[x] for x in chunk.words])
+    staging.send_staged(g, targets.preact, chunk, write, targets.held.place(), 1)
 
 
 @cute.jit
@@ -123,4 +95,6 @@ def store(
         fused_store.store(g, (), args, scales, acc, bias, at)
 
 
-HOOKS = fused_store.HOOKS._replace(store=store, between_k_tiles=between_k_tiles, catch_up=send_rest)
+HOOKS = late_store.sending(
+    fused_store.HOOKS, late_store.Sender(staging.chunks, send_preact, 1), store
+)

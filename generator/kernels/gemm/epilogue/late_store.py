@@ -7,6 +7,7 @@ warp only rounds its results, and starts on its next tile. It sends them between
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import cutlass
@@ -25,6 +26,9 @@ class HeldResults(NamedTuple):
     at: cute.Tensor
     due: cute.Tensor
     """The number of the next chunk to send."""
+
+    def place(self) -> Place:
+        return Place(self.at[0], self.at[1], self.at[2])
 
 
 def late_chunks(g: Geometry) -> list[staging.Chunk]:
@@ -50,34 +54,56 @@ def hold(g: Geometry, d: Any, d_edge: Any, held: HeldResults, acc: cute.Tensor, 
     held.due[0] = Int32(late[0].number)
 
 
-@cute.jit
-def send_next(g: Constexpr, targets: Any) -> None:
+def send_held(g: Geometry, targets: Any, chunk: staging.Chunk) -> None:
     d, d_edge, held = targets
-    words, at, due = held.words, held.at, held.due
-    for i in cutlass.range_constexpr(len(late_chunks(g))):
-        if due[0] == late_chunks(g)[i].number:
-            own = [words[x] for x in late_chunks(g)[i].words]
-            staging.send(g, d, d_edge, late_chunks(g)[i], own, Place(at[0], at[1], at[2]))
+    staging.send(g, d, d_edge, chunk, [held.words[x] for x in chunk.words], held.place())
+
+
+class Sender(NamedTuple):
+    """How a warp sends what it holds. The last of the `targets` is its `HeldResults`."""
+
+    chunks: Callable[[Geometry], list[staging.Chunk]]
+    """Those that are held, which end the tile."""
+    send: Callable[[Geometry, Any, staging.Chunk], None]
+    parity: int
+    """Of the k-tiles after which one is sent."""
+
+
+@cute.jit
+def send_next(sender: Constexpr, g: Constexpr, targets: Any) -> None:
+    due, send, chunks = targets[-1].due, sender.send, sender.chunks(g)
+    for i in cutlass.range_constexpr(len(chunks)):
+        if due[0] == chunks[i].number:
+            send(g, targets, chunks[i])
     due[0] += 1
 
 
 @cute.jit
-def between_k_tiles(g: Constexpr, targets: Any, k_tile: Int32) -> None:
+def between_k_tiles(sender: Constexpr, g: Constexpr, targets: Any, k_tile: Int32) -> None:
     """Sending at every other k-tile leaves TMA the time to empty a buffer."""
-    if (targets[2].due[0] < len(staging.chunks(g))) & (k_tile & 1 == 0):
-        send_next(g, targets)
+    if (targets[-1].due[0] < len(staging.chunks(g))) & (k_tile & 1 == sender.parity):
+        send_next(sender, g, targets)
 
 
 @cute.jit
-def send_rest(g: Constexpr, targets: Any) -> None:
-    for _ in cutlass.range(targets[2].due[0], len(staging.chunks(g)), unroll=1):
-        send_next(g, targets)
-    targets[2].words.fill(0)  # which frees their registers
+def send_rest(sender: Constexpr, g: Constexpr, targets: Any) -> None:
+    for _ in cutlass.range(targets[-1].due[0], len(staging.chunks(g)), unroll=1):
+        send_next(sender, g, targets)
+    targets[-1].words.fill(0)  # which frees their registers
+
+
+def sending(hooks: Any, sender: Sender, store: Callable[..., None]) -> Any:
+    """An epilogue's hooks, with a `store` that holds results and a sender for them."""
+    return hooks._replace(
+        store=store,
+        between_k_tiles=functools.partial(between_k_tiles, sender),
+        catch_up=functools.partial(send_rest, sender),
+    )
 
 
 METHODS = tile_store.METHODS._replace(by_tma=hold)
-HOOKS = tile_store.HOOKS._replace(
-    store=functools.partial(tile_store.store, METHODS),
-    between_k_tiles=between_k_tiles,
-    catch_up=send_rest,
+HOOKS = sending(
+    tile_store.HOOKS,
+    Sender(late_chunks, send_held, 0),
+    functools.partial(tile_store.store, METHODS),
 )

@@ -4,6 +4,7 @@ A warp holds bands of 16 rows (see `wgmma.multiply`). A chunk is up to 64 column
 and fills one of the warp's own buffers in shared memory.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -62,19 +63,30 @@ def stage(words: Sequence[Int32], start: Int32, pitch: int, first_unit: int = 0)
 
 
 @cute.jit
-def send(g: Constexpr, d: Any, d_edge: Any, chunk: Constexpr, words: Any, at: Place) -> None:
-    """Store a chunk by TMA. A tile's chunks must be sent in order."""
-    number, width = chunk.number, chunk.width
-    if cutlass.const_expr(number == 0 or number >= g.store_buffers):
-        pending = 0 if cutlass.const_expr(number == 0) else g.store_buffers - 1
+def send_staged(
+    g: Constexpr, target: Any, chunk: Constexpr, write: Constexpr, at: Place, pending: Constexpr
+) -> None:
+    """Have `write(start)` fill the chunk's buffer, and store that by TMA.
+
+    First wait until only `pending` earlier stores still read their buffers, unless it is None.
+    """
+    if cutlass.const_expr(pending is not None):
         cute.arch.cp_async_bulk_wait_group(pending, read=True)
         cute.arch.sync_warp()
-    stage(words, buffer(g, number), width)
+    write(buffer(g, chunk.number))
     cute.arch.fence_proxy("async.shared", space="cta")
     cute.arch.sync_warp()
-    target = (d if cutlass.const_expr(width == STORE_COLUMNS) else d_edge).get_ptr()
-    source = ptx.shared(buffer(g, number)).llvm_ptr
+    pointer, source = target.get_ptr(), ptx.shared(buffer(g, chunk.number)).llvm_ptr
     with cute.arch.elect_one():
         corner = [at.col + chunk.left, at.row + chunk.top, at.batch]
-        prims.cp_async_bulk_tensor_global_shared_cta(target, source, corner)
+        prims.cp_async_bulk_tensor_global_shared_cta(pointer, source, corner)
         cute.arch.cp_async_bulk_commit_group()
+
+
+def send(g: Geometry, d: Any, d_edge: Any, chunk: Chunk, words: Any, at: Place) -> None:
+    """Store a chunk by TMA. A tile's chunks must be sent in order."""
+    pending: int | None = g.store_buffers - 1
+    if chunk.number < g.store_buffers:
+        pending = None if chunk.number else 0
+    write = functools.partial(stage, words, pitch=chunk.width)
+    send_staged(g, d if chunk.width == STORE_COLUMNS else d_edge, chunk, write, at, pending)

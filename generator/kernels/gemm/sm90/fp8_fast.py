@@ -6,10 +6,11 @@ two columns' before it multiplies. While its last WGMMAs run, a warpgroup puts t
 shared memory, between two meetings at a named barrier of its own.
 """
 
+import functools
 import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import cutlass
 import cutlass.cute as cute
 import cutlass.utils.hopper_helpers as hopper
 from cutlass import Boolean, Constexpr, Float8E4M3FN, Float8E5M2, Float32, Int32
@@ -23,7 +24,7 @@ from .. import persistent
 from ..epilogue import gated_store, late_store
 from ..mainloop import pipeline, scale_places
 from ..mainloop.pipeline import Map, WorkTile
-from . import plain
+from . import plain, wgmma
 
 ELEMENT = {"e4m3": Float8E4M3FN, "e5m2": Float8E5M2}
 SLICES = 4
@@ -95,36 +96,33 @@ def apply_scales(g: Geometry, member: Int32, acc: cute.Tensor, scales: Scales) -
 
 
 @cute.jit
+def issue_any(
+    g: Constexpr, types: Int32, member: Int32, acc: cute.Tensor, stage: Int32, k_tile: Int32
+) -> cute.Tensor:
+    if types == 0:
+        issue(g, 0, acc, member, stage, k_tile > 0)
+    elif types == 1:
+        issue(g, 1, acc, member, stage, k_tile > 0)
+    else:
+        issue(g, 2, acc, member, stage, k_tile > 0)
+    return acc
+
+
 def multiply(
-    g: Constexpr,
+    g: Geometry,
     args: PersistentGemmArgs,
     team: Int32,
     in_team: Int32,
     work_tile: WorkTile,
     count: Int32,
-    meanwhile: Constexpr,
+    meanwhile: Callable[[Int32], None],
 ) -> cute.Tensor:
-    """As `wgmma.multiply`."""
+    """As `wgmma.multiply_job`."""
     acc, member = cute.make_rmem_tensor(g.accumulators, Float32), in_team // 4
-    stage, phase = pipeline.stage_and_phase(g, work_tile.position)
-    previous, scales = stage, load_scales(g, args, work_tile)
-    for k_tile in cutlass.range(work_tile.k_tiles, unroll=1):
-        cute.arch.mbarrier_wait(pipeline.full(g, stage), phase)
-        if args.types == 0:
-            issue(g, 0, acc, member, stage, k_tile > 0)
-        elif args.types == 1:
-            issue(g, 1, acc, member, stage, k_tile > 0)
-        else:
-            issue(g, 2, acc, member, stage, k_tile > 0)
-        warpgroup.wait_group(1)
-        if k_tile > 0:
-            pipeline.release(g, previous)
-        meanwhile(k_tile)
-        previous = stage
-        stage, phase = pipeline.advance(g, stage, phase)
-    share_columns(g, member, scales)
-    warpgroup.wait_group(0)
-    pipeline.release(g, previous)
+    scales = load_scales(g, args, work_tile)
+    share = functools.partial(share_columns, g, member, scales)
+    hooks = wgmma.LoopHooks(after_each=meanwhile, after_last=share)
+    wgmma.run_k_tiles(g, work_tile, functools.partial(issue_any, g, args.types, member), acc, hooks)
     apply_scales(g, member, acc, scales)
     return acc
 

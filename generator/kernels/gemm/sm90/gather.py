@@ -4,12 +4,11 @@ The consumers, the loader and the scheduler are those of `persistent`, with its 
 asks TMA only for B. The other two warps of the producers copy A; see `row_copies`.
 """
 
+import functools
 from typing import Any
 
-import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Float32, Int32, Int64
-from cutlass.cute.nvgpu import warpgroup
+from cutlass import Constexpr, Int32, Int64
 
 from ....spaces.gemm_args import PersistentGemmArgs
 from ....spaces.tiled import Geometry
@@ -78,52 +77,33 @@ def without_a(args: PersistentGemmArgs) -> PersistentGemmArgs:
     return args._replace(index=Int64(1))
 
 
-@cute.jit
 def multiply(
-    g: Constexpr,
+    g: Geometry,
     args: PersistentGemmArgs,
     team: Int32,
     in_team: Int32,
     work_tile: WorkTile,
     count: Int32,
-    meanwhile: Constexpr,
-) -> Any:
+    meanwhile: Any,
+) -> cute.Tensor:
     """As `wgmma.multiply_job`, with `ACQUIRE_COPIES`. No store here runs between k-tiles."""
-    mma = wgmma.tiled_mma(g)
-    mine = mma.get_slice(128 * (in_team // 4 & 3) if cutlass.const_expr(g.team > 1) else 0)
-    a = mma.make_fragment_A(mine.partition_A(stages_of(g, "a")))
-    b = mma.make_fragment_B(mine.partition_B(stages_of(g, "b")))
-    acc = cute.make_rmem_tensor(mma.partition_shape_C((g.a.rows, g.b.rows)), Float32)
-
-    stage, phase = pipeline.stage_and_phase(g, work_tile.position)
-    previous = stage
-    if cutlass.const_expr(g.config.pingpong):
-        cute.arch.mbarrier_wait(jobs.turn(g, team), (count - 1) >> 1 & 1)
-    mma.set(warpgroup.Field.ACCUMULATE, False)
-    for k_tile in cutlass.range(work_tile.k_tiles, unroll=1):
-        cute.arch.mbarrier_wait(pipeline.full(g, stage), phase)
-        ptx.asm(ACQUIRE_COPIES)
-        warpgroup.fence()
-        for k in cutlass.range_constexpr(g.a.depth // 16):
-            cute.gemm(mma, acc, a[None, None, k, stage], b[None, None, k, stage], acc)
-            mma.set(warpgroup.Field.ACCUMULATE, True)
-        warpgroup.commit_group()
-        warpgroup.wait_group(1)
-        if k_tile > 0:
-            pipeline.release(g, previous)
-        previous = stage
-        stage, phase = pipeline.advance(g, stage, phase)
-    if cutlass.const_expr(g.config.pingpong):  # noqa: SIM102
-        if cute.arch.lane_idx() == 0:
-            cute.arch.mbarrier_arrive(jobs.turn(g, 1 - team))
-    warpgroup.wait_group(0)
-    pipeline.release(g, previous)
-    return acc
+    hooks = wgmma.LoopHooks(before_each=acquire_copies)
+    if g.config.pingpong:
+        hooks = hooks._replace(
+            before_first=functools.partial(wgmma.await_turn, g, team, count),
+            after_last=functools.partial(pass_turn, g, team),
+        )
+    return wgmma.multiply(g, args, in_team // 4, work_tile, hooks)
 
 
-def stages_of(g: Geometry, operand: str) -> cute.Tensor:
-    tile, offset = (g.a, 0) if operand == "a" else (g.b, g.stages * g.a.size_bytes)
-    return pipeline.staged(g, tile, offset, warpgroup)
+def acquire_copies() -> None:
+    ptx.asm(ACQUIRE_COPIES)
+
+
+@cute.jit
+def pass_turn(g: Constexpr, team: Int32) -> None:
+    if cute.arch.lane_idx() == 0:
+        cute.arch.mbarrier_arrive(jobs.turn(g, 1 - team))
 
 
 ENGINE = persistent.Engine(multiply)

@@ -49,6 +49,7 @@ class DirectGeometry:
     tokens: int
     rows: int
     depth: int
+    wide: str
 
 
 def specs(arch: str) -> Iterator[KernelSpec]:
@@ -59,7 +60,7 @@ def specs(arch: str) -> Iterator[KernelSpec]:
                 x.kernel(dtype),
                 arch,
                 "gemm.direct",
-                DirectGeometry(dtype, x.tokens, x.rows, x.depth),
+                DirectGeometry(dtype, x.tokens, x.rows, x.depth, x.wide),
                 params,
                 THREADS,
                 smem_bytes=4 * SUMS_PITCH * x.tokens * x.rows,

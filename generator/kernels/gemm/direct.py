@@ -1,4 +1,4 @@
-"""out = alpha * A @ B + bias + beta * C by single loads and FMAs, for any strides.
+"""out = alpha * A @ B + bias + beta * C by plain loads and FMAs, for any strides.
 
 It is for GEMMs that would leave an MMA's tile nearly empty, or that would first copy a weight that
 they read only once. Some lanes share each small tile of the result, and take turns along K. Their
@@ -52,38 +52,26 @@ class Unit:
         number = block * units + (thread >> args.unit_shift & units - 1)
         rest, tile = ptx.divide(number >> args.band_log2, args.token_tiles, args.per_token_tiles)
         self.batch, band = ptx.divide(rest, args.bands, args.per_bands)
-        self.token, self.spacing = tile * g.tokens, 1 << args.band_log2
-        self.row = band * g.rows * self.spacing + (number & self.spacing - 1)
+        band_units, self.token = 1 << args.band_log2, tile * g.tokens
+        # Its rows are `row_step` apart, and its elements of K `k_step`; in a vector, 1.
+        self.row_step, row_gap = (1, g.rows) if g.wide == "rows" else (band_units, 1)
+        self.k_step, k_gap = (1, g.depth) if g.wide == "k" else (self.lanes, 1)
+        self.row = band * g.rows * band_units + (number & band_units - 1) * row_gap
+        self.first_k = self.part * g.depth * self.lanes + self.lane * k_gap
 
     def multiply(self) -> list[Float32]:
-        """This lane's sums, token by token. What lies past an edge repeats the last row."""
-        g, args, batch = self.g, self.args, Int64(self.batch)
-        tokens = (least(self.token + i, args.tokens - 1) for i in range(g.tokens))
-        rows = (least(self.row + i * self.spacing, args.rows - 1) for i in range(g.rows))
-        xs = [args.x + batch * args.x_batch + Int64(i) * args.x_row for i in tokens]
-        ws = [args.w + batch * args.w_batch + Int64(i) * args.w_row for i in rows]
-        end, turn = select(self.batch < args.batch, args.k, 0), g.depth * self.lanes
-        sums = Registers(*[0.0] * (g.tokens * g.rows))
+        """This lane's sums, token by token."""
+        g, args = self.g, self.args
+        end, turn = select(self.batch < args.batch, args.k, 0), args.parts * g.depth * self.lanes
+        sums, held = Registers(*[0.0] * (g.tokens * g.rows)), Operands(self, end)
         # Loads that are used only in the next round of the loop are sure to be in flight together.
-        held = [Registers(*[0] * (g.tokens + g.rows), kind=Int32) for _ in range(g.depth)]
-
-        def load(start: Int32) -> None:
-            with when(start < end):
-                for i, bits in enumerate(held):
-                    k = least(start + i * self.lanes, end - 1)
-                    addresses = [ptx.offset(x, k, args.x_step) for x in xs]
-                    addresses += [ptx.offset(w, k, args.w_step) for w in ws]
-                    bits.set(*(ptx.load("ld.global.u16", x, Int32)[0] for x in addresses))
-
-        load(first := self.part * turn + self.lane)
-        for start in loop(first, end, args.parts * turn):
-            for i, bits in enumerate(held):
-                with when(start + i * self.lanes < end):
-                    values = [ptx.widen(g.dtype, x) for x in bits.get()]
-                    pairs = itertools.product(values[: g.tokens], values[g.tokens :])
-                    terms = zip(pairs, sums.get(), strict=True)
+        held.load(self.first_k)
+        for start in loop(self.first_k, end, turn):
+            for i in range(g.depth):
+                with when(g.wide == "k" or start + i * self.k_step < end):
+                    terms = zip(itertools.product(*held.values(i)), sums.get(), strict=True)
                     sums.set(*(instruction("fma.rn", *pair, total) for pair, total in terms))
-            load(start + args.parts * turn)
+            held.load(start + turn)
         return sums.get()
 
     def share(self, sums: Sequence[Float32]) -> None:
@@ -96,7 +84,7 @@ class Unit:
         scales, swapped = output.load_scales(args), args.swapped != 0
         for i in loop(self.lane, g.tokens * g.rows, self.lanes):
             token = self.token + (i >> g.rows.bit_length() - 1)
-            row = self.row + (i & g.rows - 1) * self.spacing
+            row = self.row + (i & g.rows - 1) * self.row_step
             with when((token < args.tokens) & (row < args.rows)):
                 entry = self.part * args.batch + self.batch
                 at = output.Place(entry, select(swapped, row, token), select(swapped, token, row))
@@ -114,3 +102,39 @@ class Unit:
             )
             total.add(fold([x for (x,) in loads]))
         return total.get()[0]
+
+
+class Operands:
+    """What a thread holds of x and of the weight. Past an edge, it repeats what lies before."""
+
+    def __init__(self, unit: Unit, end: Int32) -> None:
+        self.unit, self.end, g, args = unit, end, unit.g, unit.args
+        tokens = (least(unit.token + i, args.tokens - 1) for i in range(g.tokens))
+        rows = [least(unit.row + i * unit.row_step, args.rows - 1) for i in range(g.rows)]
+        rows = [least(unit.row, args.rows - g.rows)] if g.wide == "rows" else rows
+        batch = Int64(unit.batch)
+        self.xs = [args.x + batch * args.x_batch + Int64(i) * args.x_row for i in tokens]
+        self.ws = [args.w + batch * args.w_batch + Int64(i) * args.w_row for i in rows]
+        self.x = Registers(*[0] * (g.depth * g.tokens), kind=Int32)
+        self.w = Registers(*[0] * (g.depth * g.rows // (2 if g.wide else 1)), kind=Int32)
+
+    def load(self, start: Int32) -> None:
+        g, args = self.unit.g, self.unit.args
+        with when(start < self.end):
+            ks = [start + i * self.unit.k_step for i in range(g.depth)]
+            ks = ks if g.wide == "k" else [least(k, self.end - 1) for k in ks]
+            firsts = ks[:1] if g.wide == "k" else ks
+            weights = (ptx.offset(w, k, args.w_step) for k in firsts for w in self.ws)
+            opcode, words = ("ld.global.b32", 4) if g.wide else ("ld.global.u16", 1)
+            self.w.set(*(x for address in weights for x in ptx.load(opcode, address, Int32, words)))
+            tokens = (ptx.offset(x, k, args.x_step) for k in ks for x in self.xs)
+            self.x.set(*(ptx.load("ld.global.u16", x, Int32)[0] for x in tokens))
+
+    def values(self, depth: int) -> list[list[Float32]]:
+        """The tokens' and the rows', at one of its elements of K."""
+        g = self.unit.g
+        x = [ptx.widen(g.dtype, x) for x in self.x.get()[depth * g.tokens :][: g.tokens]]
+        if not g.wide:
+            return [x, [ptx.widen(g.dtype, w) for w in self.w.get()[depth * g.rows :][: g.rows]]]
+        w = [y for word in self.w.get() for y in ptx.unpack(g.dtype, word)]
+        return [x, w[depth :: g.depth] if g.wide == "k" else w[depth * g.rows :][: g.rows]]

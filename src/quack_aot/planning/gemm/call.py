@@ -26,7 +26,7 @@ class Request(NamedTuple):
     use_fast_accum: bool = False
     """An FP8 GEMM may sum all of K in the tensor cores' accumulator, which drops low bits."""
     direct: DirectTile | None = None
-    """Forces a direct kernel on a plain GEMM, as those kernels' edge cases do."""
+    """Forces a direct kernel on a plain GEMM that it can read, as those kernels' cases do."""
 
 
 class Matrix(NamedTuple):

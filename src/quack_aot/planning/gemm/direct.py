@@ -1,6 +1,6 @@
 """Which GEMMs run on the direct kernels, and their launches. See `kernels/gemm/direct.py`."""
 
-from ...core.direct import DOT, MATRIX, THREADS, VECTOR, DirectTile
+from ...core.direct import DOT, THREADS, TILES, DirectTile
 from ...core.formats import DENSE
 from ...core.gpu import Gpu
 from ...core.rounding import ceil_div
@@ -26,8 +26,10 @@ WAVES = 1
 def direct_tile(call: GemmCall, request: Request, a: Operand, b: Operand) -> DirectTile | None:
     """None for a call that the tuned kernels should run."""
     tokens, rows = min(call.m, call.n), max(call.m, call.n)
-    if request.direct or tokens > TINY:
+    if request.direct and request.direct.wide in ("", wide_along(call)):
         return request.direct
+    if tokens > TINY:
+        return None
     is_free = not (request.config or request.split_k or request.invariant)
     if not is_free or call.form is not DENSE or call.is_fused or not tokens:
         return None
@@ -38,7 +40,19 @@ def direct_tile(call: GemmCall, request: Request, a: Operand, b: Operand) -> Dir
     is_thin = tokens <= FEW_TOKENS and (call.k <= SHALLOW or not weight.addressable)
     if not (is_thin or rows <= FEW_TOKENS or (rows <= TINY and call.k <= SHALLOW)):
         return None
-    return MATRIX if tokens > 1 else VECTOR if rows > 1 else DOT
+    if rows == 1:
+        return DOT
+    kind = 1 if tokens == 1 else FEW_TOKENS, wide_along(call)
+    return next(x for x in TILES if x.rows > 1 and (x.tokens, x.wide) == kind)
+
+
+def wide_along(call: GemmCall) -> str:
+    """The `DirectTile.wide` that the weight allows."""
+    w, rows = (call.a, call.m) if call.m > call.n else (call.b, call.n)
+    for name, step, size, pitch in ("k", w.col, call.k, w.row), ("rows", w.row, rows, w.col):
+        if w.aligned and step == 2 and (2 * size | pitch | w.batch) % 16 == 0:
+            return name
+    return ""
 
 
 def plan_direct(

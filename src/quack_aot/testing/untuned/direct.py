@@ -68,9 +68,21 @@ class DirectCase(UntunedCase):
 
 
 def edge_cases(kernel: str) -> list[DirectCase]:
-    """The last three cut K between blocks, and the very last sums its parts in two passes."""
+    """The last cut K between blocks. With 600,011 of it, the parts are summed in two passes."""
     dtype = kernel.rpartition("_")[2]
-    case = functools.partial(DirectCase, dtype, next(x for x in TILES if x.kernel(dtype) == kernel))
+    tile = next(x for x in TILES if x.kernel(dtype) == kernel)
+    case = functools.partial(DirectCase, dtype, tile)
+    if tile.wide:
+        along_k = tile.wide == "k"
+        a, b = (PADDED._replace(order=x) for x in ("nt" if along_k else "tn"))
+        return [
+            case(5, 37 if along_k else 40, 136 if along_k else 131, b=b, addends=("bias",)),
+            case(1, 8, 8, b=b),
+            case(3, 8, 16, (301,), a=STRIDED, b=b, out=TRANSPOSED, addends=("C", "bias")),
+            case(1, 520, 72, a=SHIFTED, b=b, out=SHIFTED, fp32=("out",)),
+            case(296, 2, 24, (2,), a=a, b=SHIFTED, addends=("C", "bias"), fp32=("C", "bias")),
+            case(2, 8, 9000, b=b, addends=("C", "bias")),
+        ]
     return [
         case(5, 37, 131, b=TRANSPOSED, addends=("bias",)),
         case(1, 1, 1),

@@ -72,15 +72,18 @@ class ColumnsCase(ExtremeCase):
 
 
 def short_cases(kernel: str) -> list[ShortCase]:
-    case = functools.partial(ShortCase, kernel.rpartition("_")[2], backward="backward" in kernel)
+    """Where all tensors are fp32, bf16's kernel runs."""
+    dtype = kernel.rpartition("_")[2]
+    case = functools.partial(ShortCase, dtype, backward="backward" in kernel)
+    x = ("x",) * (dtype == "bf16")
     return [
         case((137, 10)),
         case((1, 1)),
         case((1031, 2), SHIFTED),
-        case((3, 50, 3), NESTED, fp32=("x",)),
+        case((3, 50, 3), NESTED, fp32=x),
         case((70, 8), PADDED, fp32=("dy",)),
         case((33, 17), STRIDED),
-        case((41, 63), SHIFTED, fp32=("x", "dy")),
+        case((41, 63), SHIFTED, fp32=(*x, "dy")),
     ]
 
 

@@ -102,20 +102,22 @@ class Hunt:
 
     def requests(self, until: float) -> Iterator[GpuRequest]:
         """Until a monotonic time. Each must have been run before the next is asked for."""
+        self.learn()
         while time.monotonic() < until:
-            self.learn()
             drawn = anywhere(DRAWN, int(self.rng.integers(2**48)))
             new = [GemmProblem.parse(x) for x in drawn if not self.store.by_problem.get(x)]
             yield from (self.request(x) for x in self.worst(new) if time.monotonic() < until)
+            self.learn()
+            console.print(
+                f"of {len(self.speeds)} problems, {len(self.losers())} run under {LOSING} of "
+                "cuBLAS's speed"
+            )
 
-    def summarise(self) -> None:
-        self.learn()
-        losers = sorted((x, name) for name, x in self.speeds.items() if x < LOSING)
-        console.print(
-            f"of {len(self.speeds)} problems, {len(losers)} run under {LOSING} of cuBLAS's speed"
+    def losers(self) -> list[str]:
+        """Of this hunt's problems, from the worst."""
+        return sorted(
+            (x for x in self.speeds if self.speeds[x] < LOSING), key=self.speeds.__getitem__
         )
-        for speed, name in losers[:10]:
-            console.print(f"  {name}: {speed:.2f}")
 
 
 def distances_from(place: Array, others: Array) -> Array:

@@ -20,6 +20,8 @@ from .hunt import Hunt
 
 ANCHORS = 3
 """So many of a problem's leaders run beside its new candidates, to put them all on one scale."""
+LISTED = 10
+"""A hunt names so many of its worst problems."""
 
 
 def measure(
@@ -63,7 +65,8 @@ def hunt(
     with contextlib.closing(LocalWorker(work, None)) as worker:
         for request in hunter.requests(until):
             run_whole(worker, request, store)
-    hunter.summarise()
+    for problem in hunter.losers()[:LISTED]:
+        console.print(f"  {problem}: {hunter.speeds[problem]:.2f}")
     return sealed(store)
 
 

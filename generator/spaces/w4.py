@@ -85,8 +85,6 @@ class W4Geometry:
     """A consumer's, if it takes some from the loader's warpgroup."""
     has_spare_registers: bool = False
     """The epilogue is then prepared while the first k-tile is on its way."""
-    batch: int = 1
-    """The units whose WGMMAs are issued together. Two batches' fragments take registers."""
 
     @property
     def slices(self) -> int:

@@ -1,6 +1,6 @@
 """The consumers of a w4 GEMM. They decode the weights into registers, as WGMMA's first operand.
 
-The tokens are its second, in shared memory. While one batch of WGMMAs runs, the next is decoded.
+The tokens are its second, in shared memory. While one unit's WGMMAs run, the next is decoded.
 """
 
 from typing import Any, cast
@@ -90,24 +90,20 @@ def multiply(g: W4Geometry, args: W4Args, work: Work, slices: list[Slice], reade
                 if unit == 0:
                     cute.arch.mbarrier_wait(stage.full, phase)
                 words = [x.load(stage, unit) for x in slices]
-            if unit % g.batch == 0:
-                batch = []
-            batch += [
+            batch = [
                 (x.sums, fragment, unit * UNIT + 16 * i)
                 for x, own, scale in zip(slices, words, factors, strict=True)
                 for i, fragment in enumerate(
                     fragments(reader, own[unit % CHUNK], scale[unit % CHUNK])
                 )
             ]
-            if (unit + 1) % g.batch:
-                continue
             warpgroup.fence()
             for sums, fragment, k in batch:
                 panel, inside = divmod(k, PANEL)
                 wgmma(g, sums, fragment, descriptor + (panel * PANEL * g.tokens + inside) // 8)
             warpgroup.commit_group()
             warpgroup.wait_group(1)
-            if unit + 1 == g.batch:
+            if unit == 0:
                 release(g, previous)
         position.set(*advance(cast(Any, g), number, phase), number)
     warpgroup.wait_group(0)

@@ -33,8 +33,8 @@ DENSE_INT4 = (
     *("128x128x128_s5", "128x256x128_s3"),
 )
 """The further ones of the variant that is used most."""
-REQUIRED = ("128x16x256_s4", "128x64x128_s4", "192x128x128_s5")
-CAPS = {x: 9 if x.form == "w4_int4" else 3 for x in tuned_variants("w4")}
+REQUIRED = "128x64x128_s4"
+CAPS = {x: 16 if x.form == "w4_int4" else 5 for x in tuned_variants("w4")}
 MAX_KERNELS, VARIANTS = budget(CAPS)
 MAX_TOKENS, MAX_GROUP_TOKENS = 4096, 512
 MAX_FLOPS, MAX_WEIGHTS = 2e11, 4e8
@@ -57,12 +57,7 @@ def spec(kernel: str, arch: str) -> KernelSpec:
 
 
 def required(variant: str, arch: str = DEFAULT_ARCH) -> list[str]:
-    return [
-        kernel_named(variant_record(variant), x)
-        for x in REQUIRED
-        + ("64x16x256_s3", "192x16x256_s7", "192x64x128_s8", "128x128x128_s5")
-        * variant.startswith(("w4_int4_bf", "w4_int4_fp"))
-    ]
+    return [kernel_named(variant_record(variant), REQUIRED)]
 
 
 def candidates(kernel: str) -> list[str]:

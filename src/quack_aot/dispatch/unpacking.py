@@ -9,8 +9,9 @@ LEAST_ROWS = 256
 """For each weight. With fewer, the unpacking alone takes about as long as the whole product."""
 MOVED_BYTES, MEMORY_SHARE, LAUNCH_US = 2.5, 0.85, 1.5
 """What unpacking moves for each value, at which share of the bandwidth, and what else it costs."""
-MARGIN = 1.02
-"""Unpacking must win by this much, as it takes memory too."""
+MARGIN = 0.95
+"""On the price of unpacking. Under sustained load the w4 op loses that much more than a 16-bit GEMM
+does, which the tuner's short measurements do not show."""
 
 
 def in_16_bits(problem: GemmProblem) -> GemmProblem:

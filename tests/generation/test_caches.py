@@ -183,6 +183,15 @@ def test_buffers_are_freed_with_their_views():
     assert buffer() is None and len(caches.rooms) == count - LAYERS
 
 
+def test_a_pickled_cache_holds_no_stale_memory(monkeypatch):
+    model, new_empty = patched(), torch.Tensor.new_empty
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda *x, **y: new_empty(*x, **y).fill_(7))
+    for layer in pickle.loads(pickle.dumps(started(model))).layers:
+        for view in layer.keys, layer.values:
+            whole = view.new_zeros(0).set_(view.untyped_storage())
+            assert whole.numel() > view.numel() >= whole.count_nonzero()
+
+
 class OwnLayer(transformers.DynamicLayer):
     def update(self, keys, values, *args, **kwargs):
         return super().update(keys, 2 * values, *args, **kwargs)

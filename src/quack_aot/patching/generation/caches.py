@@ -198,6 +198,7 @@ def append(layer: Any, slot: Slot) -> tuple[Tensor, Tensor]:
 
 
 def moved(x: Tensor, slot: Slot) -> Tensor:
-    buffer = x.new_empty(slot.keys.shape)
+    """A pickled view holds its whole buffer, so the spare room must not keep older data."""
+    buffer = x.new_zeros(slot.keys.shape)
     buffer[:, :, slot.position - x.shape[2] : slot.position] = x
     return buffer

@@ -54,8 +54,9 @@ class Unit:
         self.batch, band = ptx.divide(rest, args.bands, args.per_bands)
         band_units, self.token = 1 << args.band_log2, tile * g.tokens
         # Its rows are `row_step` apart, and its elements of K `k_step`; in a vector, 1.
-        self.row_step, row_gap = (1, g.rows) if g.wide == "rows" else (band_units, 1)
-        self.k_step, k_gap = (1, g.depth) if g.wide == "k" else (self.lanes, 1)
+        self.row_step = 1 if g.wide == "rows" else band_units
+        self.k_step = 1 if g.wide == "k" else self.lanes
+        row_gap, k_gap = g.rows if g.wide == "rows" else 1, g.depth if g.wide == "k" else 1
         self.row = band * g.rows * band_units + (number & band_units - 1) * row_gap
         self.first_k = self.part * g.depth * self.lanes + self.lane * k_gap
 

@@ -25,7 +25,13 @@ class DirectTile(NamedTuple):
 DOT = DirectTile(tokens=1, rows=1, depth=8, blocks_per_sm=6)
 VECTOR = DirectTile(tokens=1, rows=4, depth=4, blocks_per_sm=4)
 MATRIX = DirectTile(tokens=4, rows=4, depth=4, blocks_per_sm=2)
-TILES = (DOT, VECTOR, MATRIX, DirectTile(1, 4, 8, 2), DirectTile(1, 8, 4, 2))
+TILES: tuple[DirectTile, ...] = (
+    DOT,
+    VECTOR,
+    MATRIX,
+    DirectTile(1, 4, 8, 2),
+    DirectTile(1, 8, 4, 2),
+)
 TILES += (DirectTile(4, 4, 2, 3), DirectTile(4, 8, 2, 2), DirectTile(8, 4, 2, 2))
 TILES += (DirectTile(1, 4, 8, 4, "k"), DirectTile(1, 8, 4, 4, "rows"))
 TILES += (DirectTile(4, 4, 8, 2, "k"), DirectTile(4, 8, 4, 2, "rows"))

@@ -103,17 +103,6 @@ def test_activated(make, way, order, in_groups):
 
 
 @pytest.mark.parametrize("way", ["chosen"], indirect=True)
-def test_the_inputs_gradient(make, way):
-    weights, grad = [MXFP4.weight((n, 64)) for n in (16, 24)], make.ints(5, 40)
-
-    def step(steps, own, grad):
-        return {"out": w4.input_gradient(steps, grad, own)}
-
-    found = chained(step, weights, grad=grad)["out"]
-    assert torch.equal(found, (grad.double() @ values(weights)).bfloat16())
-
-
-@pytest.mark.parametrize("way", ["chosen"], indirect=True)
 @pytest.mark.parametrize(("m", "n"), [(0, 8), (3, 0)])
 def test_nothing_to_multiply(make, way, m, n):
     assert chained(product_step, [INT4.weight((n, 64))], x=make.ints(m, 64))["out"].shape == (m, n)

@@ -5,7 +5,8 @@ share the rows out among E experts, (E, N, K). A bias is then (E, N), and rows i
 garbage. With an `index`, row r of the first operand is `x[index[r]]`.
 
 Each step is one kernel of the w4 op, which decodes the weights in its registers. For very many
-rows, and on cards that lack that op, the weights are unpacked into scratch for a 16-bit GEMM.
+rows, and on cards that lack that op, the weights are unpacked into scratch for a 16-bit GEMM. A
+backward pass always does that, through `unpack`.
 """
 
 import itertools
@@ -175,29 +176,10 @@ def gated(
         experts = (slice(None),) * (offsets is not None)
         weights = [Scaled(*(y[(*experts, part)] for y in weights[0])) for part in parts]
     preact = steps.empty((len(x), columns), x.dtype) if store_preact else None
-    arguments = operands(x, weights, offsets) | {
-        "post": steps.empty((len(x), columns // 2), x.dtype)
-    }
+    post = steps.empty((len(x), columns // 2), x.dtype)
+    arguments = operands(x, weights, offsets) | {"post": post}
     for name, whole in {**addends, "out": preact}.items():
-        if whole is not None:
-            arguments |= numbered(
-                name, [whole[..., y] for y in (in_turn if name == "out" else parts)]
-            )
+        own = in_turn if name == "out" else parts
+        arguments |= numbered(name, [] if whole is None else [whole[..., y] for y in own])
     steps.run(W4_GEMM, arguments, W4Options(activation.name, activation.limit))
-    return Activated(preact, arguments["post"])
-
-
-def input_gradient(
-    steps: Steps,
-    grad: Tensor,
-    weights: Sequence[Scaled],
-    *,
-    C: Tensor | None = None,
-    out: Tensor | None = None,
-    offsets: Tensor | None = None,
-) -> Tensor:
-    """grad @ cat(weights) + C. The weights' 16-bit values last only as long as this step."""
-    whole = unpack_together(steps, weights, grad.dtype)
-    if offsets is None:
-        return joined.multiply(steps, joined.Product(grad, whole), C=C, out=out)
-    return grouped_steps.product(steps, grad, whole, offsets, C=C, out=out)
+    return Activated(preact, post)

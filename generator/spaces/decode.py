@@ -150,17 +150,15 @@ def with_fp8_weights(arch: str, product: str, dtype: str) -> KernelSpec:
     )
 
 
-def with_nibbles(
-    arch: str, product: str, values: str, dtype: str, tile: WarpTile = NIBBLE_TILE
-) -> KernelSpec:
-    plain = spec(arch, product, "nt", tile)
+def with_nibbles(arch: str, product: str, values: str, dtype: str) -> KernelSpec:
+    plain = spec(arch, product, "nt", NIBBLE_TILE)
     scales = ScaledProductArgs.params() + GroupArgs.params() + NibbleProductArgs.params()
     return replace(
         plain,
         name=decode_kernel(product, values, dtype),
         module="experts.decode_nibbles",
         function=product,
-        geometry=NibbleGeometry(dtype, True, tile.n, tile.k, values),
+        geometry=NibbleGeometry(dtype, True, NIBBLE_TILE.n, NIBBLE_TILE.k, values),
         params=plain.params + scales,
     )
 

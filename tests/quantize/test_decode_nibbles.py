@@ -5,12 +5,13 @@ import torch
 from support import packs
 from support.operands import Operands
 
-from quack_aot import batch_invariant, pack_weight, trace_kernel
+from quack_aot import PackedWeight, batch_invariant, pack_weight, trace_kernel
 from quack_aot.ops.decoding.linear import linear
 from quack_aot.ops.experts.decode import decode_experts, is_decoding
 from quack_aot.ops.experts.layer_spec import ExpertOptions
 from quack_aot.runtime import launch
 from quack_aot.runtime.chain import Chain, Steps
+from quack_aot.runtime.device import get_device
 
 pytestmark = packs.on_hopper
 HIDDEN, WIDTH = 160, 32
@@ -66,6 +67,33 @@ def test_an_invariant_token_keeps_its_bits(make):
     with batch_invariant():
         alone = launch.run(GATED, t | {"x": t["x"][-1:]}, ())["out"]
         assert torch.equal(launch.run(GATED, t, ())["out"][-1:], alone)
+
+
+def launches_of(driver, tokens, width, hidden=4096, group_size=128):
+    data = torch.empty(width, hidden // 2, dtype=torch.int8)
+    scale, x = (
+        torch.empty(y, dtype=torch.bfloat16)
+        for y in ((width, hidden // group_size), (tokens, hidden))
+    )
+    weight = PackedWeight(data, scale)
+    driver.launches.clear()
+    launch.run(GATED, named(gate=weight, up=weight) | {"x": x, "bias": x.new_empty(width)}, ())
+    return [x for x in driver.launches if x.kernel.name.startswith("linear_")]
+
+
+def test_a_full_grid_gives_every_sm_as_many_blocks(driver, stand_in):
+    gpu = get_device(0).gpu
+    (paired,), (alone,) = launches_of(driver, 1, 14336), launches_of(driver, 1, 2048)
+    assert paired.blocks == 2 * gpu.sms and 2 * (paired.smem_bytes + 1024) <= gpu.sm_smem_bytes
+    assert alone.blocks <= gpu.sms and 2 * (alone.smem_bytes + 1024) > gpu.sm_smem_bytes
+    with batch_invariant():
+        assert launches_of(driver, 1, 14336)[0].blocks == gpu.sms
+
+
+def test_large_weights_with_much_to_decode_take_the_wgmma_kernels(driver, stand_in):
+    assert not launches_of(driver, 8, 14336) and not launches_of(driver, 1, 14336, group_size=32)
+    with batch_invariant():
+        assert launches_of(driver, 8, 14336) and launches_of(driver, 1, 14336, group_size=32)
 
 
 def test_errors(make):

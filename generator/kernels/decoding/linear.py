@@ -13,6 +13,7 @@ k-tile's stage is free. At the one after a tile, and in each norm, the warps' su
 A block that starts before the previous kernel has ended prefetches its weights while it waits.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -33,11 +34,18 @@ from .linear_tiles import Share, share_of_block
 from .prefetch import prefetch_weights
 
 
+def request_and_multiply(loader: Loader, multiply: Callable[[], None]) -> None:
+    loader.request()
+    multiply()
+
+
 class WeightReader(NamedTuple):
     """The parts that depend on the weights' format. `linear_pipeline.py` has the 16-bit ones."""
 
     loader: Callable[..., Loader]
     multiplier: Callable[..., Any]
+    step: Callable[[Any, Callable[[], None]], None] = request_and_multiply
+    """The work between two barriers."""
 
 
 @cute.kernel
@@ -77,12 +85,15 @@ def run(g: LinearGeometry, args: LinearArgs, share: Share, reader: WeightReader)
         for k_tile in loop(0, args.k_tiles, 1):
             wait_for_copies(args.stages - 2, MAX_STAGES - 2)
             cute.arch.sync_threads()
-            loader.request()
-            sums.set(*multiplier.multiply(k_tile, sums.get()))
+            reader.step(loader, functools.partial(add_product, multiplier, k_tile, sums))
             loader.move_on()
             with when(wave * args.k_tiles + k_tile + 1 == args.start_step):
                 start_next()
         epilogue.finish(loader.stage.get()[0], sums.get())
+
+
+def add_product(multiplier: Any, k_tile: Int32, sums: Registers) -> None:
+    sums.set(*multiplier.multiply(k_tile, sums.get()))
 
 
 def advance(args: LinearArgs) -> None:

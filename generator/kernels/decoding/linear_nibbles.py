@@ -8,12 +8,13 @@ span of one row. It copies the aligned word that has the scale, and notes beside
 word that lies. Later it converts the scale, and the others get it by a shuffle.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64
 
-from quack_aot.core.linear import DECODE_FORMATS, SLOT_BYTES, THREADS
+from quack_aot.core.linear import DECODE_FORMATS, NIBBLE_STAGES, SLOT_BYTES, THREADS
 from quack_aot.core.nibbles import UNIT
 
 from ...spaces.groups import GroupArgs
@@ -31,7 +32,15 @@ from .linear_tiles import Share, held, own_part, share_of_block, weight_row
 @cute.kernel
 def kernel(args: LinearArgs, g: Constexpr) -> None:
     ptx.keep(*args)
-    run(g, args, share_of_block(args), WeightReader(NibbleLoader, NibbleMultiplier))
+    args = args._replace(stages=Int32(NIBBLE_STAGES))
+    run(g, args, share_of_block(args), WeightReader(NibbleLoader, NibbleMultiplier, step))
+
+
+def step(loader: ScaledLoader, multiply: Callable[[], None]) -> None:
+    """With no branch between them, the request's instructions fill the gaps in the product's."""
+    loader.request_later_tokens()
+    multiply()
+    loader.request_rest()
 
 
 class Group(NamedTuple):

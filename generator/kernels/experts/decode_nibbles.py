@@ -1,8 +1,11 @@
 """`decode_up.py`'s and `decode_down.py`'s products on 4-bit weights.
 
-The rows stay in 16 bits, and the barriers stay. A lane's load is a unit of 32 values along K, so
+The rows stay in 16 bits. A lane's load is a unit of 32 values along K, so
 the four lanes of a row may have four groups. Each therefore scales its values before the MMAs, in
 16 bits. It takes the rows' elements in the order in which the unit has its own.
+
+A tile of the first product has too few bytes to pay for a barrier. So each warp takes jobs of its
+own, and a lane's two columns are a pair that it can finish alone. The other barriers stay.
 """
 
 import math
@@ -12,17 +15,19 @@ from typing import Any
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64
 
-from quack_aot.core.decode import NIBBLE_DEPTH
+from quack_aot.core.decode import NIBBLE_DEPTH, WARPS
 from quack_aot.core.nibbles import UNIT
 
 from ...spaces.decode import DownArgs, NibbleGeometry, NibbleProductArgs, UpArgs
 from ..common import nibbles, ptx
-from ..common.flow import Registers, either, least, loop, when
+from ..common.flow import Registers, either, least, loop, select, when
+from ..common.target import start_next, wait_for_previous
 from ..decoding.groups import int4_group, scale_address
 from ..gemm.warp_mma.fragments import mma
 from . import decode_down, decode_up
+from .decode_batches import Batch, batch_at, order_choices
 from .decode_fp8 import first_scales
-from .decode_product import STREAM, Operands, load_float
+from .decode_product import STREAM, Operands, load_float, summed_rows
 from .lanes import ballot
 
 E8M0_TWO = 128
@@ -32,7 +37,34 @@ Words = list[list[Int32]]
 @cute.kernel
 def up(args: UpArgs, g: Constexpr) -> None:
     ptx.keep(*args)
-    decode_up.run(g, args, multiply)
+    wait_for_previous()
+    start_next()
+    batches, _ = order_choices(args)
+    first = ptx.warp_index() * args.blocks + cute.arch.block_idx()[0]
+    for job in loop(first, args.tiles * batches, WARPS * args.blocks):
+        tile, number = ptx.divide(job, batches)
+        run_up_job(g, args, tile, batch_at(number))
+    decode_up.prefetch_next_weights(args, batches)
+
+
+def run_up_job(g: NibbleGeometry, args: Any, tile: Int32, batch: Batch) -> None:
+    """The arguments are `UpArgs` and `NibbleProductArgs`."""
+    own, half, pairs = cute.arch.lane_idx() >> 2, g.tile_n // 2, args.n >> 1
+    pair = tile * half + own
+    biases = decode_up.load_biases(args, batch, pair, pair < pairs)
+    columns = [select(args.up != 0, own + i * half, 2 * own + i) for i in range(2)]
+    operands = decode_up.operands(g, args, tile, batch, columns)
+    sums = multiply(g, args, operands, Int32(0), 1, [0, 0])
+    first = summed_rows()[0]
+    for row in loop(first, select(pair < pairs, least(first + 2, batch.rows), 0), 1):
+        preact = [
+            args.alpha * select(row == first, *values)
+            + ptx.either_value(g.dtype, args.bias_fp32, bias)
+            for values, bias in zip(sums, biases, strict=True)
+        ]
+        decode_up.store_pair(
+            g, args, Int64(batch.first_row + row) * Int64(pairs) + Int64(pair), preact
+        )
 
 
 @cute.kernel

@@ -9,6 +9,8 @@ its up. At its end, a block draws a share of the second weights into the L2, whi
 busy until the next kernel runs.
 """
 
+from typing import Any
+
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64
 
@@ -61,12 +63,12 @@ def run_job(
     row, own_pair = cute.arch.thread_idx()[0] // half, cute.arch.thread_idx()[0] % half
     pair, pairs = tile * half + own_pair, args.n >> 1
     finishes = (row < batch.rows) & (pair < pairs)
-    bias_columns = [select(apart, pair + i * pairs, 2 * pair + i) for i in range(2)]
-    biases = [product.load_bias(args, batch.expert, x, finishes) for x in bias_columns]
+    biases = load_biases(args, batch, pair, finishes)
 
     columns, warp = product.summed_columns(g), ptx.warp_index()
     zeros = [0] * len(columns)
-    sums = multiply(g, args, operands(g, args, tile, batch), warp, WARPS, zeros)
+    loaded = operands(g, args, tile, batch, product.loaded_columns(g))
+    sums = multiply(g, args, loaded, warp, WARPS, zeros)
     for column, values in zip(columns, sums, strict=True):
         for summed, value in zip(product.summed_rows(), values, strict=True):
             ptx.store("st.shared.f32", place(warp, summed, column), [value], summed < batch.rows)
@@ -82,10 +84,18 @@ def run_job(
         store_pair(g, args, Int64(batch.first_row + row) * Int64(pairs) + Int64(pair), preact)
 
 
-def operands(g: DecodeGeometry, args: UpArgs, tile: Int32, batch: Batch) -> product.Operands:
-    """A column past the weight's end loads its first, and nothing uses the sums."""
+def load_biases(args: UpArgs, batch: Batch, pair: Int32, wanted: Any) -> list[Int32]:
+    """The bits of those of a pair of columns."""
+    columns = [select(args.up != 0, pair + i * (args.n >> 1), 2 * pair + i) for i in range(2)]
+    return [product.load_bias(args, batch.expert, x, wanted) for x in columns]
+
+
+def operands(
+    g: DecodeGeometry, args: UpArgs, tile: Int32, batch: Batch, loaded: list[Int32]
+) -> product.Operands:
+    """Of these columns of the tile. One past the weight's end loads its first, to no effect."""
     apart, half, weights, columns, are_up = args.up != 0, g.tile_n // 2, [], [], []
-    for own in product.loaded_columns(g):
+    for own in loaded:
         column = select(apart, tile * half + (own & half - 1), tile * g.tile_n + own)
         column = select(column < select(apart, args.n >> 1, args.n), column, 0)
         columns.append(column)

@@ -14,6 +14,8 @@ WARP_ROWS, WARP_DEPTH = 16, 64
 """A warp's piece of a stage of the pipeline, in rows of the weights and in elements along K."""
 PIECE_BYTES = 2 * WARP_ROWS * WARP_DEPTH
 MAX_STAGES = 6
+NIBBLE_STAGES = 4
+"""With 4-bit weights it is compiled in, as a step has no time for the branches of a wait."""
 MAX_ROW_WARPS = 4
 """The most warps that lie side by side in a tile. The others take other parts of K."""
 LINE_PADDING = 16

@@ -117,8 +117,7 @@ def linear(
     )
     tensors = {name: y for name, y in optional if y is not None}
     options = LinearOptions(activation, limit, out_fp32, schedule)
-    most = schedule.most_tokens if weights[0].is_floating_point() else schedule.most_4bit_tokens
-    is_few = steps.invariant or len(x) <= most
+    is_few = steps.invariant or len(x) <= schedule.most_tokens
 
     if is_few and (norm or branch):
         arguments, folded = with_norms(options, x, norm, branch, store_normed)
@@ -191,6 +190,8 @@ def serves(steps: Steps, arguments: Arguments, options: LinearOptions) -> bool:
     if (device := device_at(steps.place, "x")) is None:
         return True
     plan = LinearPlan(device.gpu, layouts, options, steps.invariant)
+    if not (steps.invariant or plan.beats_wgmma):
+        return False
     return plan.folds if plan.keeps_rows and plan.columns else plan.fits
 
 

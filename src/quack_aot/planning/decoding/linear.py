@@ -26,8 +26,10 @@ SHARING_TOKENS = 2
 """With more, a full grid keeps the next kernel off its SMs, which measured quicker."""
 PREFETCH_BYTES, LARGE_PREFETCH_BYTES, LARGE_BYTES = 4 << 20, 7 << 20, 40 << 20
 """What is prefetched while the previous kernel runs; and the same for weights from that size on."""
-LEAD_BYTES, PAIRED_LEAD_BYTES = 4 << 20, 8 << 20
-"""What is left to multiply when the next kernel starts; and the same with two blocks an SM."""
+LEAD_BYTES, NIBBLE_LEAD_BYTES = 4 << 20, 8 << 20
+"""What is left to multiply when the next kernel starts; and the same for 4-bit weights."""
+SMALL_GROUPS_COST, WGMMA_COST = 1.6, 1.1
+"""Of a k-tile of 4-bit weights, if one with large groups costs 1."""
 
 Layouts = Mapping[str, Layout]
 
@@ -37,18 +39,16 @@ class Schedule(NamedTuple):
 
     most_tokens: int = 16
     """With more, the ordinary GEMMs are quicker."""
-    most_4bit_tokens: int = 8
-    """The same, for weights in 4 bits."""
-    paired_tokens: int = 4
-    """With no more, an SM may get two blocks on 4-bit weights, as one decodes while one waits."""
-    paired_cost: float = 0.85
-    """Of the same k-tiles, if it does."""
+    paired_cost: float = 0.7
+    """Of a k-tile of 4-bit weights if an SM has two blocks, as one decodes while one waits."""
+    spare_k_tiles: float = 2
+    """What the WGMMA kernels on 4-bit weights take longer to start and end."""
     folded_bytes: int = 8 << 10
     """The most of x that every block normalises for itself. More takes a launch of its own."""
     stages: int = 0
-    """0 leaves it to `LinearPlan.best_stages`."""
+    """0 leaves it to `LinearPlan.best_stages`. The kernels on 4-bit weights have their own."""
     row_warps: int = 0
-    """0 leaves it to `tiling`."""
+    """0 leaves it to `tilings`."""
     least_columns: int = 16
     """Of a block."""
 
@@ -110,6 +110,8 @@ class Tiling(NamedTuple):
     """The tiles of each block."""
     row_warps: int = core.MAX_ROW_WARPS
     warp_depth: int = core.WARP_DEPTH
+    cost: float = 0
+    """An SM's time, in k-tiles."""
 
     @property
     def depth(self) -> int:
@@ -117,32 +119,37 @@ class Tiling(NamedTuple):
         return core.WARPS // self.row_warps * self.warp_depth
 
 
-def tiling(
+def tilings(
     gpu: Gpu, columns: int, k: int, tokens: int, options: LinearOptions, stored: core.DecodeFormat
-) -> Tiling:
-    """All blocks get equal shares. A taller tile reads x less often, but may be partly empty."""
+) -> list[Tiling]:
+    """From the best. All blocks get equal shares.
+
+    A taller tile reads x less often, but may be partly empty.
+    """
     if not columns:
-        return Tiling()
+        return [Tiling()]
     schedule, most_blocks = options.schedule, ceil_div(columns, options.schedule.least_columns)
     counts = [min(gpu.sms, most_blocks)]
-    if stored.span and tokens <= schedule.paired_tokens and most_blocks > 1.9 * gpu.sms:
+    if stored.span and most_blocks > 1.9 * gpu.sms:
         counts.append(2 * gpu.sms)
     warp_columns = core.WARP_ROWS // (2 if options.activation else 1)
     forced = schedule.row_warps
     sizes = [forced] if forced else [1 << x for x in range(core.MAX_ROW_WARPS.bit_length())]
-    tilings = (
-        Tiling(blocks, ceil_div(columns, blocks * x * warp_columns), x, stored.warp_depth)
-        for blocks in counts
-        for x in sizes
-    )
 
-    def cost(x: Tiling) -> float:
+    def priced(blocks: int, row_warps: int) -> Tiling:
         """A tile's end takes about as long as a k-tile."""
-        loaded_share = 1 + stored.per_word * tokens / (x.row_warps * core.WARP_ROWS)
-        per_sm = 2 * schedule.paired_cost if x.blocks > gpu.sms else 1
-        return x.waves * (ceil_div(k, x.depth) + 1) * loaded_share * per_sm
+        x = Tiling(
+            blocks,
+            ceil_div(columns, blocks * row_warps * warp_columns),
+            row_warps,
+            stored.warp_depth,
+        )
+        loaded_share = 1 + stored.per_word * tokens / (row_warps * core.WARP_ROWS)
+        k_tiles = ceil_div(k, x.depth) * (SMALL_GROUPS_COST if stored.span == nibbles.UNIT else 1)
+        per_sm = 2 * schedule.paired_cost if blocks > gpu.sms else 1
+        return x._replace(cost=x.waves * (k_tiles + 1) * loaded_share * per_sm)
 
-    return min(tilings, key=cost)
+    return sorted(itertools.starmap(priced, itertools.product(counts, sizes)), key=lambda x: x.cost)
 
 
 class LinearPlan:
@@ -155,19 +162,21 @@ class LinearPlan:
         self.columns = sum(self.heights) // (2 if options.activation else 1)
         tiled_tokens = INVARIANT_TOKENS if invariant else self.tokens
         self.format = format_of(layouts)
-        self.tiling = tiling(gpu, self.columns, self.k, tiled_tokens, options, self.format)
-        self.k_tiles = ceil_div(self.k, self.tiling.depth)
-        self.is_paired = self.tiling.blocks > gpu.sms
-        self.steps = self.tiling.waves * self.k_tiles
         self.keeps_rows = "norm_weight" in layouts or "branch" in layouts
         most = self.format.token_tiles[-1] if self.heights else 1
         self.block_tokens = ceil_div(self.tokens, ceil_div(self.tokens, most))
+        # Whether two blocks fit an SM depends on the tokens.
+        half = gpu.block_smem_bytes - gpu.sm_smem_bytes // 2
+        for x in tilings(gpu, self.columns, self.k, tiled_tokens, options, self.format):
+            self.tiling, self.is_paired = x, x.blocks > gpu.sms
+            self.k_tiles = ceil_div(self.k, x.depth)
+            self.steps = x.waves * self.k_tiles
+            if not self.is_paired or (not invariant and self.shared_memory()["smem_bytes"] <= half):
+                break
 
     @property
     def best_stages(self) -> int:
         """As measured on an H100, where more loads on their way are not always quicker."""
-        if self.format.span:
-            return 3 if self.is_paired else 4
         if self.tokens > core.TOKEN_TILES[0]:
             return core.MAX_STAGES
         if self.format.values:
@@ -198,10 +207,11 @@ class LinearPlan:
         }
         staged = 0 if self.keeps_rows else 128 * ceil_div(tokens * line, 128)
         stage = core.WARPS * core.PIECE_BYTES + self.format.scale_bytes + staged
-        limit = self.gpu.block_smem_bytes - self.is_paired * self.gpu.sm_smem_bytes // 2
-        room = (limit - sum(sizes.values())) // stage
+        room = (self.gpu.block_smem_bytes - sum(sizes.values())) // stage
         wanted = self.options.schedule.stages or self.best_stages
-        stages = min(max(2, room), wanted, self.steps + 1)
+        stages = (
+            core.NIBBLE_STAGES if self.format.span else min(max(2, room), wanted, self.steps + 1)
+        )
         starts = itertools.accumulate(sizes.values(), initial=stages * stage * bool(self.steps))
         places = dict(zip((*sizes, "smem_bytes"), starts, strict=True))
         return places | {"line_bytes": line, "stage_bytes": stage, "stages": stages}
@@ -209,6 +219,16 @@ class LinearPlan:
     @property
     def fits(self) -> bool:
         return self.shared_memory()["smem_bytes"] <= self.gpu.block_smem_bytes
+
+    @property
+    def beats_wgmma(self) -> bool:
+        """On 4-bit weights it is bound by its instructions, so padding and tokens cost time."""
+        if not self.format.span:
+            return True
+        size = sum(self.heights) * self.k // 2
+        theirs = math.ceil(WGMMA_COST * size / (self.gpu.sms * core.WARPS * core.PIECE_BYTES))
+        is_quicker = self.tiling.cost <= theirs + self.options.schedule.spare_k_tiles
+        return is_quicker and self.tokens == self.block_tokens
 
     @property
     def folds(self) -> bool:
@@ -241,7 +261,7 @@ class LinearPlan:
         prefetched = LARGE_PREFETCH_BYTES if size >= LARGE_BYTES else PREFETCH_BYTES
         start = -1
         if weights:
-            lead = PAIRED_LEAD_BYTES if self.is_paired else LEAD_BYTES
+            lead = NIBBLE_LEAD_BYTES if self.format.span else LEAD_BYTES
             start = max(0, self.steps - max(1, round(lead * self.steps / size)))
         return prefetch_values(self.gpu, weights, prefetched) | {"start_step": start}
 

@@ -153,11 +153,6 @@ class DecodeCall(NamedTuple):
         }
 
 
-def part_depth(k: int, parts: int) -> int:
-    """The run of K that each of so many warps takes, of a 4-bit weight."""
-    return NIBBLE_DEPTH * ceil_div(k, NIBBLE_DEPTH * parts)
-
-
 def up_launch(call: DecodeCall, concat_layout: bool, epilogue: Values) -> Launch:
     weight, values = call.layouts["weight1"], call.product_values("weight1", "bias1")
     kernel, up = call.kernel("up", "weight1"), 0
@@ -170,7 +165,7 @@ def up_launch(call: DecodeCall, concat_layout: bool, epilogue: Values) -> Launch
     blocks = min(tiles * values["choices"], call.dispatcher.gpu.sms * kernel.blocks_per_sm)
     values |= call.tensor_values("x", "x", "token") | prefetch_values(call) | epilogue
     values |= {"up": up, "preact": call.slots.get("preact", 0), "tiles": tiles, "blocks": blocks}
-    values["part_depth"] = part_depth(values["k"], WARPS)
+    values["part_depth"] = values["k"]
     return Launch(kernel.name, blocks, 1, values)
 
 
@@ -216,7 +211,7 @@ def down_launch(call: DecodeCall) -> Launch:
         **call.tensor_values("plus", "plus", "token", "col"),
         **call.tensor_values("out", "out"),
         "parts": split.parts,
-        "part_depth": part_depth(values["k"], split.parts),
+        "part_depth": NIBBLE_DEPTH * ceil_div(values["k"], NIBBLE_DEPTH * split.parts),
         "per_parts": fast_divisor(split.parts),
         "cluster_warps": split.cluster * WARPS,
         "share_log2": share.bit_length() - 1,

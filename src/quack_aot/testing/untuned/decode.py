@@ -189,7 +189,7 @@ def nibble_cases(values: str, dtype: str) -> list[DecodeCase]:
         case((128, False, "fp16"), 9, 1, 1, 32, 416, "relu"),
         case((128, True, "bf16"), 1, 2, 2, 3232, 32, gated, given=extras),
         case((32, False, "bf16"), 2, 9, 2, 32, 800, gated),
-        case((64, False, "bf16"), 16, 4, 12, 288, 1312, gated, given=extras),
+        case((64, False, "bf16"), 8, 4, 40, 288, 1312, gated, given=extras),
     ]
 
 

@@ -186,7 +186,7 @@ def nibble_cases(stored: DecodeFormat, dtype: str, least: int, most: int) -> lis
         case(
             least, 160, (41, 41), wide_with_zeros, activation="reglu", row_warps=2, block_columns=41
         ),
-        case(most, 544, (3, 70), wide, row_warps=4, stages=2, block_columns=73),
+        case(most, 544, (3, 70), wide, row_warps=4, block_columns=73),
         case(least, 2880, (2048, 520, 264), plain, *BIASES, block_columns=4),
         case(least, 4128, (1500,), with_zeros, "norm", block_columns=4),
         case(most - 3, 14368, (150,), plain, "residual", fp32=("out",), block_columns=4),

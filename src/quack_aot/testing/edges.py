@@ -192,6 +192,9 @@ def gemm_case(variant: Variant, edge: GemmEdge, turn: int) -> GemmCase:
     kinds = (reversed(x) for x in scale_kinds(variant))
     pairs = list(itertools.product(*kinds)) if variant.is_special_fp8 else SCALES
     kind_a, kind_b = pairs[turn % len(pairs)]
+    # The fp8 op copies several scales at once where those of neighbouring rows are adjacent.
+    is_adjacent = variant.is_special_fp8 and turn // len(pairs) % 2 == 0
+    order_a, order_b = map(View, "tn" if is_adjacent else "nt")
     lap, place = divmod(turn, NARROW_PERIOD)
     narrow = NARROW_SCALES[lap % len(NARROW_SCALES)] if place == NARROW_TURN else torch.float32
     b_up: Any = "sliced" if variant.takes_halves and turn % 3 == 0 else None
@@ -213,8 +216,8 @@ def gemm_case(variant: Variant, edge: GemmEdge, turn: int) -> GemmCase:
         n=edge.n,
         a=TensorSpec(a),
         b=TensorSpec(b),
-        scale_a=ScaleSpec(kind_a, dtype=narrow) if form.a.scale_block else None,
-        scale_b=ScaleSpec(kind_b, View("t"), narrow) if form.b.scale_block else None,
+        scale_a=ScaleSpec(kind_a, order_a, narrow) if form.a.scale_block else None,
+        scale_b=ScaleSpec(kind_b, order_b, narrow) if form.b.scale_block else None,
         inputs=epilogue_inputs(variant, edge),
         outputs=outputs | {x.name: TensorSpec(fp32=True) for x in epilogue.reductions},
         concat_layout=tuple(x.halves for x in epilogue.outputs if x.halves and turn % 2 == 0),

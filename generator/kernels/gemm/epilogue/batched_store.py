@@ -35,7 +35,7 @@ def send(g: Geometry, target: Any, chunks: list[staging.Chunk], words: Any, at: 
 def send_all(g: Geometry, targets: Any, k_tile: Any = None) -> None:
     (target, _, held), chunks = targets, staging.chunks(g)
     with when(held.due[0] == 0):
-        at = Place(held.at[0], held.at[1], held.at[2])
+        at = held.place()
         for first in range(0, len(chunks), g.store_buffers):
             send(g, target, chunks[first : first + g.store_buffers], held.words, at)
     held.due[0] = Int32(len(chunks))

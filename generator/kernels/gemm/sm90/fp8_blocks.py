@@ -31,7 +31,7 @@ from ..epilogue import batched_store, fused_store, gated_store, late_store
 from ..epilogue.output import AlphaBeta, Place
 from ..mainloop import pipeline, scale_warp, scales
 from ..mainloop.pipeline import Map, WorkTile
-from . import fp8
+from . import fp8, wgmma
 
 HALF_COLUMNS = 128
 HALF_SUMS = HALF_COLUMNS // 2
@@ -138,7 +138,10 @@ def add_half(
     half: int,
     held: list[Float32],
 ) -> None:
-    """Wait for the product, and add it to the total. `held` are the scales from `await_stage`."""
+    """Wait for the product, and add it to the total. `held` are the scales from `await_stage`.
+
+    The second half releases the stage, unless there are scales left to read.
+    """
     pairs: Iterable[list[Float32]]
     if g.scales_columns:
         columns = range(half * HALF_COLUMNS, (half + 1) * HALF_COLUMNS, 8)
@@ -147,6 +150,8 @@ def add_half(
     else:
         rows, pairs = [x * held[2 + half] for x in held[:2]], [[1.0, 1.0]] * (HALF_COLUMNS // 8)
     rows = finish_product(rows)
+    if half and not g.scales_columns:
+        release(g, at)
     factors = (row * x for pair in pairs for row in rows for x in pair)
     for i, (factor, value) in enumerate(zip(factors, product, strict=True)):
         total[half * HALF_SUMS + i] += factor * value
@@ -184,7 +189,8 @@ def multiply(
         add_half(g, total, second, at, 1, own)
         if not is_last:
             running.set(*start_product(following, 0, zero, second))
-        release(g, at)
+        if g.scales_columns:
+            release(g, at)
 
     for _ in loop(1, work_tile.k_tiles, 1):
         add_k_tile(is_last=False)
@@ -193,10 +199,7 @@ def multiply(
 
 
 def engine(args: PersistentGemmArgs) -> persistent.Engine:
-    def nothing(*_: Any) -> None:
-        pass
-
-    load = functools.partial(pipeline.load, locate_scales=nothing, load_scales=nothing)
+    load = functools.partial(pipeline.load, locate_scales=wgmma.nothing, load_scales=wgmma.nothing)
     return persistent.Engine(multiply, load, issue=lambda g: scale_warp.run(g, args))
 
 

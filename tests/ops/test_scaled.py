@@ -221,7 +221,8 @@ def test_a_bad_row_spoils_no_other(make, kinds, config):
     ("shape", "options", "start"),
     [
         ((4096, 7168, 16384), {"fp8": "blocks"}, "fp8_blocks_bf16"),
-        ((512, 32768, 2048), {"fp8": "blocks"}, "scaled_bf16"),
+        ((512, 7168, 2048), {"fp8": "blocks"}, "fp8_blocks_bf16"),
+        ((128, 32768, 2048), {"fp8": "blocks"}, "scaled_bf16"),
         ((1024, 1024, 2048), {"fp8": "blocks"}, "scaled_bf16"),
         ((32768, 384, 2048), {"fp8": "blocks"}, "scaled_bf16"),
         ((4096, 4096, 8192), {"fp8": "lines"}, "fp8_lines_bf16"),

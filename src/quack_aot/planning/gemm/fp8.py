@@ -9,12 +9,10 @@ from ...core.rounding import ceil_div
 from ...dispatch.dispatcher import MODELLED, Dispatcher
 from .call import Request, Scales
 
-FEW_ROWS = 512
-"""Up to so many, memory sets the pace, and small tiles do better."""
 LEAST_GROUP_ROWS = 256
 DENSE_SPAN, GROUPED_SPAN = (256, 256), (128, 512)
 """The rows and columns of a cluster's tiles."""
-LEAST_CLUSTERS = 60
+LEAST_CLUSTERS = 54
 """Nearly a wave of them."""
 LEAST_FILL = 0.85
 """The share of those tiles that must lie inside the result."""
@@ -42,7 +40,7 @@ def special_form(scales: Scales, grouped: bool, use_fast_accum: bool) -> Form | 
 def is_large(problem: GemmProblem) -> bool:
     """Whether it fills the card with the fp8 op's tiles."""
     m, n, grouped = problem.m, problem.n, problem.variant.operands.grouped
-    if m <= FEW_ROWS or (grouped and m < LEAST_GROUP_ROWS * problem.batch):
+    if grouped and m < LEAST_GROUP_ROWS * problem.batch:
         return False
     height, width = GROUPED_SPAN if grouped else DENSE_SPAN
     tiles = ceil_div(m, height) * ceil_div(n, width)

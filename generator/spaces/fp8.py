@@ -1,7 +1,8 @@
 """The kernels of the fp8 op: large FP8 GEMMs, each made for one kind of scale.
 
 All have the tile of the largest 16-bit kernel. Its 256 columns are two blocks of a weight's scales,
-or one of the gate's and one of up's.
+or one of the gate's and one of up's. With fast accumulation, a ping-pong kernel also hides the
+scaling and the store, which pays where K is short.
 """
 
 from dataclasses import dataclass, replace
@@ -18,7 +19,7 @@ from .joined import GatedGemmArgs
 from .spec import KernelSpec, Pruned
 from .tiled import STORE_COLUMNS, Geometry
 
-TILE = 128, 256, 64
+TILE, PINGPONG_TILE = (128, 256, 64), (128, 192, 64)
 CONSUMERS = 2
 LATE_WORDS = 64
 
@@ -55,18 +56,23 @@ class BlocksGeometry(Geometry):
 
 
 def derive(variant: Variant, config: GemmConfig) -> Geometry:
-    is_plain_config = config.family == "persistent" and not (config.pingpong or config.swap_ab)
-    if not is_plain_config or config.pair or (config.tile_m, config.tile_n, config.tile_k) != TILE:
-        raise Pruned("fp8: two consumers share a persistent tile of 128x256x64, not swapped")
-    roles: Any = {"consumers": CONSUMERS, "team": CONSUMERS, "late_words": LATE_WORDS}
-    if variant.operands is FP8_FAST:
-        return FastGeometry.of(variant, config, **roles, registers=sm90.REGISTER_SPLIT[CONSUMERS])
-    return BlocksGeometry.of(variant, config, **roles, registers=sm90.BUSY_PRODUCERS[CONSUMERS])
+    tile, is_fast = (config.tile_m, config.tile_n, config.tile_k), variant.operands is FP8_FAST
+    if config.family != "persistent" or config.swap_ab or config.pair:
+        raise Pruned("fp8: its kernels are persistent, and not swapped")
+    registers = (sm90.REGISTER_SPLIT if is_fast else sm90.BUSY_PRODUCERS)[CONSUMERS]
+    roles: Any = {"consumers": CONSUMERS, "registers": registers}
+    if config.pingpong and tile == PINGPONG_TILE and is_fast and not variant.epilogue:
+        return FastGeometry.of(variant, config, **roles, team=1, store_buffers=1)
+    if config.pingpong or tile != TILE:
+        raise Pruned("fp8: the tile is 128x256x64, or for fp8_fast, 128x192x64 in ping-pong")
+    roles |= {"team": CONSUMERS, "late_words": LATE_WORDS}
+    buffers = 1 if variant.operands is FP8_LINES else 2
+    kind = FastGeometry if is_fast else BlocksGeometry
+    return kind.of(variant, config, **roles, store_buffers=buffers)
 
 
 def spec(name: str, arch: str, variant: Variant, config: GemmConfig) -> KernelSpec:
     g = derive(variant, config)
-    g = replace(g, store_buffers=1 if variant.operands is FP8_LINES else 2)
     tiled.check_boxes(g)
     tiled.check_smem(g, arch)
     found = tiled.spec(name, arch, "sm90", g, 128 * (CONSUMERS + 1))

@@ -8,7 +8,7 @@ from support.gemm_cases import fault_in
 from support.ptx import Fault, Program
 
 from quack_aot.core.problem import parse_kernel_name
-from quack_aot.generator.spaces.ops.fp8 import required
+from quack_aot.generator.spaces.ops.fp8 import PINGPONG, required
 from quack_aot.testing import tensors
 from quack_aot.testing.edges import GemmEdge
 
@@ -48,6 +48,11 @@ def cases(name):
 def test_a_sample(variant):
     name = required(variant)[0]
     assert fault_in(name, cases(name)) is None
+
+
+def test_ping_pong():
+    name = f"fp8_fast_bf16_nt_{PINGPONG}"
+    assert fault_in(name, [cases(name)[0]._replace(n=400), *cases(name)[1:]]) is None
 
 
 @pytest.mark.parametrize("removed", ["cp.async.mbarrier", "@p mbarrier.arrive"])

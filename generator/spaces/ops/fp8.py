@@ -5,6 +5,7 @@ import random
 from collections.abc import Iterator
 
 from quack_aot.core.archs import DEFAULT_ARCH
+from quack_aot.core.formats import FP8_FAST
 from quack_aot.core.problem import GemmProblem, Variant
 from quack_aot.planning.gemm.fp8 import is_large
 
@@ -15,12 +16,15 @@ __getattr__ = functools.partial(getattr, gemm)
 runs_anything = grouped.runs_anything
 
 ALONE, ALONG_M, ALONG_N = (f"persistent_128x256x64_{x}_s4" for x in ("c1x1", "c2x1", "c1x2"))
+PINGPONG = "persistent_128x192x64_c2x1_s5_pingpong"
 ROUND, ROUNDS = 256, 2**16
 """The problems that are drawn at a time, and the most such draws for one seed."""
 
 
 def baked(variant: Variant) -> tuple[str, ...]:
     """A small group fills only the first tile of a cluster that lies along M."""
+    if variant.operands is FP8_FAST and not variant.epilogue:
+        return ALONG_M, PINGPONG
     if not variant.varlen:
         return (ALONG_M,)
     return (ALONG_N,) if variant.epilogue else (ALONG_N, ALONG_M)
@@ -31,7 +35,7 @@ MAX_KERNELS, VARIANTS = budget(CAPS)
 
 
 def kernels(arch: str) -> Iterator[str]:
-    yield from (x.kernel(config) for x in CAPS for config in (ALONE, ALONG_M, ALONG_N))
+    yield from (x.kernel(config) for x in CAPS for config in (ALONE, ALONG_M, ALONG_N, PINGPONG))
 
 
 def required(variant: str, arch: str = DEFAULT_ARCH) -> list[str]:

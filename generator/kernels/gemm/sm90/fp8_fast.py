@@ -1,7 +1,7 @@
 """FP8 with fast accumulation: an epilogue of (A @ B) * scale_a * scale_b, scaled by row and column.
 
 All of K is summed in the tensor cores' own accumulator, so the main loop, the warp roles and the
-barriers are those of a 16-bit `persistent` kernel. Each consumer thread loads two rows' scales and
+barriers are those of a 16-bit `persistent` kernel. Each consumer thread loads its rows' scales and
 two columns' before it multiplies. While its last WGMMAs run, a warpgroup puts the columns' in
 shared memory, between two meetings at a named barrier of its own.
 """
@@ -24,6 +24,7 @@ from .. import persistent
 from ..epilogue import gated_store, late_store
 from ..mainloop import pipeline, scale_places
 from ..mainloop.pipeline import Map, WorkTile
+from ..scheduler import jobs
 from . import plain, wgmma
 
 ELEMENT = {"e4m3": Float8E4M3FN, "e5m2": Float8E5M2}
@@ -42,32 +43,36 @@ def staged(g: Geometry, tile: OperandTile, offset: int, kind: Any) -> cute.Tenso
 
 class Scales(NamedTuple):
     rows: list[Float32]
-    """Of the thread's two rows."""
+    """Of the thread's two rows in each band."""
     columns: list[Float32]
     """In each half of the tile, of the column with the thread's number in its warpgroup."""
 
 
-def load_scales(g: Geometry, args: PersistentGemmArgs, work_tile: WorkTile) -> Scales:
+def load_scales(
+    g: Geometry, args: PersistentGemmArgs, in_team: Int32, work_tile: WorkTile
+) -> Scales:
     def load(rows: scale_places.Rows, down: Int32) -> Float32:
         return ptx.load("ld.global.f32", rows.address(down), Float32)[0]
 
-    row, thread = 16 * ptx.warp_index() + (cute.arch.lane_idx() >> 2), cute.arch.thread_idx()[0]
-    rows = [load(scale_places.of_a(args, work_tile), row + x) for x in (0, 8)]
+    row, thread = 16 * in_team + (cute.arch.lane_idx() >> 2), cute.arch.thread_idx()[0]
+    downs = [top + x for top in range(0, g.a.rows, 64 * g.team) for x in (0, 8)]
+    rows = [load(scale_places.of_a(args, work_tile), row + x) for x in downs]
     return Scales(rows, [load(x, thread & 127) for x in scale_places.of_halves(g, args, work_tile)])
 
 
-def columns_start(g: Geometry, member: Int32) -> Int32:
-    return ptx.shared_base() + g.scales_offset + 4 * g.b.rows * member
+def columns_start(g: Geometry) -> Int32:
+    return ptx.shared_base() + g.scales_offset + 4 * g.b.rows * (ptx.warp_index() >> 2)
 
 
-def share_columns(g: Geometry, member: Int32, scales: Scales) -> None:
+def share_columns(g: Geometry, scales: Scales) -> None:
     """Of each 16 columns, the four that a thread's sums are in come to lie side by side."""
-    column = cute.arch.thread_idx()[0] & 127
-    place = column & ~14 | (column & 6) << 1 | (column & 8) >> 2
-    cute.arch.barrier(barrier_id=FIRST_BARRIER + member, number_of_threads=128)
+    column, width = cute.arch.thread_idx()[0] & 127, g.b.rows // 2
+    first = columns_start(g) + 4 * (column & ~14 | (column & 6) << 1 | (column & 8) >> 2)
+    barrier = FIRST_BARRIER + (ptx.warp_index() >> 2)
+    cute.arch.barrier(barrier_id=barrier, number_of_threads=128)
     for half, scale in enumerate(scales.columns):
-        ptx.store("st.shared.f32", columns_start(g, member) + 4 * (128 * half + place), [scale])
-    cute.arch.barrier(barrier_id=FIRST_BARRIER + member, number_of_threads=128)
+        ptx.store("st.shared.f32", first + 4 * width * half, [scale], column < width)
+    cute.arch.barrier(barrier_id=barrier, number_of_threads=128)
 
 
 def issue(g: Geometry, types: int, acc: Any, member: Int32, stage: Int32, adds: Boolean) -> None:
@@ -87,12 +92,13 @@ def issue(g: Geometry, types: int, acc: Any, member: Int32, stage: Int32, adds: 
     warpgroup.commit_group()
 
 
-def apply_scales(g: Geometry, member: Int32, acc: cute.Tensor, scales: Scales) -> None:
-    first = columns_start(g, member) + 16 * (cute.arch.lane_idx() & 3)
+def apply_scales(g: Geometry, acc: cute.Tensor, scales: Scales) -> None:
+    first = columns_start(g) + 16 * (cute.arch.lane_idx() & 3)
     for col in range(0, g.b.rows, 16):
         four = ptx.load("ld.shared.f32", first + 4 * col, Float32, 4)
-        for i, (right, lower, odd) in enumerate(itertools.product((0, 1), repeat=3)):
-            acc[col // 2 + i] *= scales.rows[lower] * four[2 * right + odd]
+        for band, i in itertools.product(range(len(scales.rows) // 2), range(8)):
+            row, column = scales.rows[2 * band + i // 2 % 2], four[i // 4 * 2 + i % 2]
+            acc[(band * g.b.rows + col) // 2 + i] *= row * column
 
 
 @cute.jit
@@ -119,11 +125,18 @@ def multiply(
 ) -> cute.Tensor:
     """As `wgmma.multiply_job`."""
     acc, member = cute.make_rmem_tensor(g.accumulators, Float32), in_team // 4
-    scales = load_scales(g, args, work_tile)
-    share = functools.partial(share_columns, g, member, scales)
-    hooks = wgmma.LoopHooks(after_each=meanwhile, after_last=share)
+    scales = load_scales(g, args, in_team, work_tile)
+
+    def after_last() -> None:
+        if g.config.pingpong:
+            wgmma.signal(jobs.turn(g, 1 - team))
+        share_columns(g, scales)
+
+    if g.config.pingpong:
+        wgmma.await_turn(g, team, count)
+    hooks = wgmma.LoopHooks(after_each=meanwhile, after_last=after_last)
     wgmma.run_k_tiles(g, work_tile, functools.partial(issue_any, g, args.types, member), acc, hooks)
-    apply_scales(g, member, acc, scales)
+    apply_scales(g, acc, scales)
     return acc
 
 

@@ -1,8 +1,8 @@
 """`decode_up.py`'s and `decode_down.py`'s products on 4-bit weights.
 
-The rows stay in 16 bits. A lane's load is a unit of 32 values along K, so
-the four lanes of a row may have four groups. Each therefore scales its values before the MMAs, in
-16 bits. It takes the rows' elements in the order in which the unit has its own.
+The rows stay in 16 bits. A lane's load is a unit of 32 values along K, so the four lanes of a row
+may have four groups. Each therefore scales its values before the MMAs, in 16 bits. It takes the
+rows' elements in the order in which the unit has its own.
 
 A tile of the first product has too few bytes to pay for a barrier. So each warp takes jobs of its
 own, and a lane's two columns are a pair that it can finish alone. The other barriers stay.

@@ -1,6 +1,6 @@
 """Which FP8 calls run on the fp8 op's kernels, each of which is made for one kind of scale.
 
-Those have a single, large tile. The scaled op's kernels take every other call.
+Those have large tiles only. The scaled op's kernels take every other call.
 """
 
 from ...core.formats import FP8_BLOCKS, FP8_BLOCKS_GROUPED, FP8_FAST, FP8_LINES, SCALED, Form

@@ -14,6 +14,8 @@ from quack_aot.core.rows import EXCHANGE_BYTES
 from . import (
     attention,
     decode,
+    direct,
+    extreme_rows,
     fused,
     heads,
     joined,
@@ -42,6 +44,10 @@ ADDERS = 512  # threads of a block that adds up losses
 REPACK_PAIRS = 8  # pairs of elements that a thread copies from each operand
 REPACKS = {16: "repack", 8: "repack_bytes"}
 """By the bits of an element."""
+UNTUNED_SPACES = (
+    *(attention, decode, direct, extreme_rows, heads, joined),
+    *(linear, loss, permute, quantize, routing, unpack),
+)
 
 
 @dataclass(frozen=True)
@@ -66,7 +72,7 @@ def every_spec(arch: str) -> Iterator[KernelSpec]:
     yield spec("sum_losses", "rows.sum_losses", g, params, smem_bytes=EXCHANGE_BYTES)
     yield spec("clear", "support.clear", SupportGeometry(), ClearArgs.params())
 
-    for space in attention, decode, heads, joined, linear, loss, permute, quantize, routing, unpack:
+    for space in UNTUNED_SPACES:
         yield from space.specs(arch)
 
     forms = [x for x in FORMS.values() if x.op in ARCHS[arch].ops]

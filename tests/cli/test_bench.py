@@ -10,6 +10,7 @@ from support import fake_cublaslt, packs, pretend
 
 from quack_aot.bench import gemm_bench as bench
 from quack_aot.bench import plots
+from quack_aot.bench.suites import suite_shapes
 from quack_aot.cli.bench import run_shapes
 from quack_aot.core.errors import QuackError
 from quack_aot.core.problem import GemmProblem
@@ -309,3 +310,12 @@ def test_an_old_torch_is_named_as_the_cause(monkeypatch, name, lack):
     trial.sets = []
     with pytest.raises(QuackError, match=rf"torch 2\.7\.1 has no GEMM with {lack}.*2\.8"):
         trial.baseline()
+
+
+def test_the_cliffs_are_a_suite_that_all_leaves_out(pretended):
+    cliffs = {x for _, x in suite_shapes(["cliffs"], "bf16")}
+    assert len(cliffs) == 11 and not cliffs & {x for _, x in suite_shapes(["all"], "bf16")}
+    thin = GemmProblem.dense(1, 2049, 257, layout="nn"), RowProblem.plain("softmax", 64, 3)
+    run_shapes([("cliffs", x) for x in thin], csv=Path("times.csv"))
+    rows = csv.DictReader(Path("times.csv").read_text().splitlines())
+    assert [(x["config"], x["right"]) for x in rows] == [("direct", "True"), ("short", "True")]

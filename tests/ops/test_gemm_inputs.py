@@ -203,7 +203,7 @@ def random_options(call, rng):
     names = {"a": "A", "b": "B", "out": "out", "C": "C", "bias": "bias"}
     described = describe({names[x]: call[x] for x in names if x in call})
     layouts, _ = read_description(described)
-    normal = normalise(GEMM.op.check(layouts, {}), may_transpose=False)
+    normal = normalise(GEMM.op.check(layouts, {}), may_transpose=False)._replace(tensors={})
     problem = plan_gemm(packs.h100_dispatcher(), normal, Request()).problem
     config = rng.choice([None, rng.choice(packs.baked(None, problem.dtype, problem.layout))])
     can_split = config is None or config.family != "gemv"

@@ -100,7 +100,7 @@ def check_scratch(plan, kernels):
 
     cleared = sum(16 * x.values["units"] for x in plan.launches if x.kernel == "clear")
     assert cleared <= plan.scratch_bytes
-    (v,) = (x.values for x in plan.launches if x.kernel.startswith("gemm"))
+    (v,) = (x.values for x in plan.launches if x.kernel.startswith(("gemm", "direct")))
     for start in (v.get("ticket"), v.get("counters"), v.get("atomic") and v["partials"]):
         assert not start or start - SCRATCH + dict(regions)[start - SCRATCH] <= cleared
 
@@ -112,7 +112,8 @@ def test_any_plan_launches(driver, layouts, data):
     checked = GEMM.op.check(layouts, {})
     call = normalise(checked)
     try:
-        problem = plan_gemm(device.dispatcher, call, Request()).problem
+        as_posed = call._replace(tensors={})  # a call with a config keeps its bias as that
+        problem = plan_gemm(device.dispatcher, as_posed, Request()).problem
         request = draw_request(data.draw, problem)
         plan = plan_gemm(device.dispatcher, call, request)
     except ValueError:
@@ -129,7 +130,8 @@ def test_any_plan_launches(driver, layouts, data):
         for name, kind in (param.split(":") for param in record.kernel.params.split()):
             if kind in ("i32", "i64"):
                 assert record.params[name] == planned.values[name] >= 0, name
-    assert 1 <= plan.parts <= (request.split_k or plan.choice.config.split_k)
+    assert plan.parts >= 1
+    assert not plan.choice or plan.parts <= (request.split_k or plan.choice.config.split_k)
     check_scratch(plan, device.pack.kernels)
 
 

@@ -59,7 +59,10 @@ def test_a_plan_is_within_the_limits(kind, rows, n, dtype, config):
         assert launch.cluster <= 8 and launch.smem_bytes <= packs.h100().block_smem_bytes
         integers = (x.removesuffix(":i32") for x in kernel.params.split() if x.endswith(":i32"))
         assert all(0 <= launch.values.get(x, 0) < 2**31 for x in integers)
-    first, v = plan.launches[0], plan.launches[0].values
+    if plan.config is None:
+        return
+    (first,) = (x for x in plan.launches if x.kernel.startswith("rows_"))
+    v = first.values
     slots = v["kept_span"] // (UNIT << v["lanes_log2"])
     assert first.smem_bytes >= EXCHANGE_BYTES + slots * v["slot_bytes"] and slots > 0
     assert v["span"] >= n - n % UNIT and v["span"] + v["kept_span"] < 2**31
@@ -142,7 +145,7 @@ def test_every_shipped_pin_can_run():
 def test_a_call_runs_on_its_tensors_gpu_and_stream(stand_in, driver, monkeypatch, capsys):
     monkeypatch.setenv("QUACK_PRINT_AUTOTUNING", "1")
     stand_in.ordinal, stand_in.streams[1] = 1, 0x77
-    softmax(torch.empty(3, 8, dtype=torch.half))
+    softmax(torch.empty(3, 32, dtype=torch.half))
     (launch,) = driver.launches
     assert (launch.context % 16, launch.stream) == (1, 0x77)
-    assert "rows_softmax_fp16_aligned_3x8" in capsys.readouterr().err
+    assert "rows_softmax_fp16_aligned_3x32" in capsys.readouterr().err

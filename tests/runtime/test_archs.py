@@ -175,7 +175,7 @@ def test_a_config_that_only_a_larger_card_holds_is_refused(install, stand_in):
 
 def test_explain_and_info_say_that_a_table_is_estimated(install, command, monkeypatch):
     install("5090")
-    for found in (explain(8, 8, 8, gpu="5090"), explain(8, 8, op="softmax", gpu="5090")):
+    for found in (explain(8, 8, 8, gpu="5090"), explain(8, 80, op="softmax", gpu="5090")):
         assert found.estimated and "estimated, not measured" in str(found)
     assert "estimated" not in str(explain(8, 8, 8, gpu="h100"))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)

@@ -54,14 +54,16 @@ def workload(make):
     quack_aot.gemm(*make.pair(8, 16, 32, "tn", (3,), torch.half), out_dtype=torch.float32)
     quack_aot.gemm_act(a, b, activation="swiglu", store_preact=False)
     quack_aot.softmax(a[:0])
-    quack_aot.softmax(make.normal(2, 3, 4, 8).transpose(0, 1))
+    quack_aot.softmax(a[:, :3])  # no tuned kernel runs this, or the next
+    quack_aot.gemm(*make.pair(1, 1, 2**20))
+    quack_aot.softmax(make.normal(2, 3, 4, 32).transpose(0, 1))
     weight = make.normal(32).requires_grad_()
     quack_aot.rmsnorm(a, weight).backward(a)
     return [
         FIRST,
         "gemm_fp16_tn_8x16x32_l3_general",
         "gemm_gated_bf16_nt_8x16x32",
-        "rows_softmax_bf16_aligned_24x8_r2_w2_s0",
+        "rows_softmax_bf16_aligned_24x32_r2_w2_s0",
         "rows_rmsnorm_bf16_aligned_8x32_r2_w2_s0",
         "rows_rmsnorm_backward_bf16_aligned_8x32_r4_w2_s1",
     ]

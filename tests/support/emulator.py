@@ -62,6 +62,8 @@ def emulate(launch: Record) -> None:
         total = total.view(-1, p.m, 4 * p.row_units)[..., : p.n]
         epilogue, _, dtype = name.removeprefix("reduce_").rpartition("_")
         finish(launch, p, total, DTYPES[dtype], epilogue)
+    elif name.startswith("direct_"):
+        direct(launch, p, DTYPES[name.rpartition("_")[2]])
     elif name == "finish_sum":
         finish_sum(launch, p)
     elif name.startswith("finish_"):
@@ -88,6 +90,15 @@ def repack(x, dtype):
         source = memory(x.source, (*shape, x.cols), (x.batch, x.row, x.col), dtype)
         target = memory(x.to, (x.all_rows * x.pitch,), (dtype.itemsize,), dtype)
         target.view(*shape, x.pitch).zero_()[..., : x.cols] = source
+
+
+def direct(launch, p, dtype):
+    """The first part of K gets the whole sum."""
+    x = memory(p.x, (p.batch, p.tokens, p.k), (p.x_batch, p.x_row, p.x_step), dtype).float()
+    w = memory(p.w, (p.batch, p.rows, p.k), (p.w_batch, p.w_row, p.w_step), dtype).float()
+    total = torch.zeros(p.parts * p.batch, p.m, p.n)
+    total[: p.batch] = w @ x.mT if p.swapped else x @ w.mT
+    finish(launch, p, total, dtype)
 
 
 def gemv(launch, p, dtype, layout, config):

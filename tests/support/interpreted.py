@@ -33,6 +33,8 @@ PREFIXES = (
     "quantize_",
     "unpack_",
     "permute_",
+    "short_",
+    "columns_",
 )
 KEPT = Path(__file__).parents[2] / "build/cubins/ptx"
 """Where a build in this checkout left the PTX. That of a wheel from elsewhere is traced again."""

@@ -93,11 +93,14 @@ def bench(problem: GemmProblem, conditions: Conditions) -> GemmResult:
         return run(trial_of(problem), conditions)
 
 
-def as_dispatched(problem: GemmProblem) -> GemmProblem:
-    """The layout may be read as another, or be repacked, but not by the kernels made to gather."""
+def as_dispatched(problem: GemmProblem) -> GemmProblem | None:
+    """The layout may be read as another, or be repacked, but not by the kernels made to gather.
+
+    None if a direct kernel runs it.
+    """
     if problem.variant.always_gathers or problem.variant.has_4bit_weight:
         return problem
-    seen = explain(
+    found = explain(
         problem.m,
         problem.n,
         problem.k,
@@ -106,7 +109,10 @@ def as_dispatched(problem: GemmProblem) -> GemmProblem:
         layout=problem.layout,
         epilogue=problem.epilogue,
         **problem.form_options,
-    ).problem
+    )
+    if found.config is None:
+        return None
+    seen = found.problem
     assert isinstance(seen, GemmProblem)
     return seen._replace(plain_store=seen.plain_store and problem.plain_store)
 
@@ -121,10 +127,11 @@ def run(trial: GemmTrial | W4Trial, conditions: Conditions) -> GemmResult:
     del trial.exact
     release_memory()
     seen = as_dispatched(problem)
-    config = str(dispatcher_for(None).choose(seen, invariant=conditions.invariant).config)
+    choice = seen and dispatcher_for(None).choose(seen, invariant=conditions.invariant)
+    config = str(choice.config) if choice else "direct"
     baselines = {BASELINE: trial.baseline(), **trial.other_baselines()}
     calls = {**baselines, config: trial.ours(None, **options)}
-    best = fastest_baked(trial, seen) if conditions.regret else None
+    best = fastest_baked(trial, seen) if seen and conditions.regret else None
     if best:
         calls.setdefault(best, trial.ours(best))
     lt, first_s = LtResult(), None

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from .. import chunked_linear_cross_entropy
 from ..core.rows import RowProblem
+from ..planning.rows.extreme import is_short
 from ..runtime.device import get_device
 from ..testing import tensors
 from ..testing.row_operands import RowOperands
@@ -77,7 +78,7 @@ def bench_rows(problem: RowProblem, compiled: bool) -> RowResult:
     config = get_device(torch.cuda.current_device()).dispatcher.choose(problem).config
     return RowResult(
         problem=problem,
-        config=str(config),
+        config="short" if is_short(problem) else str(config),
         right=right,
         size_bytes=trial.size_bytes,
         our_us=us[OURS],

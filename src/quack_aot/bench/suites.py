@@ -6,7 +6,15 @@ from pathlib import Path
 from ..core.ops import Problem
 from ..core.rows import RowProblem
 from ..workloads.shapes import is_plain_gemm, nearest_timed, read_workload
-from ..workloads.suites import benchmark_suite, fused_suite, grouped_suite, row_suite, scaled_suite
+from ..workloads.suites import (
+    CLIFF_GEMMS,
+    CLIFF_ROWS,
+    benchmark_suite,
+    fused_suite,
+    grouped_suite,
+    row_suite,
+    scaled_suite,
+)
 from ..workloads.workload import Workload
 from .models.workloads import MODEL_SUITES
 
@@ -20,18 +28,21 @@ STEP_SUITES = (
     *MODEL_SUITES,
 )
 """Those that time no single shape."""
+CLIFFS = "cliffs"
 Shapes = Sequence[tuple[str, Problem]]
 
 
 def suite_shapes(suites: Sequence[str], dtype: str) -> Shapes:
     gemms, rows = benchmark_suite() + fused_suite() + grouped_suite() + scaled_suite(), row_suite()
-    known = ["all", *dict(gemms), *dict(rows), *STEP_SUITES]
+    gemms += [(CLIFFS, x) for x in CLIFF_GEMMS]
+    rows += [(CLIFFS, x) for x in CLIFF_ROWS]
+    known = ["all", *dict([*gemms, *rows]), *STEP_SUITES]
     if unknown := [name for name in suites if name not in known]:
         raise ValueError(f"--suite names {unknown[0]!r}; it takes {', '.join(known)}")
     shapes = [
         (name, x._replace(dtype=dtype))
         for name, x in gemms
-        if name in suites or ("all" in suites and is_plain_gemm(x))
+        if name in suites or ("all" in suites and is_plain_gemm(x) and name != CLIFFS)
     ]
     typed = [(name, RowProblem.plain(x.variant.kind, x.rows, x.n, dtype)) for name, x in rows]
     return [*shapes, *((name, x) for name, x in typed if name in suites)]

@@ -20,7 +20,7 @@ from .bench_steps import run_steps
 SUITE_HELP = (
     "Without a shape: all (the plain GEMMs and host; the default), regimes such as decode,deep, "
     "or swiglu, swiglu-decode, grouped, grouped-weights, fp8, fp8-large, fp8-blocks, fp8-fast, "
-    "fp8-lines, host, rows, rows-backward, rows-few, linear-loss, quantize, 4bit, "
+    "fp8-lines, host, rows, rows-backward, rows-few, cliffs, linear-loss, quantize, 4bit, "
     "experts, experts-decode. Whole models: train, infer, "
     f"or any of {', '.join(WORKLOADS)}."
 )

@@ -13,6 +13,9 @@ UNTUNED_FAMILIES = (
     "quantize",
     "unpack",
     "permute",
+    "direct",
+    "short",
+    "columns",
 )
 """Each one's kernels have names that start with it, and edge cases in `testing/untuned`."""
 

@@ -11,8 +11,9 @@ from ..core.formats import SCALED
 from ..core.problem import LAYOUTS, SCALE_BLOCK, GemmProblem
 from ..core.rounding import ceil_div
 from ..core.rows import KINDS
+from ..core.untuned import untuned_family
 from ..planning.gemm.normalise import normalise
-from ..planning.gemm.plan import plan_gemm
+from ..planning.gemm.plan import GemmPlan, plan_gemm
 from ..planning.tensors import Layout, dense_strides
 from .explain_experts import ExpertsExplanation, explain_experts
 from .explain_rows import explain_rows
@@ -63,6 +64,11 @@ def arguments_of(problem: GemmProblem, dtype: torch.dtype, fp8: str | None) -> d
         found["scale_b"] = tensor((*of_b, depth, width), torch.float32)
         found |= {"scale_up": found["scale_b"]} if "B_up" in found else {}
     return found
+
+
+def without_choice(plan: GemmPlan) -> str:
+    is_direct = any(untuned_family(x.kernel) for x in plan.launches)
+    return "too thin for the tuned kernels" if is_direct else "nothing to multiply"
 
 
 def check_unused(given: dict[str, Any], kind: str, *taken: str) -> None:
@@ -169,7 +175,7 @@ def explain(  # type: ignore[misc]
         dispatcher.gpu.name,
         table_name(dispatcher, pack),
         choice.config if choice else None,
-        choice.reason if choice else "nothing to multiply",
+        choice.reason if choice else without_choice(plan),
         dispatcher.predict_us(plan.problem, choice) if choice else None,
         [*others[:RUNNERS_UP]],
         [launch.kernel for launch in plan.launches],

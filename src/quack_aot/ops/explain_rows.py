@@ -30,6 +30,20 @@ def explain_rows(op: str, m: int, n: int, dtype: torch.dtype, gpu: str | None) -
     check_floats(layouts["x"])
     dispatcher = dispatcher_for(gpu)
     plan = plan_rows(dispatcher, RowCall(op, layouts, {}, None, is_invariant()))
+    launches = [launch.kernel for launch in plan.launches]
+    if plan.config is None:
+        return Explanation(
+            plan.problem,
+            dispatcher.gpu.name,
+            table_name(dispatcher, None),
+            config=None,
+            reason="too short for the tuned kernels",
+            predicted_us=None,
+            runners_up=[],
+            launches=launches,
+            split_k=1,
+            scratch_bytes=0,
+        )
     asked = as_asked(plan.problem, is_invariant())
     choice = dispatcher.choose(asked)
     others = [(x.config, us) for x, us in dispatcher.ranking(asked) if x.config != plan.config]
@@ -41,7 +55,7 @@ def explain_rows(op: str, m: int, n: int, dtype: torch.dtype, gpu: str | None) -
         choice.reason,
         dispatcher.predict_us(asked, choice._replace(config=plan.config)),
         [*others[:RUNNERS_UP]],
-        [launch.kernel for launch in plan.launches],
+        launches,
         1,
         plan.scratch_bytes,
         choice.pack,

@@ -26,7 +26,7 @@ class Explanation:
     table: str
     """The GPU that the table is for."""
     config: GemmConfig | RowConfig | None
-    """None when the result is empty or K is 0."""
+    """None when the result is empty, K is 0, or no tuned kernel runs."""
     reason: str
     predicted_us: float | None
     """The cost model's estimate for the op's main kernel, without any repacking."""

@@ -24,6 +24,20 @@ W4_SHAPES = tuple(
     for m in (1, 16, 64, 256, 4096)
 )
 FEW_ROW_SHAPES = ((1, 4096), (8, 768), (16, 8192), (64, 4096), (1, 128_256), (32, 50_257))
+CLIFF_GEMMS = (
+    GemmProblem.dense(1, 1, 2**24),
+    GemmProblem.dense(2**20, 1, 64),
+    GemmProblem.dense(4, 4, 4, batch=65_536, layout="nn"),
+    GemmProblem.dense(1, 4096, 16, batch=256, layout="nn"),
+    GemmProblem.dense(1, 50_257, 768, layout="nn"),
+    GemmProblem.dense(4, 768, 50_257),
+)
+CLIFF_ROWS = (
+    *(RowProblem.plain("softmax", 2**24 // n, n) for n in (2, 3, 10)),
+    RowProblem.plain("softmax_backward", 2**22, 4),
+    RowProblem.plain("layernorm_backward", 512, 262_144),
+)
+"""With `CLIFF_GEMMS`, shapes that the tuned kernels alone would run badly."""
 
 
 def read_rows(name: str) -> list[dict[str, str]]:

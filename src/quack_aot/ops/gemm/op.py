@@ -11,7 +11,7 @@ from ...core.formats import DENSE, Form
 from ...core.settings import print_autotuning, record_file
 from ...planning.gemm.call import Request
 from ...planning.gemm.normalise import CheckedGemm, normalise
-from ...planning.gemm.plan import plan_gemm, problem_without_gpu
+from ...planning.gemm.plan import plan_gemm, problems_without_gpu
 from ...planning.tensors import Layout
 from ...runtime.chain import Steps
 from ...runtime.launch import Arguments, Launchable, Prepared, allocators, announce, device_at
@@ -95,7 +95,7 @@ def prepare_checked(checked: CheckedGemm, request: Request) -> Prepared:
     if device is None:
         prepared.definition = functools.partial(define, checked)
         if is_planned and call.m and call.n and call.k and call.batch:
-            prepared.problems = (problem_without_gpu(call, request),)
+            prepared.problems = problems_without_gpu(call, request)
         return prepared
     plan = plan_gemm(device.dispatcher, call, request)
     if plan.choice:

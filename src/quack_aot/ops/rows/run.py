@@ -14,6 +14,7 @@ from ...core.rows import MAX_SIZE, RowConfig, RowProblem
 from ...core.settings import print_autotuning, record_file
 from ...dispatch.dispatcher import Dispatcher
 from ...planning.launch import SCRATCH, slots_for
+from ...planning.rows.extreme import is_short
 from ...planning.rows.layout import needing_copies
 from ...planning.rows.plan import RowCall, RowPlan, parameters, plan_rows, problem_of
 from ...planning.tensors import Layout
@@ -102,14 +103,14 @@ class RowOp(DefinedOp):
         prepared = Prepared(allocators=allocators(allocated))
         is_tuned = all(x.shape) and not self.untuned_planner
         if device is None:
-            if is_tuned and record_file():
-                prepared.problems = (problem_on_gpu(call),)
+            if is_tuned and record_file() and not is_short(problem := problem_on_gpu(call)):
+                prepared.problems = (problem,)
             prepared.definition = functools.partial(self.define, options)
             return prepared
         plan = (self.untuned_planner or plan_rows)(device.dispatcher, call)
-        if is_tuned:
+        if is_tuned and plan.config:
             prepared.problems = (plan.problem,)
-        if print_autotuning() and not self.untuned_planner:
+        if print_autotuning() and plan.config and not self.untuned_planner:
             announce(plan.problem, plan.config)
         prepared.bind(device, plan.launches, plan.scratch_bytes, slots)
         return prepared

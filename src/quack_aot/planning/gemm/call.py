@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ...core.config import GemmConfig, SplitKMode
+from ...core.direct import DirectTile
 from ...core.epilogue import Epilogue
 from ...core.epilogues import LINEAR
 from ...core.formats import DENSE, Form
@@ -24,6 +25,8 @@ class Request(NamedTuple):
     """The call is made inside `batch_invariant()`."""
     use_fast_accum: bool = False
     """An FP8 GEMM may sum all of K in the tensor cores' accumulator, which drops low bits."""
+    direct: DirectTile | None = None
+    """Forces a direct kernel on a plain GEMM that it can read, as those kernels' cases do."""
 
 
 class Matrix(NamedTuple):

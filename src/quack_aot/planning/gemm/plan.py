@@ -7,20 +7,21 @@
     reduce   sum the parts of a SEPARATE split; alone, it is the GEMM of K = 0
     finish   add up each row's partial sums, if the epilogue has a reduction
 
+`direct.py` and `reorient.py` have the calls that go another way.
 Nothing here touches a GPU, so `explain` runs it for any card.
 """
 
 import itertools
 from typing import NamedTuple
 
-from ...core.epilogues import LINEAR
 from ...core.formats import GATHER, GATHER_TRANSPOSED, SCALED
 from ...core.problem import GemmProblem, Variant
 from ...core.rounding import ceil_div
 from ...core.skew import SKEWING_FAMILIES
 from ...dispatch.dispatcher import Choice, Dispatcher
 from ..launch import MAX_BLOCKS, SCRATCH, Launch
-from .call import ABSENT, BlockScale, GemmCall, Matrix, Request
+from .call import BlockScale, GemmCall, Matrix, Request
+from .direct import direct_tile, plan_direct
 from .epilogue import (
     Values,
     epilogue_values,
@@ -35,6 +36,7 @@ from .fp8 import best_problem
 from .gather import as_copied, in_best_form, variant_of
 from .kernel_launch import gemv_launch, tiled_launch
 from .operands import Operand, Scratch, layout_of, orient, readings, repack
+from .reorient import plain_products, spares_copy, with_bias_as_c
 from .scales import widened
 from .skew import count_classes, in_classes
 from .split import plan_split
@@ -57,10 +59,14 @@ def plan_gemm(
     dispatcher: Dispatcher, call: GemmCall, request: Request, scratch: Scratch | None = None
 ) -> GemmPlan:
     scratch, kernels = scratch or Scratch(), dispatcher.pack.kernels
-    call = in_best_form(dispatcher, call, request)
-    if has_epilogue_after(call):
+    call = with_bias_as_c(in_best_form(dispatcher, call, request), request)
+    if has_epilogue_after(call) or (call.is_fused and spares_copy(call, request)):
         return plan_epilogue_after(dispatcher, call, request)
     operands, values = orient_all(dispatcher, call, request), stored_values(call)
+    if tile := direct_tile(call, request, operands[0], operands[1]):
+        launches, parts = plan_direct(dispatcher, call, tile, scratch)
+        problem = problem_of(call, operands, values)
+        return GemmPlan(problem, None, launches, scratch.size_bytes, parts)
     if (classes := count_classes(dispatcher, call, request, operands[0], operands[1])) > 1:
         operands[1] = orient(call.b, call.n, call.k, False)
     problem = problem_of(call, operands, values)
@@ -195,12 +201,10 @@ def has_epilogue_after(call: GemmCall) -> bool:
 
 def plan_epilogue_after(dispatcher: Dispatcher, call: GemmCall, request: Request) -> GemmPlan:
     """A plain GEMM's sums go to scratch, and `reduce` ends them."""
-    weights, pitch, scratch, launches = call.weights, sums_pitch_bytes(call), Scratch(), []
-    sums = scratch.take(call.batch * call.m * pitch)
-    for i, weight in enumerate(weights):
-        plain = call._replace(n=call.n // len(weights), b=weight, b_up=ABSENT, epilogue=LINEAR)
-        columns = Matrix(sums + 4 * i, call.m * pitch, pitch, 4 * len(weights), fp32=True)
-        plan = plan_gemm(dispatcher, storing_sums(plain, columns), request, scratch)
+    scratch, launches = Scratch(), []
+    sums = scratch.take(call.batch * call.m * sums_pitch_bytes(call))
+    for plain in plain_products(call, sums):
+        plan = plan_gemm(dispatcher, plain, request, scratch)
         launches += plan.launches
     kernels, values = dispatcher.pack.kernels, epilogue_values(call)
     partials, finishes = plan_reductions(kernels, call, values, scratch)
@@ -209,11 +213,16 @@ def plan_epilogue_after(dispatcher: Dispatcher, call: GemmCall, request: Request
     return plan._replace(launches=launches + finishes, scratch_bytes=scratch.size_bytes)
 
 
-def problem_without_gpu(call: GemmCall, request: Request) -> GemmProblem:
-    """The problem that a call on the CPU would be on a GPU."""
-    call = in_best_form(None, call, request)
-    problem = problem_of(call, orient_all(None, call, request), stored_values(call))
-    return best_problem(None, problem, call.scales, request) if call.scales else problem
+def problems_without_gpu(call: GemmCall, request: Request) -> list[GemmProblem]:
+    """The problem that a call on the CPU would be on a GPU, unless no tuned kernel would run."""
+    call = with_bias_as_c(in_best_form(None, call, request), request)
+    if call.is_fused and spares_copy(call, request):
+        call = plain_products(call, SCRATCH)[-1]
+    operands = orient_all(None, call, request)
+    if direct_tile(call, request, operands[0], operands[1]):
+        return []
+    problem = problem_of(call, operands, stored_values(call))
+    return [best_problem(None, problem, call.scales, request) if call.scales else problem]
 
 
 def problem_of(call: GemmCall, operands: list[Operand], values: Values) -> GemmProblem:

@@ -21,6 +21,7 @@ from ...dispatch.dispatcher import Dispatcher
 from ...dispatch.row_cost import NUMBERS, SUM_BYTES, RowCandidate, RowLaunchShape, RowWork, shape_of
 from ..launch import Launch, float_bits
 from ..tensors import Layout, type_name
+from .extreme import columns_launch, is_short, short_launch
 from .layout import place_rows
 
 POINTERS = (
@@ -53,7 +54,8 @@ class RowCall(NamedTuple):
 
 class RowPlan(NamedTuple):
     problem: RowProblem
-    config: RowConfig
+    config: RowConfig | None
+    """None if no tuned kernel runs."""
     launches: list[Launch]
     scratch_bytes: int
 
@@ -61,6 +63,9 @@ class RowPlan(NamedTuple):
 def plan_rows(dispatcher: Dispatcher, call: RowCall) -> RowPlan:
     gpu, values = dispatcher.gpu, parameters(call)
     problem = problem_of(call, values)
+    is_free = not call.config and problem.rows and problem.n
+    if is_free and is_short(problem):
+        return RowPlan(problem, None, [short_launch(problem, values)], 0)
     variant, config = choose(dispatcher, call, problem, values)
     candidate = RowCandidate.of(config, gpu)
     work = RowWork.of(problem)._replace(period=1 << values["period_log2"])
@@ -70,7 +75,9 @@ def plan_rows(dispatcher: Dispatcher, call: RowCall) -> RowPlan:
         raise UnfitError(f"{needs}, and the {gpu.name} has none")
     if config.fits and not shape.fits:
         raise UnfitError(f"config {config} cannot run {problem}")
-    # Only a forced config comes to this, or rows that do not lie as the cost model assumed.
+    if is_free and problem.column_sums and not shape.sums_on_chip:
+        return plan_sums_apart(dispatcher, call)
+    # Only a forced config comes to this.
     if problem.column_sums and not shape.sums_on_chip and shape.teams > 1:
         return plan_rows(dispatcher, call._replace(config=config._replace(lanes=0)))
     values |= shared_memory_values(call, problem, config, shape)
@@ -89,6 +96,23 @@ def plan_rows(dispatcher: Dispatcher, call: RowCall) -> RowPlan:
         launches.append(sum_columns(dispatcher, variant.dtype, values))
     scratch_bytes = 4 * values["parts"] * problem.column_sums * values["sums_pitch"]
     return RowPlan(problem, config, launches, scratch_bytes)
+
+
+def plan_sums_apart(dispatcher: Dispatcher, call: RowCall) -> RowPlan:
+    """To read the inputs again costs less than to add each row to sums in global memory.
+
+    The sums come first, as the result may overwrite an input.
+    """
+    layouts = {x: y for x, y in call.layouts.items() if x not in ("d_weight", "d_bias")}
+    others = {**call.values, "d_weight": 0, "d_bias": 0}
+    plan = plan_rows(dispatcher, call._replace(layouts=layouts, values=others))
+    values = parameters(call)
+    problem = problem_of(call, values)
+    columns = columns_launch(dispatcher.gpu, problem, values)
+    own = columns.values
+    launches = [columns, sum_columns(dispatcher, problem.variant.dtype, own), *plan.launches]
+    scratch_bytes = 4 * own["parts"] * own["sums"] * own["sums_pitch"]
+    return plan._replace(launches=launches, scratch_bytes=scratch_bytes)
 
 
 def choose(

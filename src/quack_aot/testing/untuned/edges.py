@@ -6,6 +6,8 @@ from ...core.untuned import untuned_family
 from . import (
     attention,
     decode,
+    direct,
+    extreme_rows,
     head_norm,
     joined,
     linear,
@@ -57,6 +59,9 @@ EDGES: dict[str | None, Callable[[str], Sequence[UntunedCase]]] = {
     "quantize": quantize.edge_cases,
     "unpack": unpack.edge_cases,
     "permute": permute.edge_cases,
+    "direct": direct.edge_cases,
+    "short": extreme_rows.short_cases,
+    "columns": extreme_rows.columns_cases,
 }
 
 

@@ -1,0 +1,131 @@
+"""Which GEMMs run on the direct kernels, and their launches. See `kernels/gemm/direct.py`."""
+
+from ...core.direct import DOT, THREADS, TILES, DirectTile
+from ...core.formats import DENSE
+from ...core.gpu import Gpu
+from ...core.rounding import ceil_div
+from ...dispatch.dispatcher import Dispatcher
+from ..launch import Launch, fast_divisor
+from .call import GemmCall, Matrix, Request
+from .epilogue import epilogue_values, reduce_launch, storing_sums, sums_pitch_bytes
+from .operands import Operand, Scratch
+
+LEAST_ELEMENTS = 2**19
+"""Of the larger operand. Below this, a launch's latency hides the choice of a kernel."""
+MAX_COUNT = 2**30
+"""Of K, of a stride along it, and of the result's elements: the kernels count them in 32 bits."""
+FEW_TOKENS, SHALLOW, TINY = 4, 64, 8
+WARP = 32
+LEAST_TURNS = 4
+"""K is cut between blocks only while each thread keeps so many rounds of loads."""
+PARTS_A_PASS = 32
+"""A thread of `reduce` adds its parts one after another, so more take two launches."""
+WAVES = 1
+
+
+def direct_tile(call: GemmCall, request: Request, a: Operand, b: Operand) -> DirectTile | None:
+    """None for a call that the tuned kernels should run."""
+    tokens, rows = min(call.m, call.n), max(call.m, call.n)
+    if request.direct and request.direct.wide in ("", wide_along(call)):
+        return request.direct
+    if tokens > TINY:
+        return None
+    is_free = not (request.config or request.split_k or request.invariant)
+    if not is_free or call.form is not DENSE or call.is_fused or not tokens:
+        return None
+    largest = max(call.k, call.a.col, call.b.col, call.batch * call.m * call.n)
+    if call.batch * rows * call.k < LEAST_ELEMENTS or largest >= MAX_COUNT:
+        return None
+    weight = a if call.m > call.n else b
+    is_thin = tokens <= FEW_TOKENS and (call.k <= SHALLOW or not weight.addressable)
+    if not (is_thin or rows <= FEW_TOKENS or (rows <= TINY and call.k <= SHALLOW)):
+        return None
+    if rows == 1:
+        return DOT
+    kind = 1 if tokens == 1 else FEW_TOKENS, wide_along(call)
+    return next(x for x in TILES if x.rows > 1 and (x.tokens, x.wide) == kind)
+
+
+def wide_along(call: GemmCall) -> str:
+    """The `DirectTile.wide` that the weight allows."""
+    w, rows = (call.a, call.m) if call.m > call.n else (call.b, call.n)
+    for name, step, size, pitch in ("k", w.col, call.k, w.row), ("rows", w.row, rows, w.col):
+        if w.aligned and step == 2 and (2 * size | pitch | w.batch) % 16 == 0:
+            return name
+    return ""
+
+
+def plan_direct(
+    dispatcher: Dispatcher, call: GemmCall, tile: DirectTile, scratch: Scratch
+) -> tuple[list[Launch], int]:
+    """The launches, and the number of parts of K."""
+    launch = direct_launch(dispatcher.gpu, call, tile)
+    if (parts := launch.values["parts"]) == 1:
+        return [launch._replace(values=launch.values | epilogue_values(call))], 1
+    kernels, pitch = dispatcher.pack.kernels, sums_pitch_bytes(call)
+
+    def storing(copies: int) -> GemmCall:
+        batch = copies * call.batch
+        sums = Matrix(scratch.take(batch * call.m * pitch), call.m * pitch, pitch, 4, fp32=True)
+        return storing_sums(call._replace(batch=batch), sums)
+
+    values, left = epilogue_values(storing(parts)), parts
+    launches = [launch._replace(values=launch.values | values)]
+    if parts > PARTS_A_PASS:
+        fewer, sums, left = storing(PARTS_A_PASS), values["out"], PARTS_A_PASS
+        values = epilogue_values(fewer)
+        launches.append(reduce_launch(kernels, fewer, values, sums, parts // left))
+    launches.append(reduce_launch(kernels, call, epilogue_values(call), values["out"], left))
+    return launches, parts
+
+
+def direct_launch(gpu: Gpu, call: GemmCall, tile: DirectTile) -> Launch:
+    """Without the epilogue's parameters. Neighbouring threads read neighbouring elements."""
+    swapped = call.m > call.n
+    x, w = (call.b, call.a) if swapped else (call.a, call.b)
+    tokens, rows = min(call.m, call.n), max(call.m, call.n)
+    band = min(WARP, power_of_two(ceil_div(rows, tile.rows)))
+    bands, token_tiles = ceil_div(rows, band * tile.rows), ceil_div(tokens, tile.tokens)
+    units, turns = call.batch * bands * token_tiles * band, ceil_div(call.k, tile.depth)
+
+    along_k = not 0 < w.row < w.col
+    room = WAVES * gpu.sms * tile.blocks_per_sm * THREADS
+    sharers = max(1, min(room // units, turns // LEAST_TURNS))
+    lanes = min(1 << sharers.bit_length() - 1, THREADS // (1 if along_k else band))
+    if along_k:
+        lanes = max(lanes, min(WARP, power_of_two(ceil_div(turns, LEAST_TURNS))))
+    parts = sharers // lanes if sharers >= 4 * lanes else 1
+    if parts > PARTS_A_PASS:
+        parts -= parts % PARTS_A_PASS
+    unit_blocks, lanes_log2 = ceil_div(units * lanes, THREADS), lanes.bit_length() - 1
+    values = {
+        "x": x.address,
+        "x_batch": x.batch,
+        "x_row": x.row,
+        "x_step": x.col,
+        "w": w.address,
+        "w_batch": w.batch,
+        "w_row": w.row,
+        "w_step": w.col,
+        "k": call.k,
+        "batch": call.batch,
+        "tokens": tokens,
+        "rows": rows,
+        "swapped": swapped,
+        "unit_blocks": unit_blocks,
+        "per_unit_blocks": fast_divisor(unit_blocks),
+        "token_tiles": token_tiles,
+        "per_token_tiles": fast_divisor(token_tiles),
+        "bands": bands,
+        "per_bands": fast_divisor(bands),
+        "band_log2": band.bit_length() - 1,
+        "lanes_log2": lanes_log2,
+        "lane_shift": 0 if along_k else (THREADS // lanes).bit_length() - 1,
+        "unit_shift": lanes_log2 if along_k else 0,
+        "parts": parts,
+    }
+    return Launch(tile.kernel(call.dtype), unit_blocks * parts, 1, values)
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

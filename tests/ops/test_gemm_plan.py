@@ -122,7 +122,7 @@ def test_any_plan_launches(driver, layouts, data):
 
     addresses = [
         (i + 1) * MAX_BYTES + (layouts[name].misalignment if name in layouts else 0)
-        for i, name in enumerate(["scratch", *checked.slots])
+        for i, name in enumerate(["scratch", *checked.signature.slots])
     ]
     driver.launches.clear()
     assert launch(device.bind(plan.launches), 0, tuple(addresses)) == 0, driver.refusals[-1]

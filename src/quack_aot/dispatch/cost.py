@@ -148,14 +148,19 @@ class Candidate(NamedTuple):
         return struct.pack(f"{len(fields)}d", *fields)
 
 
+def rounded_m(m: int) -> int:
+    """The most rows that share a choice with so many. Every tile is a multiple of 8 rows."""
+    return m + 7 & -8 if m > 8 else m
+
+
 def pack_problem(problem: GemmProblem, round_m: bool = False) -> bytes:
-    """As `Problem` in cost.c. Every tile is a multiple of 8 rows, which `round_m` rounds M up to.
+    """As `Problem` in cost.c.
 
     K is counted in the 16-bit words that a kernel loads. The groups' sizes are known only on the
     device, so they are priced as a batch of the mean group, of those that random routing fills.
     """
     form, layout, n = FORMS[problem.form], problem.layout, problem.n
-    m: float = problem.m + 7 & -8 if round_m and problem.m > 8 else problem.m
+    m: float = rounded_m(problem.m) if round_m else problem.m
     k: float = problem.k if form is DENSE else ceil_div(problem.k, form.a.per_word)
     batch: float = problem.batch
     varlen = form.grouped and problem.variant.varlen

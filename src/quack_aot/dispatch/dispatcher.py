@@ -1,6 +1,7 @@
 """Choosing a kernel, for any op: a pure function of the packs, the GPU and the problem."""
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -19,10 +20,10 @@ from ..core.rows import RowConfig, RowProblem
 from ..packs.layers import Layer
 from ..packs.pack import Kernel, Pack
 from ..packs.table import Table
-from .cost import SHORTLIST, GemmModel, pack_network, pack_problem
+from .cost import SHORTLIST, GemmModel, pack_network, rounded_m
 from .counterparts import counterpart, describe_counterpart, sum_alike
-from .estimators import ESTIMATORS, ROWS
-from .row_cost import RowModel, as_asked
+from .estimators import ESTIMATORS
+from .row_cost import RowModel, as_asked, rounded
 
 FORCED = "forced by config="
 MODELLED = "cost model"
@@ -35,6 +36,10 @@ class Choice(NamedTuple):
     reason: str
     pack: Path
     """The one whose table chose it; if it was forced, the one that holds the kernel."""
+
+    def __hash__(self) -> int:
+        """A kernel's metadata has none, and a config's is slow."""
+        return hash(self.kernel.name)
 
 
 class Pin(NamedTuple):
@@ -99,6 +104,12 @@ class Dispatcher:
         """This dispatcher with no pack ahead."""
         return Dispatcher(self.layers[-1].pack, self.gpu)
 
+    @functools.cached_property
+    def _pinned_widths(self) -> frozenset[int]:
+        """Each N that has a pin. A call with any other is spared the spelling of its problem."""
+        names = " ".join(name for table in self.own_tables for name in table.pins)
+        return frozenset(map(int, re.findall(r"_0x(\d+)", names)))
+
     def choose(
         self,
         problem: Problem,
@@ -115,9 +126,8 @@ class Dispatcher:
             return self._forced(problem.variant, config, split_k)
         if isinstance(problem, RowProblem):
             problem = as_asked(problem, invariant)
-            return self._pinned(problem) or self.cheapest(
-                ROWS.pack_problem(problem), problem.variant
-            )
+            _, rows = rounded(problem.rows)
+            return self._pinned(problem) or self.cheapest(RowProblem, rows, problem[1:])
         takes_pins = split_k is None and not invariant
         pinned = self._pinned(problem) if takes_pins else None
         if problem.epilogue and not invariant and (other := counterpart(problem)):
@@ -233,6 +243,8 @@ class Dispatcher:
 
     def _pinned(self, problem: Problem) -> Choice | None:
         """Any problem's first field is the size that pins range over, and the rest are the key."""
+        if problem.n not in self._pinned_widths:
+            return None
         for pin in self.pins(type(problem), problem[1:]):
             if pin.low <= problem[0] <= pin.high:
                 return pin.choice
@@ -274,11 +286,15 @@ class Dispatcher:
         return leader._replace(reason=f"{leader.reason}, for {other}")
 
     def _fastest_gemm(self, problem: GemmProblem, split_k: int | None, in_order: bool) -> Choice:
-        packed = pack_problem(problem, round_m=True)
-        return self.cheapest(packed, problem.variant, split_k, in_order, is_heavy(problem))
+        m, heavy = rounded_m(problem.m), is_heavy(problem)
+        return self.cheapest(GemmProblem, m, problem[1:], split_k, in_order, heavy)
 
-    def _cheapest(self, packed: bytes, variant: AnyVariant, *limits: Any) -> Choice:
+    def _cheapest(self, problem_type: Any, size: int, key: tuple[Any, ...], *limits: Any) -> Choice:
+        """The problem comes in parts, as for `_pins`, with its first size rounded."""
+        problem = problem_type(size, *key)
+        variant = problem.variant
         priced = self.candidates(variant, *limits)
+        packed = ESTIMATORS[type(variant)].pack_problem(problem)
         return priced.choices[priced.model.time_us(packed, SHORTLIST).argmin()]
 
     def _candidates(

@@ -166,18 +166,24 @@ def shape_of(work: RowWork, x: RowCandidate, on: Any = np) -> RowLaunchShape:
     smem_bytes = EXCHANGE_BYTES + x.threads * (kept * slot_bytes + sums_bytes)
     occupancy = on.minimum(x.blocks_per_sm, x.sm_smem_bytes // (smem_bytes + RESERVED_SMEM_BYTES))
     resident = on.where(occupancy > 1, occupancy * x.shared_clusters // 1, x.lone_clusters)
+    clusters, has_all_rows = count_clusters(work.rows, work, x, teams, resident, on)
+    fits = (laps == 1) & on_chip & has_all_rows
+    return RowLaunchShape(
+        blocks, teams, units, kept, on_chip, smem_bytes, occupancy, resident, clusters, fits
+    )
 
+
+def count_clusters(
+    rows: Any, work: RowWork, x: RowCandidate, teams: Any, resident: Any, on: Any = np
+) -> tuple[Any, Any]:
+    """The grid's clusters, and whether the limit left them all. Only this depends on the rows."""
     # A group is a cluster for each phase.
-    groups = on.maximum(1, ceil_div(work.rows, work.period * teams))
+    groups = on.maximum(1, ceil_div(rows, work.period * teams))
     once = (x.fits > 0) & (work.once > 0)
     at_once = on.maximum(1, resident // work.period)
     turns = on.where(x.turns > 0, x.turns, ceil_div(groups, at_once))
     wanted = work.period * ceil_div(groups, on.where(once, 1, turns))
-    clusters = on.minimum(wanted, MAX_CLUSTERS)
-    fits = (laps == 1) & on_chip & (wanted == clusters)
-    return RowLaunchShape(
-        blocks, teams, units, kept, on_chip, smem_bytes, occupancy, resident, clusters, fits
-    )
+    return on.minimum(wanted, MAX_CLUSTERS), wanted <= MAX_CLUSTERS
 
 
 def estimate(work: RowWork, x: RowCandidate, coefficients: Array) -> tuple[Array, list[Any]]:

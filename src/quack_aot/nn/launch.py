@@ -14,7 +14,8 @@ from torch import Tensor
 from ..core.epilogues import LINEAR
 from ..ops.arguments import check_tensor_types
 from ..ops.gemm.activated import ACT
-from ..ops.gemm.checks import check_call, epilogue_for, request_of
+from ..ops.gemm.any_rows import check_and_normalise
+from ..ops.gemm.checks import epilogue_for, request_of
 from ..ops.gemm.definition import define
 from ..ops.gemm.op import GemmOp, options_in, prepare_checked
 from ..ops.gemm.plain import GEMM
@@ -46,11 +47,12 @@ class LayerGemm:
         if (rows := flattened(x)) is None:
             return Prepared(copies=("A",))
         weights = {name: transposed(layouts[name]) for name in WEIGHTS if name in layouts}
-        checked = check_call(epilogue, self.op.form, {**layouts, "A": rows, **weights}, options)
+        matrices = {**layouts, "A": rows, **weights}
+        checked, call = check_and_normalise(epilogue, self.op.form, matrices, options, ())
         last = epilogue.outputs[-1].name
         shape = *x.shape[:-1], checked.allocated[last].shape[-1]
         shaped = {**checked.allocated, last: Layout.dense(shape, x.dtype, x.device)}
-        prepared = prepare_checked(checked, request_of({}, invariant))
+        prepared = prepare_checked(checked, call, request_of({}, invariant))
         prepared.allocators[: len(shaped)] = allocators(shaped)
         if prepared.definition:
             prepared.definition = functools.partial(define_on_rows, checked)

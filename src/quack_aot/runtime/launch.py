@@ -25,6 +25,7 @@ from .device import Device, get_device
 from .record import counting
 
 MAX_PLANS = 4096
+LAYOUT_FIELDS = len(Layout._fields)
 
 Arguments = dict[str, Any]
 """A call's tensors and scalars, by name. One that is absent may be None."""
@@ -141,15 +142,14 @@ def prepare(
 
 def read_description(described: tuple[Any, ...]) -> tuple[dict[str, Layout], list[str]]:
     """The tensors' layouts, and the floats' names. See `describe` in `csrc/launcher.c`."""
-    layouts, floats, at = {}, [], 0
-    while at < len(described):
-        name, fields = described[at], described[at + 1 : at + 1 + len(Layout._fields)]
-        if fields and type(fields[0]) is not str:
-            layouts[name] = Layout(*fields)
-            at += len(fields)
-        else:
+    layouts, floats, at, end = {}, [], 0, len(described)
+    while at < end:
+        name, at = described[at], at + 1
+        if at == end or type(described[at]) is str:
             floats.append(name)
-        at += 1
+        else:
+            layouts[name] = Layout(*described[at : at + LAYOUT_FIELDS])
+            at += LAYOUT_FIELDS
     return layouts, floats
 
 

@@ -1,5 +1,6 @@
 """Checking a GEMM's options and tensors against its epilogue and its operands' formats."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
@@ -11,10 +12,10 @@ from ...core.activations import takes_limit
 from ...core.config import GemmConfig, SplitKMode
 from ...core.epilogue import Epilogue, Kind, Output, Slot
 from ...core.formats import Form
-from ...planning.gemm.call import MAX_SIZE, Request
+from ...planning.gemm.call import MAX_SIZE, Request, Scalar
 from ...planning.gemm.fp8 import takes
 from ...planning.gemm.groups import GROUPING, count_groups, offsets_name
-from ...planning.gemm.normalise import CheckedGemm
+from ...planning.gemm.normalise import CheckedGemm, Signature
 from ...planning.gemm.scales import scales_of
 from ...planning.launch import slots_for
 from ...planning.tensors import Layout, type_name
@@ -73,38 +74,70 @@ def epilogue_for(epilogues: Sequence[Epilogue], options: Options) -> Epilogue:
 
 
 def check_call(
-    epilogue: Epilogue, form: Form, layouts: Layouts, options: Options, scalars: Sequence[str] = ()
+    epilogue: Epilogue,
+    form: Form,
+    layouts: Layouts,
+    options: Options,
+    scalars: tuple[str, ...] = (),
 ) -> CheckedGemm:
     """Raise for wrong tensors. `form` is the op's, whether or not the call has groups."""
     is_grouped = not layouts.keys().isdisjoint(GROUPING)
     shape = sums_shape(epilogue, product_shape(layouts, is_grouped), "B_up" in layouts, options)
     if shape[-1] > MAX_SIZE:
         raise ValueError(f"gate and up have {shape[-1]} columns; no size may exceed {MAX_SIZE}")
-    dtype = check_operands(form, layouts, options)
-    device, dtypes = layouts["A"].device, {}
-    for name, x in layouts.items():
-        if x.device != device:
-            raise ValueError(f"{name} is on {x.device}, but A is on {device}")
-        dtypes[name] = dtype if name == "A" else x.dtype
+    tensors = [(name, x.dtype, x.device) for name, x in layouts.items()]
+    signature = check_signature(epilogue, form, scalars, tuple(options.items()), *tensors)
+    if "B_up" in layouts and (found := layouts["B_up"].shape) != (wanted := layouts["B"].shape):
+        raise ValueError(f"B_up has shape {tuple(found)}; it must be {tuple(wanted)}")
+    if form.is_scaled:
+        check_scales(form, layouts)
     groups = (count_groups(layouts),) if "cu_seqlens_m" in layouts else ()
-    for slot in epilogue.slots:
-        if slot.name in layouts:
-            check_slot(slot, layouts[slot.name], shape, groups, dtype)
-    allocated = {}
+    for slot in signature.given:
+        check_slot_layout(slot, layouts[slot.name], shape, groups)
+    allocated, device = {}, layouts["A"].device
+    for output, dtype in signature.allocated:
+        allocated[output.name] = Layout.dense(output.shape(shape), dtype, device)
+    return CheckedGemm(shape, layouts, allocated, signature)
+
+
+@functools.lru_cache(maxsize=1024)
+def check_signature(
+    epilogue: Epilogue,
+    form: Form,
+    scalars: tuple[str, ...],
+    option_items: tuple[tuple[str, Any], ...],
+    *tensors: tuple[str, torch.dtype, torch.device],
+) -> Signature:
+    """The checks that read no size, which a call on new sizes therefore skips."""
+    options, dtypes = dict(option_items), {name: x for name, x, _ in tensors}
+    dtypes["A"] = dtype = check_operands(form, dtypes, options)
+    devices = {name: x for name, _, x in tensors}
+    for name, device in devices.items():
+        if device != devices["A"]:
+            raise ValueError(f"{name} is on {device}, but A is on {devices['A']}")
+    given = [x for x in epilogue.slots if x.name in dtypes]
+    for slot in given:
+        check_slot_dtype(slot, dtypes[slot.name], dtype)
+    allocated = []
     for output in epilogue.outputs:
-        check_output(output, layouts.get(output.name), options, dtype)
-        if output.name not in layouts and is_wanted(output, options):
-            kind = output_dtype(output, dtypes, options)
-            allocated[output.name] = Layout.dense(output.shape(shape), kind, device)
-    return CheckedGemm(
+        check_asked_dtype(output, dtypes.get(output.name), options, dtype)
+        if output.name not in dtypes and is_wanted(output, options):
+            allocated.append((output, output_dtype(output, dtypes, options)))
+    if not (form.grouped or dtypes.keys().isdisjoint(GROUPING)):
+        form = formats.form_of(form.a, form.b, True)
+    slots = slots_for(dict.fromkeys((*dtypes, *(x.name for x, _ in allocated), *scalars)))
+    return Signature(
         epilogue=epilogue,
-        form=formats.form_of(form.a, form.b, True) if is_grouped and not form.grouped else form,
+        form=form,
         dtype=DTYPE_NAMES[dtype],
-        shape=shape,
-        given=layouts,
+        given=given,
         allocated=allocated,
-        scalars=scalars,
-        slots=slots_for({**layouts, **allocated, **dict.fromkeys(scalars)}),
+        scalars={
+            x.param: Scalar(slots[x.name], x.name in dtypes)
+            for x in epilogue.inputs
+            if x.name in scalars
+        },
+        slots=slots,
         activation=options.get("activation"),
         limit=options.get("limit"),
         concat_layout=options.get("concat_layout") or (),
@@ -124,17 +157,17 @@ def output_dtype(output: Output, dtypes: Mapping[str, Any], options: Options) ->
 
 def product_shape(layouts: Layouts, is_grouped: bool) -> Shape:
     """Of A @ B."""
-    a, b = layouts["A"].shape, layouts["B"].shape
+    a, b = tuple(layouts["A"].shape), tuple(layouts["B"].shape)
     plain_a, plain_b = ungrouped_shapes(layouts) if is_grouped else (a, b)
-    for name, shape in (("A", a), ("B", b), ("A", plain_a)):
+    for name, shape in (("A", a), ("B", b), ("A", plain_a))[: 2 + is_grouped]:
         if len(shape) not in (2, 3):
-            raise ValueError(f"{name} has shape {tuple(shape)}; it must have 2 or 3 dimensions")
+            raise ValueError(f"{name} has shape {shape}; it must have 2 or 3 dimensions")
         if max(shape) > MAX_SIZE:
-            raise ValueError(f"{name} has shape {tuple(shape)}; no size may exceed {MAX_SIZE}")
+            raise ValueError(f"{name} has shape {shape}; no size may exceed {MAX_SIZE}")
     if (k := plain_a[-1]) != b[-2]:
-        raise ValueError(f"A has shape {tuple(a)} and B {tuple(b)}: K is {k} and {b[-2]}")
+        raise ValueError(f"A has shape {a} and B {b}: K is {k} and {b[-2]}")
     if len(plain_a) == len(plain_b) == 3 and a[0] != b[0]:
-        raise ValueError(f"A has shape {tuple(a)} and B {tuple(b)}: their batches differ")
+        raise ValueError(f"A has shape {a} and B {b}: their batches differ")
     return *(plain_a[:-2] or plain_b[:-2]), plain_a[-2], b[-1]
 
 
@@ -172,41 +205,61 @@ def sums_shape(epilogue: Epilogue, product: Shape, has_up: bool, options: Option
     return (*rows, 2 * n) if has_up else product
 
 
-def check_operands(form: Form, layouts: Layouts, options: Options) -> torch.dtype:
+def check_operands(form: Form, dtypes: Mapping[str, Any], options: Options) -> torch.dtype:
     """Returns the call's 16-bit type."""
-    a, b = layouts["A"], layouts["B"]
-    for name, x, stored in (("A", a, form.a), ("B", b, form.b)):
-        if type_name(x.dtype) not in stored.types and (name == "A" or form.type_pairs):
+    for name, stored in (("A", form.a), ("B", form.b)):
+        if type_name(dtype := dtypes[name]) not in stored.types and (
+            name == "A" or form.type_pairs
+        ):
             allowed = " or ".join(f"torch.{own}" for own in stored.types.values())
-            hint = ". FP8 goes to gemm_scaled" * (type_name(x.dtype) in formats.FP8.types)
-            raise TypeError(f"{name} has dtype {x.dtype}; it must be {allowed}{hint}")
+            hint = ". FP8 goes to gemm_scaled" * (type_name(dtype) in formats.FP8.types)
+            raise TypeError(f"{name} has dtype {dtype}; it must be {allowed}{hint}")
     like = "B" if form.is_scaled else "A"
     for name in ("B", "B_up"):
-        if name in layouts and layouts[name].dtype != (dtype := layouts[like].dtype):
-            raise TypeError(f"{name} has dtype {layouts[name].dtype}, but {like} has {dtype}")
-    if "B_up" in layouts and (found := layouts["B_up"].shape) != b.shape:
-        raise ValueError(f"B_up has shape {tuple(found)}; it must be {tuple(b.shape)}")
-    return check_scaled(form, layouts, options) if form.is_scaled else a.dtype
+        if name in dtypes and dtypes[name] != dtypes[like]:
+            raise TypeError(f"{name} has dtype {dtypes[name]}, but {like} has {dtypes[like]}")
+    return dtype_of_scaled(dtypes, options) if form.is_scaled else dtypes["A"]
 
 
-def check_scaled(form: Form, layouts: Layouts, options: Options) -> torch.dtype:
+def dtype_of_scaled(dtypes: Mapping[str, Any], options: Options) -> torch.dtype:
     """Scaled operands leave the 16-bit type to the outputs, and then to the bias and C."""
+    if (out_dtype := options.get("out_dtype")) not in (None, torch.float32, *DTYPE_NAMES):
+        allowed = "torch.bfloat16, torch.float16 or torch.float32"
+        raise TypeError(f"out_dtype is {out_dtype!r}; it must be {allowed}")
+    outputs = [dtypes[x] for x in ("out", "postact_out", "preact_out") if x in dtypes]
+    outputs += filter(None, (out_dtype, options.get("postact_dtype")))
+    addends = [dtypes[x] for x in ("bias", "C") if x in dtypes]
+    return next((x for x in (*outputs, *addends) if outputs and x in DTYPE_NAMES), torch.bfloat16)
+
+
+def check_scales(form: Form, layouts: Layouts) -> None:
     scales = scales_of(form, layouts, {})
     if scales.types not in formats.FP8_PAIRS:
         first = next(iter(form.a.types.values()))
         raise TypeError(f"A and B both have dtype {layouts['A'].dtype}; one must be torch.{first}")
     if not takes(form, scales):
         raise ValueError(f"the kernels of {form.name} take other types, or other kinds of scale")
-    if (out_dtype := options.get("out_dtype")) not in (None, torch.float32, *DTYPE_NAMES):
-        allowed = "torch.bfloat16, torch.float16 or torch.float32"
-        raise TypeError(f"out_dtype is {out_dtype!r}; it must be {allowed}")
-    outputs = [layouts[x].dtype for x in ("out", "postact_out", "preact_out") if x in layouts]
-    outputs += filter(None, (out_dtype, options.get("postact_dtype")))
-    addends = [layouts[x].dtype for x in ("bias", "C") if x in layouts]
-    return next((x for x in (*outputs, *addends) if outputs and x in DTYPE_NAMES), torch.bfloat16)
 
 
-def check_slot(slot: Slot, x: Layout, sums: Shape, groups: Shape, dtype: torch.dtype) -> None:
+def check_slot_dtype(slot: Slot, found: torch.dtype, dtype: torch.dtype) -> None:
+    """A scalar is left to `check_slot_layout`."""
+    dtypes = (torch.float32,) if slot.kind is Kind.COLUMN_VECTOR else (dtype, torch.float32)
+    if slot.kind is not Kind.SCALAR and found not in dtypes:
+        allowed = " or ".join(map(str, dtypes))
+        raise TypeError(f"{slot.name} has dtype {found}; it must be {allowed}")
+
+
+def check_asked_dtype(
+    output: Output, given: torch.dtype | None, options: Options, dtype: torch.dtype
+) -> None:
+    option = output.dtype_option or ""
+    if (asked := options.get(option)) not in (None, dtype, torch.float32):
+        raise TypeError(f"{option} is {asked!r}; it must be {dtype} or torch.float32")
+    if given is not None and asked not in (None, given):
+        raise TypeError(f"{output.name} has dtype {given}, but {option} is {asked}")
+
+
+def check_slot_layout(slot: Slot, x: Layout, sums: Shape, groups: Shape) -> None:
     """With `groups` along M, a row vector may be one for each."""
     name, shape = slot.name, tuple(x.shape)
     if slot.kind is Kind.SCALAR:
@@ -216,28 +269,15 @@ def check_slot(slot: Slot, x: Layout, sums: Shape, groups: Shape, dtype: torch.d
                 "it must be a float, or a torch.float32 tensor of one element"
             )
         return
-    dtypes = (torch.float32,) if slot.kind is Kind.COLUMN_VECTOR else (dtype, torch.float32)
-    if x.dtype not in dtypes:
-        raise TypeError(f"{name} has dtype {x.dtype}; it must be {' or '.join(map(str, dtypes))}")
-    whole = slot.shape(sums)
+    whole, is_output = slot.shape(sums), isinstance(slot, Output)
     shapes = [whole]
-    if slot.kind is not Kind.TILE and not isinstance(slot, Output):
+    if slot.kind is not Kind.TILE and not is_output:
         entries = groups if slot.kind is Kind.ROW_VECTOR else ()
-        shapes = list(dict.fromkeys((whole[-1:], (*entries, *whole))))
+        shapes = [whole[-1:], (*entries, *whole)]
     if shape not in shapes:
-        raise ValueError(f"{name} has shape {shape}; it must be {' or '.join(map(str, shapes))}")
-
-
-def check_output(output: Output, given: Layout | None, options: Options, dtype: Any) -> None:
-    name, option = output.name, output.dtype_option or ""
-    if (asked := options.get(option)) not in (None, dtype, torch.float32):
-        raise TypeError(f"{option} is {asked!r}; it must be {dtype} or torch.float32")
-    if given is None:
-        return
-    if asked not in (None, given.dtype):
-        raise TypeError(f"{name} has dtype {given.dtype}, but {option} is {asked}")
-    if overlaps_itself(given):
-        shape = tuple(given.shape)
-        raise ValueError(f"{name} overlaps itself: shape {shape}, strides {given.strides}")
-    if output.kind is Kind.COLUMN_VECTOR and not given.is_dense:
-        raise ValueError(f"{name} has strides {given.strides}; it must be contiguous")
+        allowed = " or ".join(map(str, dict.fromkeys(shapes)))
+        raise ValueError(f"{name} has shape {shape}; it must be {allowed}")
+    if is_output and overlaps_itself(x):
+        raise ValueError(f"{name} overlaps itself: shape {shape}, strides {x.strides}")
+    if is_output and slot.kind is Kind.COLUMN_VECTOR and not x.is_dense:
+        raise ValueError(f"{name} has strides {x.strides}; it must be contiguous")

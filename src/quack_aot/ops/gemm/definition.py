@@ -104,7 +104,8 @@ def evaluate(
 
 def define(checked: CheckedGemm, arguments: Arguments) -> None:
     """Fill a call's outputs, computing in fp32."""
-    epilogue, form, concat = checked.epilogue, checked.form, checked.concat_layout
+    signature = checked.signature
+    epilogue, form, concat = signature.epilogue, signature.form, signature.concat_layout
     for name in checked.allocated if form.grouped else ():
         arguments[name].zero_()  # for the rows in no group
     operands = {
@@ -117,7 +118,7 @@ def define(checked: CheckedGemm, arguments: Arguments) -> None:
         weights = [own[name] for name in ("B", "B_up") if name in checked.given]
         sums = float_product(own["A"], interleaved(weights, "B" in concat))
         values = evaluate(
-            epilogue, sums, own, Activation(checked.activation, checked.limit), concat
+            epilogue, sums, own, Activation(signature.activation, signature.limit), concat
         )
         for output, value in zip(epilogue.outputs, values, strict=True):
             if own.get(output.name) is not None:

@@ -58,7 +58,7 @@ class JoinedOp:
             pieces = f"joined from {len(call.pieces)} pieces"
             announce(plan.problem, f"{choice.config} ({choice.reason}; {pieces})")
         prepared = Prepared(allocators=allocators(checked.allocated), problems=(plan.problem,))
-        prepared.bind(device, plan.launches, plan.scratch_bytes, checked.slots)
+        prepared.bind(device, plan.launches, plan.scratch_bytes, checked.signature.slots)
         return prepared
 
     def check(self, layouts: dict[str, Layout], options: Options) -> tuple[CheckedGemm, JoinedCall]:
@@ -67,7 +67,8 @@ class JoinedOp:
         columns = sum(x.columns for x in extents if not x.first_k) // len(weights)
         widened = layouts["B"]._replace(shape=(extents[0].k, columns))
         checked = self.ordinary.check(layouts | {"B": widened}, options)
-        matrices = {name: matrix(checked.slots[name], x) for name, x in layouts.items()}
+        slots = checked.signature.slots
+        matrices = {name: matrix(slots[name], x) for name, x in layouts.items()}
         pieces = [
             Piece(
                 matrices.get(piece_name("A", i), matrices["A"]),

@@ -9,14 +9,15 @@ import torch
 from ...core.epilogue import Epilogue, Input, Kind, Output
 from ...core.formats import DENSE, Form
 from ...core.settings import print_autotuning, record_file
-from ...planning.gemm.call import Request
-from ...planning.gemm.normalise import CheckedGemm, normalise
+from ...planning.gemm.call import GemmCall, Request
+from ...planning.gemm.normalise import CheckedGemm
 from ...planning.gemm.plan import plan_gemm, problems_without_gpu
 from ...planning.tensors import Layout
 from ...runtime.chain import Steps
 from ...runtime.launch import Arguments, Launchable, Prepared, allocators, announce, device_at
 from ..arguments import check_tensor_types
 from ..overlap import Span, check_aliasing, spans_of
+from .any_rows import check_and_normalise
 from .checks import Options, check_call, epilogue_for, request_of
 from .definition import define
 
@@ -62,16 +63,22 @@ class GemmOp:
         request_of(options)
 
     def check(self, layouts: dict[str, Layout], options: Options) -> CheckedGemm:
+        self.check_required(layouts)
+        epilogue = epilogue_for(self.epilogues, options)
+        return check_call(epilogue, self.form, layouts, options, self.scalars)
+
+    def check_required(self, layouts: dict[str, Layout]) -> None:
         for name in self.required:
             if name not in layouts:
                 raise TypeError(f"{name} must be a tensor, got NoneType")
-        epilogue = epilogue_for(self.epilogues, options)
-        return check_call(epilogue, self.form, layouts, options, self.scalars)
 
     def prepare(self, layouts: dict[str, Layout], key: Any, invariant: bool) -> Prepared:
         options = options_in(key)
         request = request_of(options, invariant)
-        return prepare_checked(self.check(layouts, options), request)
+        self.check_required(layouts)
+        epilogue = epilogue_for(self.epilogues, options)
+        checked, call = check_and_normalise(epilogue, self.form, layouts, options, self.scalars)
+        return prepare_checked(checked, call, request)
 
 
 def options_in(key: tuple[Any, ...]) -> Options:
@@ -84,17 +91,15 @@ def run_step(steps: Steps, op: Launchable, arguments: Arguments, **options: Any)
     return steps.run(op, arguments, (*options, *options.values()))
 
 
-def prepare_checked(checked: CheckedGemm, request: Request) -> Prepared:
+def prepare_checked(checked: CheckedGemm, call: GemmCall, request: Request) -> Prepared:
     prepared = Prepared(allocators=allocators(checked.allocated))
-    if written := [x for x in checked.epilogue.outputs if x.name in checked.given]:
+    if written := [x for x in checked.signature.given if isinstance(x, Output)]:
         in_place = {x.name: in_place_input(checked, x) for x in written}
         prepared.claim = functools.partial(claim, in_place, spans_of(checked.given))
     device = device_at(checked.given["A"].device, "A")
-    if is_planned := bool(device or record_file()):
-        call = normalise(checked, may_transpose=request.config is None)
     if device is None:
         prepared.definition = functools.partial(define, checked)
-        if is_planned and call.m and call.n and call.k and call.batch:
+        if record_file() and call.m and call.n and call.k and call.batch:
             prepared.problems = problems_without_gpu(call, request)
         return prepared
     plan = plan_gemm(device.dispatcher, call, request)
@@ -102,7 +107,7 @@ def prepare_checked(checked: CheckedGemm, request: Request) -> Prepared:
         prepared.problems = (plan.problem,)
     if plan.choice and print_autotuning():
         announce(plan.problem, f"{plan.choice.config} ({plan.choice.reason})")
-    prepared.bind(device, plan.launches, plan.scratch_bytes, checked.slots)
+    prepared.bind(device, plan.launches, plan.scratch_bytes, checked.signature.slots)
     return prepared
 
 
@@ -110,8 +115,8 @@ def in_place_input(checked: CheckedGemm, output: Output) -> str | None:
     """The input that an output may overwrite, unless their columns are in different orders."""
     if output.in_place is None:
         return None
-    orders = output.halves, checked.epilogue.slot(output.in_place).halves
-    return None if any(x in checked.concat_layout for x in orders) else output.in_place
+    orders = output.halves, checked.signature.epilogue.slot(output.in_place).halves
+    return None if any(x in checked.signature.concat_layout for x in orders) else output.in_place
 
 
 def claim(in_place: dict[str, str | None], spans: list[Span], arguments: Arguments) -> None:

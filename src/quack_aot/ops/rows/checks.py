@@ -14,18 +14,24 @@ def check_floats(x: Any, **others: Any) -> None:
     """x, and other tensors or dtypes that may be None, are fp32 or of one 16-bit type."""
     if not len(x.shape):
         raise ValueError("x has shape (); it must have at least 1 dimension")
-    halves: dict[torch.dtype, str] = {}
+    halves: dict[torch.dtype, tuple[str, Any]] = {}
     for name, value in {"x": x, **others}.items():
         if value is None:
             continue
-        dtype = value.dtype if isinstance(value, Tensor | Layout) else value
-        found = f"{name} {'is' if dtype is value else 'has dtype'} {dtype}"
+        dtype = value.dtype if isinstance(value, (Layout, Tensor)) else value
         if dtype in DTYPE_NAMES:
-            halves.setdefault(dtype, found)
+            halves.setdefault(dtype, (name, value))
         elif dtype != torch.float32:
-            raise TypeError(f"{found}; it must be torch.bfloat16, torch.float16 or torch.float32")
+            allowed = "torch.bfloat16, torch.float16 or torch.float32"
+            raise TypeError(f"{describe_dtype(name, value)}; it must be {allowed}")
     if len(halves) > 1:
-        raise TypeError(f"{', but '.join(halves.values())}; one call takes one 16-bit type")
+        found = ", but ".join(describe_dtype(*x) for x in halves.values())
+        raise TypeError(f"{found}; one call takes one 16-bit type")
+
+
+def describe_dtype(name: str, value: Any) -> str:
+    is_tensor = isinstance(value, (Layout, Tensor))
+    return f"{name} has dtype {value.dtype}" if is_tensor else f"{name} is {value}"
 
 
 def check_shapes(x: Any, shape: Sequence[int], **others: Any) -> None:

@@ -16,7 +16,7 @@ from ...dispatch.dispatcher import Dispatcher
 from ...planning.launch import SCRATCH, slots_for
 from ...planning.rows.extreme import is_short
 from ...planning.rows.layout import needing_copies
-from ...planning.rows.plan import RowCall, RowPlan, parameters, plan_rows, problem_of
+from ...planning.rows.plan import RowCall, RowPlan, plan_rows, read_call
 from ...planning.tensors import Layout
 from ...runtime import launch
 from ...runtime.launch import Arguments, Prepared, allocators, announce, device_at
@@ -135,8 +135,8 @@ def problem_on_gpu(call: RowCall) -> RowProblem:
     for name in needing_copies(layouts):
         x = layouts[name]
         layouts[name] = Layout.dense(x.shape, x.dtype, x.device)
-    call = call._replace(layouts=layouts)
-    return problem_of(call, parameters(call))
+    _, problem, _ = read_call(call._replace(layouts=layouts))
+    return problem
 
 
 def register(schema: str, op: DefinedOp, record: Callable[..., Any] | None = None) -> Operator:

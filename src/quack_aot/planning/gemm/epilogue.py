@@ -1,15 +1,16 @@
 """An epilogue's parameters, and the launches that end it. See `generator/spaces/gemm_args.py`."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
 
-from ...core.epilogue import RUN_COLUMNS, Kind
+from ...core.epilogue import RUN_COLUMNS, Epilogue, Kind
 from ...core.problem import BY_HALF, BY_ROW
 from ...core.rounding import ceil_div
 from ...packs.pack import Kernel
 from ..launch import MAX_BLOCKS, Launch, fast_divisor, float_bits
-from .call import GemmCall, Indices, Matrix
+from .call import ABSENT, GemmCall, Indices, Matrix
 from .groups import index_values
 from .operands import MAX_TMA_STRIDE, Scratch
 
@@ -19,6 +20,12 @@ NO_ACTIVATION = -1
 PARTIALS_PER_LANE = 8
 FUSED_TENSORS = ("out", "c", "bias", "post")
 """Every fused kernel has parameters for these, whether or not its epilogue uses them."""
+NO_ADDENDS: Values = {
+    **dict.fromkeys(("c", "c_row", "c_col", "c_batch", "c_fp32"), 0),
+    **dict.fromkeys(("bias", "bias_col", "bias_batch", "bias_fp32"), 0),
+    **{"alpha": ONE, "alpha_at": 0, "beta": ONE, "beta_at": 0},
+}
+"""The parameters of a call with no C, no bias and no scalars."""
 
 
 def is_wide(x: Matrix, n: int) -> bool:
@@ -31,7 +38,7 @@ def is_wide(x: Matrix, n: int) -> bool:
 def epilogue_values(call: GemmCall) -> Values:
     """All but the activation's number, which is each kernel's own, and a reduction's scratch."""
     out, c, bias = call.tensor("out"), call.tensor("c"), call.tensor("bias")
-    values = {
+    values = NO_ADDENDS | {
         "m": call.m,
         "n": call.n,
         "out": out.address,
@@ -40,20 +47,13 @@ def epilogue_values(call: GemmCall) -> Values:
         "out_batch": out.batch,
         "out_fp32": out.fp32,
         "out_wide": is_wide(out, call.n) and (not c.address or is_wide(c, call.n)),
-        "c": c.address,
-        "c_row": c.row,
-        "c_col": c.col,
-        "c_batch": c.batch,
-        "c_fp32": c.fp32,
-        "bias": bias.address,
-        "bias_col": bias.col,
-        "bias_batch": bias.batch,
-        "bias_fp32": bias.fp32,
-        "alpha": ONE,
-        "alpha_at": 0,
-        "beta": ONE,
-        "beta_at": 0,
     }
+    if c is not ABSENT:
+        values.update(c=c.address, c_row=c.row, c_col=c.col, c_batch=c.batch, c_fp32=c.fp32)
+    if bias is not ABSENT:
+        values.update(
+            bias=bias.address, bias_col=bias.col, bias_batch=bias.batch, bias_fp32=bias.fp32
+        )
     if call.is_fused:
         values |= fused_values(call)
     for param, scalar in call.scalars.items():
@@ -107,12 +107,15 @@ def with_activation(values: Values, call: GemmCall, kernel: Kernel) -> Values:
 
 def has_plain_store(call: GemmCall, values: Values) -> bool:
     """Whether the call reads no tile, and writes one, which is 16-bit and aligned."""
-    tiles = [
-        x.param for x in call.epilogue.slots if x.kind is Kind.TILE and x.param in call.tensors
-    ]
+    tiles = [x for x in call.tensors if x in tile_params(call.epilogue)]
     return (
         len(tiles) == 1 and values[f"{tiles[0]}_wide"] == BY_ROW and not values[f"{tiles[0]}_fp32"]
     )
+
+
+@functools.cache
+def tile_params(epilogue: Epilogue) -> frozenset[str]:
+    return frozenset(x.param for x in epilogue.slots if x.kind is Kind.TILE)
 
 
 def storing_sums(call: GemmCall, sums: Matrix) -> GemmCall:

@@ -1,12 +1,15 @@
 """The launch of a GEMM kernel itself. `generator/spaces/gemm_args.py` defines each parameter."""
 
+import functools
 import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from ...core.config import GemmConfig
 from ...core.gpu import Gpu
 from ...core.rounding import ceil_div
 from ...dispatch.dispatcher import Choice
+from ...packs.pack import Kernel
 from ..launch import UNUSED_MAP, Launch, fast_divisor, tensor_map
 from .call import GemmCall
 from .groups import gathers, group_values
@@ -21,6 +24,16 @@ LEAD_BYTES, LEAD_US, LEAD_SHARE = 7 * 2**20, 2.1, 1 / 6
 """See `lead_bytes`."""
 
 
+class Grid(NamedTuple):
+    """How a launch's blocks share out its tiles."""
+
+    blocks: int
+    cluster: int
+    running: int
+    """The blocks that are resident at once."""
+    values: Mapping[str, Any]
+
+
 def tiled_launch(
     gpu: Gpu,
     choice: Choice,
@@ -30,21 +43,15 @@ def tiled_launch(
     split: Split,
 ) -> Launch:
     """Of any family but `gemv`."""
-    kernel, config = choice.kernel, choice.config
-    assert config.tile_k is not None
+    kernel, config, cuts_m = choice.kernel, choice.config, call.varlen == "m"
     m, n = (call.n, call.m) if config.swap_ab else (call.m, call.n)
+    rows = ceil_div(m, config.tile_m * config.cluster_m)
+    cols = ceil_div(n, config.tile_n * config.cluster_n)
+    grid = plan_grid(gpu, choice, split, rows, cols, ceil_div(call.k, config.tile_k), cuts_m)
+
     a, b = operands[1::-1] if config.swap_ab else operands[:2]
     sources = by_map if "a_box" in kernel.metadata else by_pointer
     loads, a_rows, b_rows = sources(choice, call, a, b, operands[2:])
-    rows = ceil_div(m, config.tile_m * config.cluster_m)
-    cols = ceil_div(n, config.tile_n * config.cluster_n)
-    steps, parts = ceil_div(call.k, config.tile_k), split.parts
-    cluster = config.cluster_m * config.cluster_n * split.cluster_k
-    resident = gpu.resident(gpu.occupancy(kernel.blocks_per_sm, kernel.smem_bytes), cluster)
-    work = split.tiles + split.cut_tiles * (split.clusters - 1)
-    cuts_m = call.varlen == "m"
-    along_m, group = raster(config, rows, cols, resident, cuts_m)
-    grouped, swept = (rows, cols) if along_m else (cols, rows)
     if call.groups:
         loads |= group_values(kernel, call, a, b, loads)
     if call.scales:
@@ -52,11 +59,32 @@ def tiled_launch(
     loaded_rows = (
         config.tile_m * ("gather_box" in kernel.metadata) if gathers(kernel, call) else a_rows
     )
-    running = min(work, resident) * cluster
     values: dict[str, Any] = {
         **epilogue,
         **loads,
-        "stage_bytes": 2 * config.tile_k * (loaded_rows + (b_rows >> config.pair)),
+        **grid.values,
+        **streaming(config, rows, cols, grid.running, a_rows, b_rows, lead_bytes(gpu, call)),
+    }
+    values["stage_bytes"] = 2 * config.tile_k * (loaded_rows + (b_rows >> config.pair))
+    values["skew_pitch"], values["skew_k"] = operands[0].skew
+    if config.is_persistent:
+        values |= store_values(kernel, call, epilogue, 1 if cuts_m else call.batch)
+    return Launch(kernel.name, grid.blocks, grid.cluster, values)
+
+
+@functools.lru_cache(maxsize=4096)
+def plan_grid(
+    gpu: Gpu, choice: Choice, split: Split, rows: int, cols: int, steps: int, cuts_m: bool
+) -> Grid:
+    """For so many rows and columns of clusters' tiles, and k-tiles. Near sizes have the same."""
+    kernel, config, parts = choice.kernel, choice.config, split.parts
+    cluster = config.cluster_m * config.cluster_n * split.cluster_k
+    resident = gpu.resident(gpu.occupancy(kernel.blocks_per_sm, kernel.smem_bytes), cluster)
+    work = split.tiles + split.cut_tiles * (split.clusters - 1)
+    along_m, group = raster(config, rows, cols, resident, cuts_m)
+    grouped, swept = (rows, cols) if along_m else (cols, rows)
+    running = min(work, resident) * cluster
+    values = {
         "grouped": grouped,
         "swept": swept,
         "per_tiles": fast_divisor(split.tiles),
@@ -77,24 +105,11 @@ def tiled_launch(
         "counters": split.counters,
         "atomic": split.atomic,
         "part_batches": split.part_batches,
-        **streaming(config, rows, cols, running, a_rows, b_rows, lead_bytes(gpu, call)),
     }
-    values["skew_pitch"], values["skew_k"] = operands[0].skew
     if not config.is_persistent:
-        return Launch(kernel.name, work * cluster, cluster, values)
+        return Grid(work * cluster, cluster, running, values)
 
-    d = edge = UNUSED_MAP
-    if box := kernel.metadata.get("store_box"):
-        values |= gated_store_values(epilogue, 1 if cuts_m else call.batch, box)
-    if epilogue["out_wide"] and not (epilogue["out_fp32"] or call.is_fused):
-        sizes = epilogue["n"], epilogue["m"], 1 if cuts_m else call.batch
-        pitch = epilogue["out_row"] or 2 * epilogue["n"]
-        target = epilogue["out"], sizes, (pitch, epilogue["out_batch"] or pitch)
-        d = tensor_map(*target, kernel.metadata["d_box"], 128)
-        if all(box := kernel.metadata["d_edge_box"]):
-            edge = tensor_map(*target, box, kernel.metadata["d_edge_swizzle"])
-    whole = split.tiles - split.cut_tiles
-    values.update(d=d, d_edge=edge, whole_tiles=whole, work=work)
+    values.update(whole_tiles=split.tiles - split.cut_tiles, work=work)
     values.update(ticket=split.ticket, steals=split.steals, extra_steps=1, helpers=0)
     if split.long_steps:
         short = steps - (parts - 1) * split.long_steps
@@ -102,8 +117,24 @@ def tiled_launch(
             part_steps=short, longer_parts=parts - 1, extra_steps=split.long_steps - short
         )
         values["helpers"] = resident - (parts - 1) * split.cut_tiles
-    clusters = work if split.steals else min(work, resident)
-    return Launch(kernel.name, clusters * cluster, cluster, values)
+    return Grid(work * cluster if split.steals else running, cluster, running, values)
+
+
+def store_values(
+    kernel: Kernel, call: GemmCall, epilogue: dict[str, Any], batch: int
+) -> dict[str, Any]:
+    """The maps by which a persistent kernel stores its results."""
+    values = {"d": UNUSED_MAP, "d_edge": UNUSED_MAP}
+    if box := kernel.metadata.get("store_box"):
+        values |= gated_store_values(epilogue, batch, box)
+    if epilogue["out_wide"] and not (epilogue["out_fp32"] or call.is_fused):
+        sizes = epilogue["n"], epilogue["m"], batch
+        pitch = epilogue["out_row"] or 2 * epilogue["n"]
+        target = epilogue["out"], sizes, (pitch, epilogue["out_batch"] or pitch)
+        values["d"] = tensor_map(*target, kernel.metadata["d_box"], 128)
+        if all(box := kernel.metadata["d_edge_box"]):
+            values["d_edge"] = tensor_map(*target, box, kernel.metadata["d_edge_swizzle"])
+    return values
 
 
 def gated_store_values(values: dict[str, Any], batch: int, box: tuple[int, int]) -> dict[str, Any]:

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ...core.epilogue import Epilogue, Kind
+from ...core.epilogue import Epilogue, Kind, Output, Slot
 from ...core.formats import Form
 from ..tensors import Layout
 from .call import ABSENT, MAX_SIZE, GemmCall, Matrix, Scalar
@@ -12,70 +12,82 @@ from .groups import count_groups, groups_of
 from .scales import scales_of
 
 
-class CheckedGemm(NamedTuple):
-    """A call that has passed its checks. Tensors go by the names of the function's arguments."""
+class Signature(NamedTuple):
+    """What follows from a call's options and its tensors' names and dtypes, whatever the sizes."""
 
     epilogue: Epilogue
     form: Form
     dtype: str
+    given: Sequence[Slot]
+    """The epilogue's tensors that the caller passes."""
+    allocated: Sequence[tuple[Output, Any]]
+    """The outputs that the caller wants and did not pass, with their dtypes."""
+    scalars: Mapping[str, Scalar]
+    """Those that each call passes, as a float or as a tensor, by their `Slot.param`."""
+    slots: Mapping[str, int]
+    """The launcher's, for all of those."""
+    activation: str | None
+    limit: float | None
+    concat_layout: Sequence[str]
+
+
+class CheckedGemm(NamedTuple):
+    """A call that has passed its checks. Tensors go by the names of the function's arguments."""
+
     shape: tuple[int, ...]
     """Of the sums: (M, N) or (L, M, N)."""
     given: Mapping[str, Layout]
     allocated: Mapping[str, Layout]
-    """The outputs that the caller wants and did not pass."""
-    scalars: Sequence[str]
-    """Those that each call passes, as a float or as a tensor."""
-    slots: Mapping[str, int]
-    """The launcher's, for all of those."""
-    activation: str | None = None
-    limit: float | None = None
-    concat_layout: Sequence[str] = ()
+    signature: Signature
 
 
 def normalise(checked: CheckedGemm, may_transpose: bool = True) -> GemmCall:
     """`may_transpose` allows another layout, for which a caller's config may not be baked."""
-    epilogue, slots = checked.epilogue, checked.slots
-    layouts = {**checked.given, **checked.allocated}
+    signature, layouts = checked.signature, {**checked.given, **checked.allocated}
+    epilogue, form, slots = signature.epilogue, signature.form, signature.slots
     batch, m, n = (1, *checked.shape)[-3:]
     b, b_up = matrix(slots["B"], layouts["B"]).transposed(), ABSENT
     if "B_up" in layouts:
         b_up = matrix(slots["B_up"], layouts["B_up"]).transposed()
     elif epilogue.gated_weight:
-        b, b_up = gate_and_up(b, n // 2, "B" in checked.concat_layout)
+        b, b_up = gate_and_up(b, n // 2, "B" in signature.concat_layout)
 
-    tensors, scalars, blank_row_bytes, halves = {}, {}, {}, []
+    tensors, halves = {}, []
     for x in epilogue.slots:
-        if x.name in checked.scalars:
-            scalars[x.param] = Scalar(slots[x.name], x.name in layouts)
-        elif layout := layouts.get(x.name):
-            tensors[x.param] = matrix(slots[x.name], layout, x.kind)
-            if x.halves in checked.concat_layout:
+        if x.name in layouts and x.param not in signature.scalars:
+            tensors[x.param] = matrix(slots[x.name], layouts[x.name], x.kind)
+            if x.halves in signature.concat_layout:
                 halves.append(x.param)
-            if x.name in checked.allocated:
-                blank_row_bytes[x.param] = layout.shape[-1] * layout.dtype.itemsize
     call = GemmCall(
         m=m,
         n=n,
         k=layouts["B"].shape[-2],
-        batch=count_groups(layouts) if checked.form.grouped else batch,
-        dtype=checked.dtype,
+        batch=count_groups(layouts) if form.grouped else batch,
+        dtype=signature.dtype,
         a=matrix(slots["A"], layouts["A"]),
         b=b,
         tensors=tensors,
-        scalars=scalars,
+        scalars=signature.scalars,
         epilogue=epilogue,
-        form=checked.form,
+        form=form,
         b_up=b_up,
-        activation=checked.activation,
-        limit=checked.limit or math.inf,
+        activation=signature.activation,
+        limit=signature.limit or math.inf,
         halves=halves,
-        groups=groups_of(layouts, slots, blank_row_bytes) if checked.form.grouped else None,
-        scales=scales_of(checked.form, layouts, slots) if checked.form.is_scaled else None,
+        groups=groups_of(layouts, slots, blank_row_bytes(checked)) if form.grouped else None,
+        scales=scales_of(form, layouts, slots) if form.is_scaled else None,
     )
     if call.groups or call.scales:
         return call
     call = stack_rows(call) if batch > 1 else call
     return transpose_for_output(call) if may_transpose and not call.is_fused else call
+
+
+def blank_row_bytes(checked: CheckedGemm) -> dict[str, int]:
+    return {
+        x.param: checked.allocated[x.name].shape[-1] * dtype.itemsize
+        for x, dtype in checked.signature.allocated
+    }
 
 
 def matrix(address: int, x: Layout, kind: Kind = Kind.TILE) -> Matrix:
@@ -99,6 +111,8 @@ def gate_and_up(b: Matrix, rows: int, concatenated: bool) -> tuple[Matrix, Matri
 
 def stack_rows(call: GemmCall) -> GemmCall:
     """A batch that shares B as one tall matrix, if its strides allow, so that B is read once."""
+    if call.b.batch:
+        return call
     along_n = [x.param for x in call.epilogue.slots if x.kind is Kind.ROW_VECTOR]
     tall = {param: x for param, x in call.tensors.items() if param not in along_n}
     is_shared = not any(x.batch for x in (*call.weights, *map(call.tensor, along_n)))

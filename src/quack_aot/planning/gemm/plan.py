@@ -107,9 +107,7 @@ def plan_product(
 ) -> tuple[list[Launch], int]:
     """The launches from `clear` to `reduce`, and the number of parts of K."""
     gpu, kernels, launches, start = dispatcher.gpu, dispatcher.pack.kernels, [], scratch.size_bytes
-    sizes = f"{call.batch} GEMMs of {call.m} x {call.n} x {call.k}"
-    padded = call.k % choice.kernel.metadata.get("k_multiple", 1) != 0
-    repacker, batch = kernels[REPACK_KERNELS[operands[0].element_bytes]], call.batch
+    k, padded = call.k, call.k % choice.kernel.metadata.get("k_multiple", 1) != 0
     if call.groups:
         call, operands = without_empties(call, operands, scratch)
     if (per_word := call.form.a.per_word) > 1:
@@ -119,9 +117,11 @@ def plan_product(
         blocks = ceil_div(units, kernels["clear"].threads)
         launches.append(Launch("clear", blocks, 1, {"start": SCRATCH + start, "units": units}))
     if padded or not all([x.addressable for x in operands]):
-        operands, copies = repack(repacker, operands, batch, padded, scratch)
+        repacker = kernels[REPACK_KERNELS[operands[0].element_bytes]]
+        operands, copies = repack(repacker, operands, call.batch, padded, scratch)
         launches += copies
-    operands = [x.in_words() for x in operands]
+    if call.scales:
+        operands = [x.in_words() for x in operands]
 
     if choice.config.family == "gemv":
         launches.append(gemv_launch(gpu, choice, call, operands, values))
@@ -134,6 +134,7 @@ def plan_product(
         values = with_activation(values, call, choice.kernel)
         launches.append(tiled_launch(gpu, choice, call, operands, values, split))
     if max(split.tiles * split.parts, *[x.blocks for x in launches]) > MAX_BLOCKS:
+        sizes = f"{call.batch} GEMMs of {call.m} x {call.n} x {k}"
         raise ValueError(f"{sizes} need over {MAX_BLOCKS} blocks")
     return launches, split.parts
 
@@ -247,8 +248,10 @@ def problem_of(call: GemmCall, operands: list[Operand], values: Values) -> GemmP
 
 def orient_all(dispatcher: Dispatcher | None, call: GemmCall, request: Request) -> list[Operand]:
     """A and B, then the up weight if B is a gate's."""
-    a, *weights = oriented(dispatcher, call, request)
-    return [as_copied(a) if call.form.op == GATHER.op else a, *weights]
+    operands = oriented(dispatcher, call, request)
+    if call.form.op == GATHER.op:
+        operands[0] = as_copied(operands[0])
+    return operands
 
 
 def oriented(dispatcher: Dispatcher | None, call: GemmCall, request: Request) -> list[Operand]:

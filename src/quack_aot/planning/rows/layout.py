@@ -22,13 +22,27 @@ class Level(NamedTuple):
     strides: tuple[int, ...]
 
 
+class Pattern(NamedTuple):
+    """How a call's tensors lie. It is the same for any number of evenly spaced rows."""
+
+    n: int
+    tensors: tuple[tuple[str, Any, int], ...]
+    """The name, the dtype and the misalignment of each."""
+    row_strides: tuple[int, ...]
+    outer_strides: tuple[int, ...]
+    col_strides: tuple[int, ...]
+    """Those three are in elements, for the tensors that have rows, in the order of `STRIDES`."""
+    nested_rows: int | None
+    """If there are two levels, the size of the inner one."""
+
+
 def levels_of(tensors: Sequence[Layout]) -> list[Level]:
     """The tensors' leading dimensions, merged where all allow it, the innermost first."""
     levels: list[Level] = []
     for dim in reversed(range(len(tensors[0].shape) - 1)):
         size, strides = tensors[0].shape[dim], tuple([x.strides[dim] for x in tensors])
-        if levels and strides == tuple(x * levels[-1].size for x in levels[-1].strides):
-            levels[-1] = levels[-1]._replace(size=levels[-1].size * size)
+        if levels and strides == tuple([x * levels[-1].size for x in levels[-1].strides]):
+            levels[-1] = Level(levels[-1].size * size, levels[-1].strides)
         elif size != 1:
             levels.append(Level(size, strides))
     return levels
@@ -46,36 +60,49 @@ def needing_copies(layouts: Mapping[str, Layout]) -> list[str]:
     ]
 
 
-def place_rows(layouts: Mapping[str, Layout], by_address: bool) -> dict[str, Any]:
+def pattern_of(layouts: Mapping[str, Layout]) -> tuple[Pattern, dict[str, int]]:
+    """And the parameters that count the rows."""
+    streamed = [layouts[x] for x in STRIDES if x in layouts]
+    *leading, n = layouts["x"].shape
+    absent = Level(1, (0,) * len(streamed))
+    inner, outer = (*levels_of(streamed), absent, absent)[:MAX_LEVELS]
+    tensors = tuple([(name, x.dtype, x.misalignment) for name, x in layouts.items()])
+    cols = tuple([x.strides[-1] for x in streamed])
+    nested_rows = inner.size if outer.size > 1 else None
+    counts = {
+        "rows": math.prod(leading),
+        "inner": inner.size,
+        "per_inner": fast_divisor(inner.size or 1),
+    }
+    return Pattern(n, tensors, inner.strides, outer.strides, cols, nested_rows), counts
+
+
+def place_rows(pattern: Pattern, by_address: bool) -> dict[str, Any]:
     """With `by_address`, units are cut where `out`, or else x, is aligned; without, at column 0."""
-    names = [x for x in (*INPUTS, *OUTPUTS) if x in layouts]
-    n, levels = layouts["x"].shape[-1], levels_of([layouts[x] for x in names])
+    sizes = {name: dtype.itemsize for name, dtype, _ in pattern.tensors}
+    misalignments = {name: x for name, _, x in pattern.tensors}
+    names, n, nested_rows = [x for x in STRIDES if x in sizes], pattern.n, pattern.nested_rows
     by_address = by_address and n > 0  # a row of nothing must have no unit
-    absent = Level(1, (0,) * len(names))
-    inner, outer = (*levels, absent, absent)[:MAX_LEVELS]
-    anchor = "out" if "out" in layouts else "x"
-    pitch = inner.strides[names.index(anchor)]
-    first_phase = by_address * layouts[anchor].misalignment // layouts[anchor].dtype.itemsize
+    anchor = "out" if "out" in sizes else "x"
+    pitch = pattern.row_strides[names.index(anchor)]
+    first_phase = by_address * misalignments[anchor] // sizes[anchor]
     phase_step = by_address * pitch % UNIT
     values = {
         **NO_ROWS,
-        "rows": math.prod(layouts["x"].shape[:-1]),
         "n": n,
-        "inner": inner.size,
-        "per_inner": fast_divisor(max(1, inner.size)),
-        "nested": int(outer.size > 1),
+        "nested": int(nested_rows is not None),
         "pitch": pitch,
         "first_phase": first_phase,
         "phase_step": phase_step,
         "period_log2": (UNIT // math.gcd(phase_step, UNIT)).bit_length() - 1,
     }
-    for name, row, block in zip(names, inner.strides, outer.strides, strict=True):
-        x, size = layouts[name], layouts[name].dtype.itemsize
-        col = x.strides[-1] if n > 1 else 1
+    strides = pattern.outer_strides, pattern.row_strides, pattern.col_strides
+    for name, block, row, col in zip(names, *strides, strict=True):
+        size, col = sizes[name], col if n > 1 else 1
         skews = (
-            x.misalignment - first_phase * size,
+            misalignments[name] - first_phase * size,
             (row - phase_step) * size,
-            (block - inner.size * phase_step) * size * (outer.size > 1),
+            0 if nested_rows is None else (block - nested_rows * phase_step) * size,
         )
         values[f"{name}_wide"] = int(col == 1 and math.gcd(*skews) % 16 == 0)
         values.update(zip(STRIDES[name], (block * size, row * size, col * size), strict=True))

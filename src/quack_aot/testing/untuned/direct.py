@@ -9,6 +9,7 @@ from ...core.direct import TILES, DirectTile
 from ...ops.gemm.op import prepare_checked
 from ...ops.gemm.plain import GEMM
 from ...planning.gemm.call import Request
+from ...planning.gemm.normalise import normalise
 from ...planning.tensors import Layout
 from ...runtime.launch import Prepared
 from ..checks import Expected
@@ -26,7 +27,8 @@ class DirectGemm:
     scalars = GEMM.op.scalars
 
     def prepare(self, layouts: dict[str, Layout], tile: DirectTile, invariant: bool) -> Prepared:
-        return prepare_checked(GEMM.op.check(layouts, {}), Request(direct=tile))
+        checked = GEMM.op.check(layouts, {})
+        return prepare_checked(checked, normalise(checked), Request(direct=tile))
 
 
 DIRECT_GEMM = DirectGemm()

@@ -9,12 +9,14 @@ import torch
 from support import fake_cublaslt, packs, pretend
 
 from quack_aot.bench import gemm_bench as bench
-from quack_aot.bench import plots
+from quack_aot.bench import host, plots
 from quack_aot.bench.suites import suite_shapes
 from quack_aot.cli.bench import run_shapes
+from quack_aot.cli.bench_steps import print_new_size_times
 from quack_aot.core.errors import QuackError
 from quack_aot.core.problem import GemmProblem
 from quack_aot.core.rows import RowProblem
+from quack_aot.runtime.launch import prepare
 from quack_aot.testing.gemm_trial import GemmTrial
 from quack_aot.testing.trials import trial_of
 from quack_aot.workloads.shapes import read_shapes, read_workload
@@ -229,6 +231,18 @@ def test_every_takes_each_nth_shape(command, pretended):
     record(*(f"gemm_bf16_nt_{m}x16x64" for m in range(1, 8)))
     command("bench --shapes record --every 3 --json x.json")
     assert [x["m"] for x in json.loads(Path("x.json").read_text())["rows"]] == [1, 4, 7]
+
+
+def test_each_timed_call_on_new_sizes_is_planned_afresh(driver, stand_in, monkeypatch, capsys):
+    pretend.pretend_gpu(monkeypatch)
+    monkeypatch.setattr(host, "CALLS", 20)
+    monkeypatch.setattr(host, "WIDTH", 64)
+    host.growing_n_us()
+    assert prepare.cache_info()[:2] == (0, 20) and len(driver.launches) >= 2 * 20
+
+    print_new_size_times()
+    rivals = [line.split("; ")[1].split()[0] for line in capsys.readouterr().out.splitlines()]
+    assert rivals == ["torch.mm", "torch.mm", "torch.bmm", "F.rms_norm"]
 
 
 def test_a_plots_text_stays_text():

@@ -1,4 +1,4 @@
-"""What a GEMM costs on the CPU."""
+"""What a call costs on the CPU."""
 
 import statistics
 import subprocess
@@ -9,9 +9,8 @@ from collections.abc import Callable, Sequence
 import torch
 import torch.nn.functional as F
 
-from .. import gemm, linear_func
-from ..ops.explain import dispatcher_for
-from ..runtime.launch import prepare
+from .. import gemm, linear_func, rmsnorm
+from ..testing.caches import bounded_caches
 from .gemm_bench import compile_now
 
 FIRST_RESULT = """
@@ -27,6 +26,10 @@ print(time.perf_counter() - start)
 ROUNDS = 15
 CALLS = 500
 """Too few to fill the launch queue, so the host never waits for the GPU."""
+WIDTH = 4096
+HEADS, HEAD_SIZE, FIRST_KEYS = 32, 128, 512
+
+Function = Callable[..., object]
 
 
 def first_result_s() -> float:
@@ -35,10 +38,10 @@ def first_result_s() -> float:
     return statistics.median(float(subprocess.check_output(command)) for _ in range(3))
 
 
-def take_turns(functions: Sequence[Callable[..., object]], *inputs: object) -> list[float]:
+def take_turns(functions: Sequence[Function], *inputs: object) -> list[float]:
     """Each function's microseconds a call."""
 
-    def mean_us(function: Callable[..., object]) -> float:
+    def mean_us(function: Function) -> float:
         torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(CALLS):
@@ -65,24 +68,47 @@ def linear_us(shape: tuple[int, ...], bias: bool, compiled: bool) -> list[float]
     return [*take_turns((linear_func, F.linear, function), *inputs), first_s]
 
 
-def forget_plans() -> None:
-    prepare.cache_clear()
-    dispatcher_for(None).cheapest.cache_clear()
+def on_new_sizes(ours: Function, theirs: Function, calls: Sequence[tuple]) -> list[float]:
+    """Each one's median microseconds for a whole call on sizes that it has not met.
 
-
-def new_shape_us(step: int) -> float:
-    """A whole call with an M that has no plan yet, once its kernel is loaded.
-
-    With a `step` of 8, no two sizes of M share a choice of kernel.
+    Ours first loads its kernels, and then forgets its plans and choices. PyTorch cannot forget
+    cuBLAS's, so it makes each call only once.
     """
-    x, weight = torch.randn(2, 4096, 4096, dtype=torch.bfloat16, device="cuda")
-    inputs, b = [x[:m] for m in range(1, CALLS, step)], weight.T
-    times: list[float] = []
-    for _ in range(2):
-        forget_plans()
-        times.clear()
-        for a in inputs:
+
+    def median_us(function: Function) -> float:
+        torch.cuda.synchronize()
+        times = []
+        for inputs in calls:
             start = time.perf_counter()
-            gemm(a, b)
+            function(*inputs)
             times.append(time.perf_counter() - start)
-    return statistics.median(times) * 1e6
+        return statistics.median(times) * 1e6
+
+    median_us(ours)
+    for cache in bounded_caches():
+        cache.cache_clear()
+    return [median_us(ours), median_us(theirs)]
+
+
+def new_m_us(step: int) -> list[float]:
+    """`gemm`'s and `torch.mm`'s. With a `step` of 8, no two sizes of M share a choice of kernel."""
+    x, weight = normal(CALLS, WIDTH), normal(WIDTH, WIDTH)
+    return on_new_sizes(gemm, torch.mm, [(x[:m], weight.T) for m in range(1, CALLS, step)])
+
+
+def growing_n_us() -> list[float]:
+    """`gemm`'s and `torch.bmm`'s, on one token's attention scores. Each call has one more key."""
+    queries, keys = normal(HEADS, 1, HEAD_SIZE), normal(HEADS, FIRST_KEYS + CALLS, HEAD_SIZE)
+    calls = [(queries, keys[:, : FIRST_KEYS + i].mT) for i in range(CALLS)]
+    return on_new_sizes(gemm, torch.bmm, calls)
+
+
+def new_rows_us() -> list[float]:
+    """`rmsnorm`'s and `F.rms_norm`'s."""
+    x, weight = normal(CALLS, WIDTH), normal(WIDTH)
+    calls = [(x[:rows], weight) for rows in range(1, CALLS)]
+    return on_new_sizes(rmsnorm, lambda x, weight: F.rms_norm(x, (WIDTH,), weight), calls)
+
+
+def normal(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")

@@ -69,6 +69,19 @@ def print_four_bits() -> None:
             raise QuackError(f"wrong results on {sizes}")
 
 
+def print_new_size_times() -> None:
+    from ..bench import host
+
+    for title, rival, (ours, theirs) in (
+        # This comes first, while PyTorch has met none of its sizes.
+        ("call with a new M that shares no choice", "torch.mm", host.new_m_us(step=8)),
+        ("call with a new M", "torch.mm", host.new_m_us(step=1)),
+        ("batched call whose N grows", "torch.bmm", host.growing_n_us()),
+        ("rmsnorm on a new number of rows", "F.rms_norm", host.new_rows_us()),
+    ):
+        print(f"{title}: {ours:.0f} us; {rival} {theirs:.0f} us; ratio {theirs / ours:.2f}")
+
+
 def print_host_times(compiled: bool) -> None:
     from ..bench import host
 
@@ -79,6 +92,5 @@ def print_host_times(compiled: bool) -> None:
         times = f"{ours:.1f} us; F.linear {theirs:.1f} us; ratio {theirs / ours:.2f}"
         rival = "; torch.compile {:.1f} us, first result in {:.1f} s".format(*more) if more else ""
         print(f"linear_func on {shape}{' with a bias' if bias else ''}: {times}{rival}")
-    print(f"call with a new M: {host.new_shape_us(1):.0f} us")
-    print(f"call with a new M that shares no choice: {host.new_shape_us(8):.0f} us")
+    print_new_size_times()
     print(f"import to first result: {host.first_result_s():.3f} s")

@@ -1,7 +1,6 @@
 """Whether a process's memory stays flat."""
 
 import ctypes
-import functools
 import gc
 import itertools
 import mmap
@@ -13,6 +12,7 @@ from typing import NamedTuple
 import torch
 
 from ...runtime.device import get_device
+from ..caches import bounded_caches
 
 WARM_UP, FEWEST = 2, 3
 """The reading that ends the warm-up, and the steps that a verdict needs after it."""
@@ -99,10 +99,8 @@ class MemoryMeter:
 
     def read(self) -> list[int]:
         """Empty torch's cache and our bounded ones first, so an unbounded one shows as a leak."""
-        for x in gc.get_objects():
-            is_ours = type(x) is functools._lru_cache_wrapper and "quack_aot" in str(x.__module__)
-            if is_ours and x.cache_info().maxsize is not None:
-                x.cache_clear()
+        for cache in bounded_caches():
+            cache.cache_clear()
         gc.collect()
         torch.cuda.empty_cache()
         if trim := getattr(LIBC, "malloc_trim", None):  # glibc keeps freed pages resident

@@ -8,6 +8,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from quack_aot import patch, quantize, unpatch
 from quack_aot.nn import experts
 from quack_aot.nn.blocks import passes as half_passes
+from quack_aot.ops.experts import layer_fp8, layer_steps
 
 from . import sparse_models
 from .decoders import (
@@ -82,16 +83,20 @@ def on_a_rank(rank, store, sparse):
         original.gradient_checkpointing_enable()
         assert_identical(mean_gradients(wrapped, model, wrap is in_ddp), theirs)
 
+    # However few their rows, the experts multiply in FP8. x's gradient shows that they do.
+    products, product, layer_fp8.LEAST_ROWS = [], layer_steps.fp8_product, 0
+    layer_steps.fp8_product = lambda *x, **options: products.append(product(*x, **options))
     # DDP averages the gradients in fp32. FSDP2 is given them in bf16, of bf16 weights.
-    for wrap, dtype in () if sparse else ((in_ddp, torch.float32), (sharded, torch.bfloat16)):
+    for wrap, dtype in (in_ddp, torch.float32), (sharded, torch.bfloat16):
         model, alone = make(dtype=torch.float32), make(dtype=torch.float32)
         for x in alone.parameters():
             x.data = x.data.to(dtype)
         wrapped = wrap(model)
         patch(wrapped, fp8=True), patch(alone, fp8=True)
-        calls.clear()
+        calls.clear(), products.clear()
         ours = mean_gradients(wrapped, model, wrap is in_ddp)
         assert calls and all(x.half.fp8 for x in calls)
+        assert len(products) == 2 * LAYERS * sparse
         first, second = (step(alone, x, wrap is in_ddp) for x in batches)
         assert_identical(ours, {name: (x.float() + second[name]) / 2 for name, x in first.items()})
 

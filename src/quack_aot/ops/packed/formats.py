@@ -95,7 +95,7 @@ def has_few_rows(steps: Steps, rows: int) -> bool:
     return not steps.invariant and 0 < rows <= SCHEDULE.most_tokens
 
 
-def fp8_on_few_rows(steps: Steps, x: Tensor, weights: Sequence[Scaled], **options: Any) -> Tensor:
+def few_rows_product(steps: Steps, x: Tensor, weights: Sequence[Scaled], **options: Any) -> Tensor:
     scales = [y.scale for y in weights]
     return linear(steps, x, [y.data for y in weights], scales=scales, **options).out
 
@@ -115,7 +115,7 @@ BLOCK_FP8 = WeightFormat(
     operand=lambda steps, x, index=None: quantize(steps, x, Wanted("1x128"), index=index).rows,
     product=scaled_steps.product,
     activated=scaled_steps.activated,
-    few_rows=fp8_on_few_rows,
+    few_rows=few_rows_product,
 )
 
 
@@ -158,7 +158,7 @@ NIBBLES: dict[str, Any] = {
     "operand": lambda steps, x, index=None: (x, index),
     "product": nibble_product,
     "activated": nibble_activated,
-    "few_rows": fp8_on_few_rows,
+    "few_rows": few_rows_product,
 }
 """What the 4-bit formats share."""
 GROUPED_INT4 = WeightFormat(

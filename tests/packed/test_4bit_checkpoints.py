@@ -199,6 +199,41 @@ def test_a_quantised_router_is_held_in_16_bits(tmp_path):
     assert LAYER + "mlp.router" in model.config.quantization_config["ignore"]
 
 
+@pytest.mark.parametrize(
+    ("name", "place", "weights"),
+    [
+        ("auto_gptq", "quantize_config.json", "gptq_model-4bit-64g.safetensors"),
+        ("auto_gptq", "quantization_config", "gptq_model-4bit-64g.safetensors"),
+        ("autoawq", "quant_config.json", "model.safetensors"),
+        ("autoawq", "compression_config", "model.safetensors"),
+    ],
+)
+def test_the_other_places_where_tools_put_the_scheme_and_the_weights(
+    name, place, weights, tmp_path
+):
+    config = json.loads((WRITTEN / name / "config.json").read_text())
+    scheme = config.pop("quantization_config")
+    if place.endswith(".json"):
+        del scheme["quant_method"]
+        (tmp_path / place).write_text(json.dumps(scheme))
+    else:
+        config[place] = scheme
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    shutil.copy(WRITTEN / name / "model.safetensors", tmp_path / weights)
+    load_pretrained(tmp_path).save_pretrained(tmp_path / "ours")
+    assert_identical(stored(tmp_path / "ours"), stored(WRITTEN / name))
+    assert scheme_of(tmp_path / "ours") == scheme_of(WRITTEN / name)
+    load_pretrained(tmp_path / "ours")
+
+
+def test_settings_for_what_is_not_packed_here(tmp_path):
+    """The cache's scales are not loaded, so the saved config does not name them."""
+    fields = {"dynamic": {"-:lm_head": {"bits": 16}}, "kv_cache_scheme": {"num_bits": 8}}
+    model = load_pretrained(rewritten(WRITTEN / "auto_gptq", tmp_path / "a", **fields))
+    model.save_pretrained(tmp_path / "b")
+    assert scheme_of(tmp_path / "b") == scheme_of(tmp_path / "a") | {"kv_cache_scheme": None}
+
+
 def without(*keys):
     return lambda tensors: [tensors.pop(x) for x in list(tensors) if x.startswith(keys)]
 
@@ -291,6 +326,9 @@ def test_a_cut_file_and_the_disk_are_refused(tmp_path):
         load_pretrained(tmp_path)
     path.rename(tmp_path / "model.safetensors.index.json").write_text('{"weight_map": ')
     with pytest.raises(ValueError, match=r"the index of the shards of .* is no JSON"):
+        load_pretrained(tmp_path)
+    (tmp_path / "model.safetensors.index.json").write_text("{}")
+    with pytest.raises(ValueError, match=r"the index of the shards of .* has no 'weight_map'"):
         load_pretrained(tmp_path)
 
 

@@ -18,7 +18,7 @@ from support.decoders import (
 from support.packed import bits
 from support.patching import DEVICES, assert_as_accurate, mesh, traces_transformers  # noqa: F401
 
-from quack_aot import PackedWeight, batch_invariant, quantize, trace_kernel
+from quack_aot import PackedWeight, batch_invariant, load_pretrained, quantize, trace_kernel
 from quack_aot.bench.models.sides import dequantized
 from quack_aot.nn.packed_modules import hold, packed_names, packed_weight
 from quack_aot.ops.gemm import nibble_steps
@@ -149,7 +149,7 @@ def test_lora_over_experts_and_on_them(family, format, targets, device):
 @pytest.mark.parametrize("device", ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     ("family", "length", "counts"),
-    [("llama", 4, [3, 1, 4]), ("llama", 20, [0, 4, 4]), ("qwen3_moe", 20, [0, 4, 3])],
+    [("llama", 2, [3, 1, 4]), ("llama", 20, [0, 4, 4]), ("qwen3_moe", 20, [0, 4, 3])],
 )
 def test_only_the_backward_pass_unpacks(family, length, counts, device, request):
     lora = {"target_modules": ["k_proj", "o_proj", *["up_proj"] * (family == "llama")]}
@@ -221,6 +221,31 @@ def test_merging_is_refused_and_changes_nothing(adapters_first, format):
         with pytest.raises(TypeError, match="an adapter cannot be merged into a packed weight"):
             merge()
     assert_identical(step(model), expected)
+
+
+@pytest.mark.parametrize(("family", "format"), [("llama", "int4"), ("qwen3_moe", "mxfp4")])
+def test_an_adapter_is_saved_loaded_and_taken_off(family, format, tmp_path):
+    sides(family, format=format)[0].save_pretrained(tmp_path / "base")
+    base, model, blank = (load_pretrained(tmp_path / "base") for _ in range(3))
+    adapted(model).save_pretrained(tmp_path / "adapter")
+    again = peft.PeftModel.from_pretrained(blank, tmp_path / "adapter")
+    assert_identical(again(tokens()).logits, model(tokens()).logits)
+    assert not torch.equal(again(tokens()).logits, base(tokens()).logits)
+    again.unload().save_pretrained(tmp_path / "again")
+    assert_identical(
+        bits(load_pretrained(tmp_path / "again").state_dict()), bits(base.state_dict())
+    )
+
+
+@pytest.mark.parametrize("format", ["int4", "fp8"])
+def test_a_module_that_peft_trains_whole_is_never_packed(format):
+    options = {"target_modules": ["q_proj"], "modules_to_save": ["k_proj"]}
+    model = adapted(decoders.build(num_hidden_layers=1), **options)
+    quantize(model, format)
+    assert [x.any() for name, x in step(model).items() if "k_proj" in name] == [True, True]
+    quantize(model := decoders.build(num_hidden_layers=1), format)
+    with pytest.raises(TypeError, match="modules_to_save names a module with packed weights"):
+        adapted(model, **options)
 
 
 def test_an_adapter_on_a_skipped_layer_still_merges():

@@ -17,7 +17,7 @@ from support.packed import (
 from support.patching import DEVICES
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from quack_aot import load_pretrained, patch, quantize, unpatch
+from quack_aot import load_pretrained, pack_weight, patch, quantize, unpatch
 
 Q, EXPERT = "model.layers.0.self_attn.q_proj.weight", "model.layers.0.mlp.experts.3.up_proj.weight"
 SCALE = "_scale_inv"
@@ -151,6 +151,17 @@ def test_a_damaged_checkpoint_is_refused_by_its_tensor(change, message, sparse, 
     write_checkpoint(tmp_path, sparse, change)
     with pytest.raises(ValueError, match=message):
         load_pretrained(tmp_path)
+
+
+def test_a_packed_head_must_not_be_tied(tmp_path):
+    def add_head(tensors):
+        head = pack_weight(tensors["model.embed_tokens.weight"], "fp8")
+        tensors.update({"lm_head.weight": head.data, "lm_head.weight" + SCALE: head.scale})
+
+    write_checkpoint(tmp_path, small("llama"), add_head)
+    with pytest.raises(ValueError, match=r"lm_head.weight in .* is packed, but the config ties"):
+        load_pretrained(tmp_path)
+    assert load_pretrained(tmp_path, tie_word_embeddings=False).lm_head.weight.dtype == E4M3
 
 
 def test_other_schemes_and_cut_files_are_refused_by_name(sparse, tmp_path):

@@ -12,11 +12,23 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 ADAPTED = "base_layer"
 """The child of a PEFT layer that is the model's own."""
+TRAINED_COPIES = "modules_to_save"
+"""The child of a PEFT layer that holds whole copies of the model's own, to train them."""
 
 
 @functools.cache
 def watch_for_adapters() -> None:
     register_module_module_registration_hook(prepare_adapter)
+    register_module_module_registration_hook(refuse_trained_copies)
+
+
+def refuse_trained_copies(adapter: Any, child_name: str, child: Any) -> None:
+    original = adapter._modules.get("original_module") if child_name == TRAINED_COPIES else None
+    if original is not None and any(getattr(x, "scale_dtypes", ()) for x in original.modules()):
+        raise TypeError(
+            f"{TRAINED_COPIES} names a module with packed weights, which cannot be trained; give "
+            "it an adapter, or have quantize skip it"
+        )
 
 
 def prepare_adapter(adapter: Any, child_name: str, child: Any) -> None:

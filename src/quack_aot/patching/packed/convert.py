@@ -1,6 +1,6 @@
 """Turning a module into one that holds packed weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from ...core.quantize import BLOCK
 from ...nn.linear import Linear
 from ...nn.moe import MoE
 from ...nn.packed_modules import (
+    HoldsPacked,
     PackedExperts,
     PackedLinear,
     PackedMoE,
@@ -69,9 +70,22 @@ def conversion_of(module: Any, format: WeightFormat) -> Conversion | None:
     return Conversion(PackedExperts, expert_names(module), attributes)
 
 
-def outermost_model(model: nn.Module) -> Any:
-    """The model of `transformers` that this one is or wraps, if any."""
-    return next((x for x in model.modules() if hasattr(type(x), "config_class")), None)
+def is_pretrained(module: nn.Module) -> bool:
+    """Whether it is a model of `transformers`, with a `save_pretrained`."""
+    return hasattr(type(module), "config_class")
+
+
+def outermost_models(module: nn.Module) -> Iterator[Any]:
+    """The models of `transformers` that this module is or wraps."""
+    if is_pretrained(module):
+        yield module
+    else:
+        for child in module.children():
+            yield from outermost_models(child)
+
+
+def has_packed_weights(module: nn.Module) -> bool:
+    return any(isinstance(x, HoldsPacked) for x in module.modules())
 
 
 def is_interleaved(module: Any) -> bool:

@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -36,6 +37,7 @@ def load_pretrained(name_or_folder: str | os.PathLike[str], **options: Any) -> n
             that is not packed. It defaults to the config's, or to bf16 if that is not 16-bit.
     """
     transformers = importlib.import_module("transformers")
+    from .folders import take_scheme, unusual_weights_name  # noqa: PLC0415
     from .quantizer import METHOD  # noqa: PLC0415  (these import transformers)
     from .saving import prepare_saving  # noqa: PLC0415
 
@@ -47,9 +49,10 @@ def load_pretrained(name_or_folder: str | os.PathLike[str], **options: Any) -> n
     config, options = transformers.AutoConfig.from_pretrained(
         source, return_unused_kwargs=True, **options
     )
-    inner = vars(config.get_text_config(decoder=True)).pop("quantization_config", None)
-    stored = getattr(config, "quantization_config", inner)
+    stored = take_scheme(config, source, where)
     read_scheme(stored, source)  # before any weights are downloaded
+    if weights_name := unusual_weights_name(Path(source, where.get("subfolder") or "")):
+        config.transformers_weights = weights_name
     config.quantization_config = {
         "quant_method": METHOD,
         "stored": stored,
@@ -65,6 +68,10 @@ def load_pretrained(name_or_folder: str | os.PathLike[str], **options: Any) -> n
         )
     except json.JSONDecodeError as error:  # transformers names any other file itself
         raise ValueError(f"the index of the shards of {source} is no JSON: {error}") from None
+    except KeyError as error:
+        if error.args not in (("weight_map",), ("metadata",)):
+            raise
+        raise ValueError(f"the index of the shards of {source} has no {error}") from None
     if missing := sorted(found["missing_keys"]):
         more = f", and {len(missing) - 1} more" * (len(missing) > 1)
         raise ValueError(f"{source} lacks {missing[0]}{more}")
@@ -84,6 +91,7 @@ def finish(model: Any) -> None:
     """Leave it as `quantize` would: its modules know how to be cast and trained over."""
     for name in "hf_quantizer", "quantization_method", "is_quantized":
         vars(model).pop(name, None)
+    vars(model.config).pop("transformers_weights", None)
     for module in model.modules():
         freeze(module)
         for name, x in module.named_parameters(recurse=False):

@@ -2,14 +2,15 @@
 
 import functools
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import nn
 
 from ...nn.moe import MoE
-from ...nn.packed_adapters import ADAPTED, prepare_adapter
+from ...nn.packed_adapters import ADAPTED, TRAINED_COPIES, prepare_adapter
+from ...nn.packed_modules import packed_names
 from ...ops.packed.formats import WeightFormat, format_named
 from ...ops.packed.weight import FLOATS, pack_weight
 from ..loss import NO_LOGITS
@@ -17,11 +18,18 @@ from ..patch import check_model, matching, patch
 from ..recipe import FP8
 from ..report import PatchReport
 from ..trace import UnsupportedPattern
-from ..wrappers import is_sharded_class
-from .convert import Conversion, conversion_of, outermost_model
+from ..wrappers import is_sharded_class, own_class
+from .convert import Conversion, conversion_of, has_packed_weights, outermost_models
+from .readers import READ_BY_PARENT, is_read_by_parent
 
-READ_BY_PARENT = nn.TransformerEncoderLayer, nn.MultiheadAttention
+FUSED_PARENTS = nn.TransformerEncoderLayer, nn.MultiheadAttention
 """They pass their children's weights to fused ops of PyTorch's."""
+ROUTERS = "gate", "router"
+"""Their names, beside experts."""
+PART_OF_A_MODEL = (
+    "quantize was given a part of a model of transformers, whose save_pretrained will then write "
+    "files that load wrongly or not at all. Give it the whole model, and skip= the rest"
+)
 
 
 def quantize(
@@ -45,21 +53,16 @@ def quantize(
     kind = format_named(format)
     size = kind.group_size(group_size, zero_points)
     pack = functools.partial(pack_weight, format=format, group_size=size, zero_points=zero_points)
-    inner = outermost_model(model)
-    kept = matching(model, skip) | set(kept_modules(model)) | set(kept_by_transformers(inner))
-    conversions = {}
-    for name, module in model.named_modules():
-        try:
-            if module not in kept and (conversion := conversion_of(module, kind)):
-                check_weights(name, module, conversion, kind)
-                conversions[module] = conversion
-        except UnsupportedPattern as reason:
-            warnings.warn(f"quantize leaves {name} as it is: {reason}", stacklevel=2)
+    pretrained = list(outermost_models(model))
+    kept = matching(model, skip).union(kept_modules(model), *map(kept_by_transformers, pretrained))
+    conversions = conversions_in(model, kept, kind)
+    if conversions and is_part(model, pretrained):
+        warnings.warn(PART_OF_A_MODEL, stacklevel=2)
     try:
         for module, conversion in conversions.items():
             conversion.apply(module, pack)
     finally:  # if memory ran out, some are packed all the same
-        if conversions and inner is not None:
+        for inner in filter(has_packed_weights, pretrained):
             from .saving import prepare_saving  # noqa: PLC0415  (it imports transformers)
 
             prepare_saving(inner)
@@ -67,6 +70,44 @@ def quantize(
         prepare_adapter(module, ADAPTED, module._modules.get(ADAPTED))
     chosen = {name for x in model.modules() for name in (NO_LOGITS, FP8) if name in vars(x)}
     return patch(model, logits=NO_LOGITS not in chosen, fp8=FP8 in chosen)
+
+
+def conversions_in(
+    model: nn.Module, kept: set[nn.Module], kind: WeightFormat
+) -> dict[nn.Module, Conversion]:
+    """It warns once for each reason why layers cannot be packed."""
+    conversions, left = {}, defaultdict(list)
+    for name, module in model.named_modules():
+        if module in kept or packed_names(module):
+            continue
+        try:
+            if conversion := conversion_of(module, kind):
+                if is_read_by_parent(model, name):
+                    raise UnsupportedPattern(READ_BY_PARENT)
+                check_weights(name, module, conversion, kind)
+                conversions[module] = conversion
+            elif looks_packable(name, module):
+                raise UnsupportedPattern(f"a {own_class(module).__name__} cannot be packed")
+        except UnsupportedPattern as reason:
+            left[str(reason)].append(name)
+    for why, (first, *others) in left.items():
+        more = f", and {len(others)} more" * bool(others)
+        warnings.warn(f"quantize leaves {first} as it is{more}: {why}", stacklevel=3)
+    return conversions
+
+
+def is_part(model: nn.Module, pretrained: list[Any]) -> bool:
+    """Of a model of `transformers`. One with no head is, unless `from_pretrained` returned it."""
+    if pretrained:
+        headless = (x for x in pretrained if x.base_model is x and not x.can_generate())
+        return any("_weight_conversions" not in vars(x) for x in headless)
+    return any(own_class(x).__module__.startswith("transformers.models") for x in model.modules())
+
+
+def looks_packable(name: str, module: nn.Module) -> bool:
+    """Whether a user would take it for a linear layer, or for experts."""
+    is_linear = isinstance(module, nn.Linear) or own_class(module).__name__ == "Conv1D"
+    return is_linear or (name.endswith("experts") and bool(module._parameters))
 
 
 def kept_modules(model: nn.Module) -> Iterator[nn.Module]:
@@ -77,7 +118,11 @@ def kept_modules(model: nn.Module) -> Iterator[nn.Module]:
             yield module
         if ADAPTED in children:
             yield from set(module.modules()) - set(children[ADAPTED].modules())
-        if "experts" in children or isinstance(module, (MoE, *READ_BY_PARENT)):
+        if TRAINED_COPIES in children:
+            yield from module.modules()
+        for router in filter(None, map(children.get, ROUTERS)) if "experts" in children else ():
+            yield from router.modules()
+        if "experts" in children or isinstance(module, (MoE, *FUSED_PARENTS)):
             for child in module.children():  # beside experts, a linear layer is a router
                 own = child._modules.get(ADAPTED, child)
                 yield from [own] if isinstance(own, nn.Linear) else []
@@ -85,8 +130,6 @@ def kept_modules(model: nn.Module) -> Iterator[nn.Module]:
 
 def kept_by_transformers(model: Any) -> Iterator[nn.Module]:
     """The heads, and what the model wants in fp32."""
-    if model is None:
-        return
     yield from set(model.modules()) - set(model.base_model.modules())
     if (head := model.get_output_embeddings()) is not None:
         yield from head.modules()

@@ -18,9 +18,10 @@ from ...ops.packed.weight import PackedWeight
 from ..trace import UnsupportedPattern
 from .checkpoint import Checkpoint, Stored, check_pair, check_parts
 from .convert import conversion_of
+from .readers import READ_BY_PARENT, is_read_by_parent
 from .reading import Reader
 from .schemes import read_scheme
-from .sources import Renamer
+from .sources import Renamer, check_untied
 from .stacking import with_scales
 
 METHOD = "quack_aot"
@@ -46,7 +47,7 @@ class PackedQuantizer(HfQuantizer):
         self.config = quantization_config
         self.scheme = read_scheme(self.config.stored, self.config.source)
         self.ignored_before: dict[str, Any] = {}
-        self.config_to_save = None
+        self.config_to_save: dict[str, Any] | None = None
         """The checkpoint's own, if it is in 4 bits and still describes the model."""
 
     def validate_environment(self, *others: Any, device_map: Any = None, **options: Any) -> None:
@@ -63,7 +64,10 @@ class PackedQuantizer(HfQuantizer):
         with torch.device("cpu"):
             reader = Reader(model, checkpoint, self.scheme, names)
         names.check_unpacked(model, checkpoint, reader.targets())
-        self.config_to_save = self.config.stored if reader.keeps_all_packed else None
+        if reader.keeps_all_packed:
+            # A cache's scales are not loaded, so the config must not promise them.
+            stored = self.config.stored.items()
+            self.config_to_save = {x: None if x == "kv_cache_scheme" else y for x, y in stored}
         self.ignored_before = {name: getattr(model, name) for name in IGNORED}
         ours = map(re.escape, reader.targets()), (f"[._]{x}$" for x in self.scheme.layout.names)
         for name, patterns in zip(IGNORED, ours, strict=True):
@@ -99,7 +103,7 @@ def convert_to_fp8(model: Any, checkpoint: Checkpoint, names: Renamer) -> set[st
         own = {x: sources[f"{name}.{x}".lstrip(".")] for x in module._parameters}
         packed = {x: keys for x, keys in own.items() if any(is_packed(y, stored) for y in keys)}
         if packed:
-            make_packed(name, module, own, packed, stored)
+            make_packed(model, name, own, packed, stored)
             found |= {f"{name}.{x}" for x in packed}
     return found
 
@@ -109,21 +113,24 @@ def is_packed(key: str, stored: dict[str, Stored]) -> bool:
 
 
 def make_packed(
+    model: Any,
     name: str,
-    module: Any,
     sources: dict[str, set[str]],
     packed: dict[str, set[str]],
     stored: dict[str, Stored],
 ) -> None:
     """`packed` has those of the module's `sources` of which some are packed."""
-    first = min(x for keys in packed.values() for x in keys)
+    module, first = model.get_submodule(name), min(x for keys in packed.values() for x in keys)
     try:
         conversion = conversion_of(module, BLOCK_FP8)
         if conversion is None or packed.keys() - set(conversion.weights):
             raise UnsupportedPattern("it is no weight of a linear layer or of experts")
+        if is_read_by_parent(model, name):
+            raise UnsupportedPattern(READ_BY_PARENT)
     except UnsupportedPattern as reason:
         raise ValueError(f"{first} is in FP8, which cannot be run: {reason}") from None
     for own in conversion.weights:
+        check_untied(model, f"{name}.{own}", stored.get(first, first))
         keys = sorted(sources[own])
         for key in keys:
             check_pair(key, stored.get(key), stored.get(key + SCALE))

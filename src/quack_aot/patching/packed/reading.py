@@ -17,8 +17,9 @@ from ..trace import UnsupportedPattern
 from .checkpoint import Checkpoint, Stored
 from .convert import Conversion, conversion_of, is_interleaved, is_router
 from .parts import Part, Splitter, key_of, name_of
+from .readers import is_read_by_parent
 from .schemes import Scheme
-from .sources import Renamer
+from .sources import Renamer, check_untied
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Reader:
         for name, module in model.named_modules():
             if plans := self.plans_for(model, name, module, names):
                 self.plans += plans
-                if not is_router(model, name):
+                if not (is_router(model, name) or is_read_by_parent(model, name)):
                     conversions[module] = self.conversion(module, plans), plans
         if not self.plans:
             raise ValueError(
@@ -105,8 +106,7 @@ class Reader:
             like = torch.empty(shape, device="meta")
             found = [self.checked(x, tuple(x.of(like).shape)) for x in parts]
             first = found[0].tensors[self.layout.data]
-            if whole in {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}:
-                raise ValueError(f"{first} is packed, but the config ties {whole} to another")
+            check_untied(model, whole, first)
             if len(shape) == 2 and names.is_converted(whole):
                 raise ValueError(f"{first} is packed, but transformers rearranges {whole}")
             self.check_alike(found)

@@ -9,7 +9,7 @@ from transformers.quantizers import HfQuantizer
 from ...nn.packed_modules import ORDER, SCALE, packed_names, packed_weight
 from ...ops.packed.repacking import published
 from .configs import config_for
-from .convert import is_interleaved
+from .convert import has_packed_weights, is_interleaved, is_pretrained
 from .parts import Splitter, key_of
 from .schemes import FP8_SCHEME, read_scheme
 from .stacking import save_with_scales
@@ -51,6 +51,18 @@ class Publisher(HfQuantizer):
         return state, {}
 
 
+class InnerPublisher(Publisher):
+    """That of a model within another, whose config and rules for names are not its own."""
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, Any]:
+        if getattr(model, "_hf_peft_config_loaded", False):
+            return None, {}
+        raise ValueError(
+            f"this {type(model).__name__} has packed weights as a part of a larger model; call "
+            "save_pretrained on that one"
+        )
+
+
 def prepare_saving(model: Any, config: dict[str, Any] | None = None) -> None:
     """`config` is the `quantization_config` of the 4-bit checkpoint that the model was, if any."""
     save_with_scales(model)
@@ -58,3 +70,8 @@ def prepare_saving(model: Any, config: dict[str, Any] | None = None) -> None:
     model.config.quantization_config = config
     if not config or config["quant_method"] != FP8_SCHEME["quant_method"]:
         model.hf_quantizer = Publisher(None)
+    elif isinstance(vars(model).get("hf_quantizer"), Publisher):
+        del model.hf_quantizer
+    for inner in model.modules():
+        if inner is not model and is_pretrained(inner) and has_packed_weights(inner):
+            inner.hf_quantizer = InnerPublisher(None)

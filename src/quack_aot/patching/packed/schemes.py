@@ -80,9 +80,9 @@ def fp8(fields: Fields) -> None:
 
 
 def gptq(fields: Fields) -> Scheme:
-    """`dynamic` gives some layers other settings."""
-    sizes = []
-    for own in fields, *fields.inner("dynamic").entries():
+    """`dynamic` gives some layers other settings. Those after "-:" are not quantised."""
+    sizes, dynamic = [], fields.inner("dynamic")
+    for own in fields, *(dynamic.inner(x) for x in dynamic.values if not x.startswith("-:")):
         own.one_of("bits", 4)
         if own is fields or "group_size" in own.values:
             sizes.append(own.one_of("group_size", *GROUPED_INT4.group_sizes))

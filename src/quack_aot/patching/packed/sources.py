@@ -63,3 +63,9 @@ class Renamer:
                     )
                 if x.is_floating_point() and not stored.dtype.startswith(("F", "BF")):
                     raise ValueError(f"{stored} has dtype {stored.dtype}; it must be a float")
+
+
+def check_untied(model: Any, name: str, packed: Any) -> None:
+    """`packed` is a tensor that the checkpoint has for the parameter of this name."""
+    if name in {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}:
+        raise ValueError(f"{packed} is packed, but the config ties {name} to another")

@@ -11,9 +11,10 @@ from transformers.core_model_loading import (
     PrefixChange,
     SplitModulelist,
     WeightConverter,
+    WeightRenaming,
 )
 
-from ...nn.packed_modules import SCALE
+from ...nn.packed_modules import SCALE, packed_names
 
 END = r"(?!\w)"
 """Of a name, in a pattern."""
@@ -36,17 +37,19 @@ class Unstack(SplitModulelist):
 
 
 def with_scales(rules: list[Any]) -> list[Any]:
-    """Each rule that merges weights is held to those, and gains a twin for their scales."""
+    """Each rule that merges or renames weights is held to those, with a twin for their scales."""
     found = []
     for rule in rules:
         sources, targets = rule._original_source_patterns, rule._original_target_patterns
-        if not (isinstance(rule, WeightConverter) and all(x.endswith(".weight") for x in sources)):
+        is_usual = isinstance(rule, WeightConverter) or type(rule) is WeightRenaming
+        if not (is_usual and all(x.endswith(".weight") for x in sources)):
             found.append(rule)
             continue
-        operations = [Stack(x.dim) if type(x) is MergeModulelist else x for x in rule.operations]
+        operations = getattr(rule, "operations", ())
+        operations = [Stack(x.dim) if type(x) is MergeModulelist else x for x in operations]
         for end in END, SCALE + END:
-            patterns = ([x + end for x in side] for side in (sources, targets))
-            twin = WeightConverter(*patterns, operations)
+            patterns = [[x + end for x in side] for side in (sources, targets)]
+            twin = WeightConverter(*patterns, operations) if operations else type(rule)(*patterns)
             twin.scope_prefix, twin.base_model_prefix = rule.scope_prefix, rule.base_model_prefix
             found.append(twin)
     return found
@@ -57,4 +60,16 @@ def save_with_scales(model: Any) -> None:
     if (rules := getattr(model, "_weight_conversions", None)) is None:
         defaults = get_model_conversion_mapping(model, add_legacy=False)
         rules = [x for x in defaults if not isinstance(x, PrefixChange)]
-    model._weight_conversions = with_scales(rules)
+    packed = [f"{name}.{x}" for name, module in model.named_modules() for x in packed_names(module)]
+    model._weight_conversions = with_scales([x for x in rules if not rearranges(x, packed)])
+
+
+def rearranges(rule: Any, names: list[str]) -> bool:
+    """Whether it would join or reorder one of these weights under another name, as into one QKV.
+
+    Packed weights could not be loaded from that form, so they are saved as the model has them.
+    """
+    if not isinstance(rule, WeightConverter) or isinstance(rule.operations[0], MergeModulelist):
+        return False
+    saving = rule.reverse_transform()
+    return any(saving.rename_source_key(name)[0] != name for name in names)

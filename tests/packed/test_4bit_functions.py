@@ -4,12 +4,14 @@ import re
 
 import pytest
 import torch
+from support import takeover
 from support.decoders import assert_identical
 from support.patching import DEVICES, assert_as_accurate
 from torch.nn import functional as F
 
 from quack_aot import (
     PackedWeight,
+    UnsupportedDeviceError,
     batch_invariant,
     experts_func,
     linear_func,
@@ -23,6 +25,7 @@ from quack_aot.ops.experts.layer_definition import define
 from quack_aot.ops.experts.layer_spec import ExpertOptions
 from quack_aot.testing.w4_weights import Quantization
 
+install = takeover.install
 BF16, FP16 = torch.bfloat16, torch.float16
 HIDDEN, WIDTH, EXPERTS = 128, 96, 5
 
@@ -180,6 +183,18 @@ def test_the_experts_real_plans_unpack_a_few_at_a_time(layout, emulated, in_port
         len(unpackings)
         == {"interleaved": 3 + EXPERTS, "apart": 3 * 3, "permuted": 3 + EXPERTS}[layout]
     )
+
+
+@pytest.mark.parametrize("card", ["a100", "4090", "b200", "5090"])
+def test_other_cards_unpack_a_dense_weight_and_refuse_experts(card, stand_in, install):
+    install(card)
+    for tokens, layout in (3, "interleaved"), (40, "permuted"):
+        with trace_kernel("step") as launches:
+            mlp_func(routed(tokens, "cpu")[0], **layer(layout, "cpu")).sum().backward()
+        kinds = [x.kernel.partition("_")[0] for x in launches]
+        assert kinds.count("unpack") == 4 and not {"w4", "linear"}.intersection(kinds)
+        with pytest.raises(UnsupportedDeviceError, match="groups"):
+            experts_func(*routed(tokens, "cpu"), **layer(layout, "cpu", EXPERTS))
 
 
 @pytest.mark.gpu

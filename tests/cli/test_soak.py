@@ -95,7 +95,7 @@ def damage_after(driver, prefix, damage):
     driver.on_launch = on_launch
 
 
-@pytest.mark.parametrize("op", ["gemm", "grouped", "gather", "scaled", "w4", "rows"])
+@pytest.mark.parametrize("op", ["gemm", "grouped", "gather", "scaled", "fp8", "w4", "rows"])
 def test_a_wrong_element_is_named_with_the_command_that_finds_it_again(
     emulated, driver, soaked, monkeypatch, op
 ):

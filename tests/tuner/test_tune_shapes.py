@@ -64,8 +64,14 @@ def test_a_layer_of_experts_gets_a_pin_for_each_of_its_gemms(tuner):
     assert tuner.rows().keys() == set(shapes) and len(tuner.table().pins) == 6
 
 
-def test_gemms_on_4bit_weights_get_pins(tuner):
-    shapes = "w4_int4_bf16_nt_24x1024x2880", "w4_mxfp4_grouped_fp16_nt_256x512x512_l8"
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        ("w4_int4_bf16_nt_24x1024x2880", "w4_mxfp4_grouped_fp16_nt_256x512x512_l8"),
+        ("fp8_blocks_bf16_nt_4096x4096x2048", "fp8_fast_bf16_nt_4096x4096x1024"),
+    ],
+)
+def test_gemms_in_4_bits_and_in_fp8_get_pins(shapes, tuner):
     tuner.simulate(gpu=replace(packs.h100(), name="NVIDIA H800"))
     tuner(*shapes)
     assert tuner.rows().keys() == set(shapes) and len(tuner.table().pins) == 2

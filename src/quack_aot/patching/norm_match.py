@@ -25,8 +25,11 @@ SETTINGS = [
     if set(dtypes) != set(HALVES)
 ]
 
-known: dict[Any, list[Recipe]] = {}
-"""The recipes found so far, by class and parameters, so that equal norms share one."""
+
+@functools.lru_cache(maxsize=1024)
+def known_recipes(key: tuple[Any, ...]) -> list[Recipe]:
+    """Those found so far for a class and its parameters, so that equal norms share one."""
+    return []
 
 
 def parts(term: Term) -> Iterator[Term]:
@@ -60,14 +63,16 @@ def find_norm(module: nn.Module) -> Recipe:
     for name, value in parameters.items():
         check_plain(name, value)
     kinds = tuple((name, x.shape, x.dtype) for name, x in parameters.items())
-    for recipe in known.get((type(module), kinds), ()):
+    key: Any = type(module), kinds
+    known = known_recipes(key)
+    for recipe in known:
         if still_holds(module, recipe):
             return recipe
     dtypes = {x.dtype for x in parameters.values()} or {torch.float32}
     if len(dtypes) > 1:
         raise UnsupportedPattern("its parameters differ in dtype")
     recipe = trace_norm(module, dtypes.pop())
-    known.setdefault((type(module), kinds), []).append(recipe)
+    known.append(recipe)
     return recipe
 
 

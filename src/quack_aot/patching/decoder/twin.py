@@ -66,7 +66,8 @@ def find_decoder_layer(layer: Any, family: Family) -> Recipe:
         ]
     except (AttributeError, LookupError) as error:
         raise UnsupportedPattern(f"it is not built as its family's layers are: {error}") from error
-    key = bindings, repr(vars(config)), layer_type, repr(activation and vars(activation))
+    settings = {name: x for name, x in vars(config).items() if name not in SIZES}  # the twin's own
+    key = bindings, repr(settings), layer_type, repr(activation and vars(activation))
     if key not in known:
         try:
             with apart_from_caller():

@@ -6,6 +6,7 @@ import functools
 import mmap
 import os
 import re
+import sys
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from quack_aot.core.archs import arch_of
 from quack_aot.generator.toolchain.pool import Failure
 from quack_aot.packs.pack import shipped_packs
 from quack_aot.runtime import launch
+from quack_aot.testing.patched import decoders
 from quack_aot.testing.soak import memory, run
 
 SMALL = {"largest": 24, "round_calls": 50}
@@ -51,7 +53,10 @@ def only(monkeypatch, *ops):
     monkeypatch.setattr(run, "SHARES", dict.fromkeys(ops, 1))
 
 
-def test_every_op_is_right_in_the_emulator(emulated, soaked):
+def test_every_op_is_right_in_the_emulator(emulated, soaked, monkeypatch):
+    monkeypatch.setattr(
+        run, "SHARES", {x: y for x, y in run.SHARES.items() if x not in run.PATCHED}
+    )
     printed, complaints = soaked("--calls 402", largest=200)
     assert not complaints and printed.endswith("every call was right\n")
     counts = dict(re.findall(r"(\w+) (\d+)", re.search("402 of 402: (.*)", printed)[1]))
@@ -71,6 +76,29 @@ def test_the_layer_of_experts_is_right_and_a_fault_in_its_last_step_is_noticed(
     assert re.search(r"(out|d_x) is wrong in 1 of", soaked("--calls 15")[1])
 
 
+@pytest.mark.parametrize("op", run.PATCHED)
+def test_a_patched_module_is_right_and_its_fault_is_found_again(
+    emulated, driver, soaked, monkeypatch, op
+):
+    if op != run.LAYERS:
+        pytest.importorskip("transformers")
+    only(monkeypatch, op)
+    printed, complaints = soaked("--calls 10")
+    assert not complaints and f"{op} 10" in printed
+    damage_after(driver, "", lambda out: ctypes.memset(out, 0x7B, 4))
+    error, complaints = soaked("--calls 1 --first 7")
+    assert error == "error: 1 calls went wrong" and "out is wrong" in complaints
+    assert complaints.endswith("again: quack-aot soak --seed 0 --first 7 --calls 1\n")
+
+
+def test_without_transformers_it_patches_only_single_layers(soaked, monkeypatch):
+    only(monkeypatch, *run.PATCHED)
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    monkeypatch.setattr(decoders, "version_of", lambda package: ())
+    printed, complaints = soaked("--calls 50")
+    assert not complaints and "50 of 50: layers 50\n" in printed
+
+
 @pytest.mark.parametrize("card", ["a100", "4090", "b200", "5090"])
 def test_a_card_gets_only_the_calls_that_it_can_run(
     emulated, driver, soaked, monkeypatch, tmp_path, card
@@ -79,10 +107,10 @@ def test_a_card_gets_only_the_calls_that_it_can_run(
     pack = cards.paper_pack(tmp_path, arch_of(driver.cards[0].capability))
     monkeypatch.setitem(shipped_packs(), pack.arch, pack.folder)
     driver.know(pack.kernels.values())
-    only(monkeypatch, "gemm", "grouped", "scaled")  # a paper pack has no PTX for the rows
+    only(monkeypatch, "gemm", "grouped", "scaled", "layers")  # a paper pack has no PTX for the rows
     printed, complaints = soaked("--calls 200", largest=100)
     assert not complaints and "every call was right" in printed
-    assert "grouped" not in printed and "scaled" not in printed
+    assert not any(op in printed for op in ("grouped", "scaled", "layers"))
 
 
 def damage_after(driver, prefix, damage):
@@ -268,3 +296,11 @@ def test_it_needs_a_gpu(command, no_gpu):
 @pytest.mark.gpu
 def test_a_short_soak(command):
     assert str(command("soak --calls 2000 --seed 1")).endswith("every call was right\n")
+
+
+@pytest.mark.gpu
+@packs.on_hopper
+def test_a_short_soak_of_patched_modules(monkeypatch):
+    only(monkeypatch, *run.PATCHED)
+    outcome = run.soak(run.SoakOptions(range(400), round_calls=100))
+    assert outcome.faults == 0 and outcome.calls.keys() == set(run.PATCHED)

@@ -23,13 +23,16 @@ from ...core.rows import RowProblem
 from ...core.untuned import untuned_family
 from ...runtime.device import Device, get_device
 from ...runtime.inspection import trace_kernel
+from ...runtime.takeover import fuses_whole_layers
 from ..checks import BuiltCase
 from ..gemm_operands import build_gemm
+from ..patched.decoders import DENSE_FAMILIES, has_transformers, patch_every_family
 from ..row_case import build_rows
 from .draws import Draw
 from .experts import draw_experts
 from .gemms import draw_gemm
 from .memory import FEWEST, WARM_UP, Growth, MemoryMeter
+from .patched import LAYER_KINDS, draw_decoding, draw_layer, draw_training
 from .rows import draw_rows
 from .streams import PLACEMENTS, Placement, Streams, Thunk
 from .untuned import draw_untuned
@@ -43,7 +46,11 @@ UNTUNED = "untuned"
 """It stands for an op, to which all kernels belong that are in no table."""
 EXPERTS = "experts"
 """It stands for an op too: the whole layer, which runs where the `grouped` op does."""
+LAYERS, TRAINING, DECODING = "layers", "training", "decoding"
+"""So do these, for patched modules: single layers; a decoder layer's two halves; and its step."""
+PATCHED = {LAYERS: draw_layer, TRAINING: draw_training, DECODING: draw_decoding}
 SHARES = dict.fromkeys(OPS, 8) | {"gemm": 56, "rows": 24, "grouped": 12, UNTUNED: 8, EXPERTS: 4}
+SHARES |= {LAYERS: 4, TRAINING: 2, DECODING: 1}
 """Each op's weight in the draw."""
 MOST_FAULTS = 100
 """The round that reaches so many is the last."""
@@ -128,24 +135,36 @@ def kernels_by_op(device: Device) -> dict[str, list[str]]:
     return found
 
 
+def modules_by_op(ordinal: int) -> dict[str, list[str]]:
+    """The kinds of layer and the families of models, on a card where `patch` takes them all."""
+    if not fuses_whole_layers(ordinal):
+        return {}
+    found = {LAYERS: list(LAYER_KINDS)}
+    if has_transformers():
+        found |= {op: list(DENSE_FAMILIES) for op in (TRAINING, DECODING)}
+    return {op: names for op, names in found.items() if op in SHARES}
+
+
 def draw_calls(
-    options: SoakOptions, kernels: dict[str, list[str]], numbers: range
+    options: SoakOptions, subjects: dict[str, list[str]], numbers: range
 ) -> Iterator[list[SoakCall]]:
-    """Case by case."""
+    """Case by case. `subjects` has each op's kernels, or its modules."""
     for index in range(numbers[0] // CALLS, numbers[-1] // CALLS + 1):
         draw = Draw(options.seed, index, options.largest)
-        (op,) = draw.choices(list(kernels), [SHARES[x] for x in kernels])
-        kernel = draw.choice(kernels[op])
+        (op,) = draw.choices(list(subjects), [SHARES[x] for x in subjects])
+        subject = draw.choice(subjects[op])
         if op == UNTUNED:
-            heading, built = op, draw_untuned(draw, kernel).build(CALLS)
+            heading, built = op, draw_untuned(draw, subject).build(CALLS)
         elif op == EXPERTS:
             heading, built = op, draw_experts(draw).build(CALLS)
+        elif op in PATCHED:
+            heading, built = op, PATCHED[op](draw, subject).build(CALLS)
         elif op == "w4":
-            heading, built = op, draw_w4(draw, kernel).build(CALLS)
+            heading, built = op, draw_w4(draw, subject).build(CALLS)
         elif OPS[op].problem_type is RowProblem:
-            heading, built = op, build_rows(draw_rows(draw, kernel), CALLS)
+            heading, built = op, build_rows(draw_rows(draw, subject), CALLS)
         else:
-            case = draw_gemm(draw, kernel)
+            case = draw_gemm(draw, subject)
             is_fused = case.variant.epilogue and case.variant.operands is DENSE
             heading, built = "fused" if is_fused else op, build_gemm(case, CALLS)
         placed = enumerate(draw.sample(PLACEMENTS, CALLS), index * CALLS)
@@ -179,12 +198,15 @@ def complaints(cases: list[list[SoakCall]]) -> Iterator[tuple[SoakCall, list[str
 class Soak:
     def __init__(self, options: SoakOptions, threads: ThreadPoolExecutor) -> None:
         device = get_device(options.ordinal)
-        self.options, self.kernels, self.streams = options, kernels_by_op(device), Streams(threads)
+        self.options, self.streams = options, Streams(threads)
+        self.subjects = kernels_by_op(device) | modules_by_op(options.ordinal)
+        if self.subjects.keys() & {TRAINING, DECODING}:
+            patch_every_family()
         self.outcome = SoakResult(device.gpu.name, device.load_all())
         self.seen = np.full(SEEN_SLOTS, False)
 
     def round(self, numbers: range) -> None:
-        outcome, cases = self.outcome, list(draw_calls(self.options, self.kernels, numbers))
+        outcome, cases = self.outcome, list(draw_calls(self.options, self.subjects, numbers))
         jobs: dict[Placement, list[Thunk]] = defaultdict(list)
         for calls in cases:
             for call in calls:

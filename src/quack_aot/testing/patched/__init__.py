@@ -1,0 +1,1 @@
+"""Cases that run a module after `patch`, through autograd. Start at `case.py`."""

@@ -129,3 +129,14 @@ def test_a_part_is_saved_only_with_its_model(part, format, tmp_path):
         model.model.save_pretrained(tmp_path / "part")
     quantize(model.model, format)
     assert_loads_back(model.model, tmp_path / "part")
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_model_whose_initialisation_converts_its_weights(format, tmp_path, monkeypatch):
+    def initialise(self, module):
+        if isinstance(module, nn.Linear):
+            module.weight.float().normal_()
+
+    quantize(model := build("llama"), format)
+    monkeypatch.setattr(type(model.model), "_init_weights", initialise)
+    assert_loads_back(model, tmp_path)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..ops.packed.formats import BLOCK_FP8
+from ..ops.packed.guarded import guarded, plain
 from ..ops.packed.weight import PackedWeight
 from ..ops.routing import autocast_dtype
 from .experts import experts_func
@@ -47,7 +48,8 @@ def scale_of(module: nn.Module, name: str) -> Tensor:
 
 def packed_weight(module: nn.Module, name: str) -> PackedWeight:
     """It is frozen even after `requires_grad_()` on the whole model."""
-    data, scale = getattr(module, name), scale_of(module, name)
+    data: Any = module._parameters[name]
+    scale = scale_of(module, name)
     order = module._parameters.get(name + ORDER)
     if data.requires_grad or scale.requires_grad:
         return PackedWeight(data.detach(), scale.detach(), order)
@@ -74,6 +76,19 @@ def freeze(module: nn.Module) -> None:
         scale = own[name + SCALE].requires_grad_(False)
         if own[name].dtype == BLOCK_FP8.dtype:
             scale.data = scale.data.float()
+
+
+def guarded_attribute(name: str) -> Any:
+    """The attribute for a packed parameter. Our own code reads `_parameters`."""
+
+    def read(module: "HoldsPacked") -> Any:
+        if name not in module._parameters:
+            raise AttributeError(name)
+        data = module._parameters[name]
+        is_packed = name in module.scale_dtypes and name not in module.set_aside
+        return guarded(data) if is_packed else data
+
+    return property(read)
 
 
 class HoldsPacked(nn.Module):
@@ -103,6 +118,9 @@ class HoldsPacked(nn.Module):
         if isinstance(weight, Tensor):
             return weight
         return torch.empty((), dtype=self.compute_dtype, device=weight.device).expand(weight.shape)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        super().register_parameter(name, plain(param))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         names = [x + end for x in packed_names(self) for end in ("", SCALE, ORDER)]
@@ -151,6 +169,8 @@ class HoldsPacked(nn.Module):
 class PackedLinear(HoldsPacked, nn.Linear):
     """What `quantize` and `load_pretrained` turn an `nn.Linear` into."""
 
+    weight = guarded_attribute("weight")
+
     def forward(self, input: Tensor) -> Tensor:
         return linear_func(input, weight_for(self, "weight"), self.bias)
 
@@ -161,6 +181,9 @@ class PackedExperts(HoldsPacked):
     has_gate: bool
     gate_options: dict[str, Any]
     """`activation`, `limit` and `concat_layout`."""
+    gate_up_proj = guarded_attribute("gate_up_proj")
+    up_proj = guarded_attribute("up_proj")
+    down_proj = guarded_attribute("down_proj")
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         weights: Any = [weight_for(self, name) for name in expert_names(self)]
@@ -184,6 +207,9 @@ def expert_biases(module: Any) -> dict[str, Any]:
 
 class PackedMoE(HoldsPacked, MoE):
     """What `quantize` turns an `MoE` into."""
+
+    weight1 = guarded_attribute("weight1")
+    weight2 = guarded_attribute("weight2")
 
     def weight(self, name: str) -> PackedWeight | Tensor:
         return weight_for(self, name)

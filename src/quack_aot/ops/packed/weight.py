@@ -14,6 +14,7 @@ from ..gemm.scaled_steps import Scaled
 from ..registration import primitive
 from . import layouts
 from .formats import BLOCK_FP8, WeightFormat, format_named, format_of, shape_of
+from .guarded import plain
 from .permute import PERMUTE, in_order
 from .repacking import repacked
 
@@ -45,7 +46,8 @@ class PackedWeight:
         check_matrices(weight, (BLOCK_FP8.dtype,))
         check_tensor_types({"weight_scale_inv": weight_scale_inv})
         check_scale("weight_scale_inv", weight_scale_inv, weight, BLOCK_FP8)
-        return cls(weight.detach().contiguous(), weight_scale_inv.detach().float().contiguous())
+        data = plain(weight).detach().contiguous()
+        return cls(data, weight_scale_inv.detach().float().contiguous())
 
     @classmethod
     def from_gptq(

@@ -9,7 +9,6 @@ from ...core.quantize import BLOCK
 from ...nn.linear import Linear
 from ...nn.moe import MoE
 from ...nn.packed_modules import (
-    HoldsPacked,
     PackedExperts,
     PackedLinear,
     PackedMoE,
@@ -82,10 +81,6 @@ def outermost_models(module: nn.Module) -> Iterator[Any]:
     else:
         for child in module.children():
             yield from outermost_models(child)
-
-
-def has_packed_weights(module: nn.Module) -> bool:
-    return any(isinstance(x, HoldsPacked) for x in module.modules())
 
 
 def is_interleaved(module: Any) -> bool:

@@ -9,7 +9,16 @@ from typing import Any
 from torch import nn
 
 from ...nn.moe import MoE
-from ...nn.packed_adapters import ADAPTED, TRAINED_COPIES, prepare_adapter
+from ...nn.packed_adapters import (
+    ADAPTED,
+    TRAINED_COPIES,
+    WRAPPED,
+    adapted_layer,
+    has_packed_weights,
+    is_pefts,
+    needs_values,
+    prepare_adapter,
+)
 from ...nn.packed_modules import packed_names
 from ...ops.packed.formats import WeightFormat, format_named
 from ...ops.packed.weight import FLOATS, pack_weight
@@ -19,7 +28,7 @@ from ..recipe import FP8
 from ..report import PatchReport
 from ..trace import UnsupportedPattern
 from ..wrappers import is_sharded_class, own_class
-from .convert import Conversion, conversion_of, has_packed_weights, outermost_models
+from .convert import Conversion, conversion_of, outermost_models
 from .readers import READ_BY_PARENT, is_read_by_parent
 
 FUSED_PARENTS = nn.TransformerEncoderLayer, nn.MultiheadAttention
@@ -77,6 +86,8 @@ def conversions_in(
 ) -> dict[nn.Module, Conversion]:
     """It warns once for each reason why layers cannot be packed."""
     conversions, left = {}, defaultdict(list)
+    adapters = (x for x in model.modules() if ADAPTED in x._modules)
+    read_by_adapters = {adapted_layer(x) for x in adapters if needs_values(x, kind.dtype)}
     for name, module in model.named_modules():
         if module in kept or packed_names(module):
             continue
@@ -84,6 +95,8 @@ def conversions_in(
             if conversion := conversion_of(module, kind):
                 if is_read_by_parent(model, name):
                     raise UnsupportedPattern(READ_BY_PARENT)
+                if module in read_by_adapters:
+                    raise UnsupportedPattern("its adapter needs its weight as plain values")
                 check_weights(name, module, conversion, kind)
                 conversions[module] = conversion
             elif looks_packable(name, module):
@@ -116,8 +129,9 @@ def kept_modules(model: nn.Module) -> Iterator[nn.Module]:
         children: Any = module._modules
         if any(x is not None and uses[id(x)] > 1 for x in module._parameters.values()):
             yield module
-        if ADAPTED in children:
-            yield from set(module.modules()) - set(children[ADAPTED].modules())
+        if ADAPTED in children or is_pefts(module):
+            wrapped = [children[name] for name in WRAPPED if name in children]
+            yield from set(module.modules()).difference(*(x.modules() for x in wrapped))
         if TRAINED_COPIES in children:
             yield from module.modules()
         for router in filter(None, map(children.get, ROUTERS)) if "experts" in children else ():

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ...nn.packed_modules import SCALE
+from ...nn.packed_modules import SCALE, packed_names
 from ...ops.packed.formats import BLOCK_FP8
 from ...ops.packed.weight import PackedWeight
 from ..trace import UnsupportedPattern
@@ -60,10 +60,12 @@ class PackedQuantizer(HfQuantizer):
         names = Renamer(model, self.config.key_mapping)
         if self.scheme is None:
             names.check_unpacked(model, checkpoint, convert_to_fp8(model, checkpoint, names))
+            spare_initializing(model)
             return
         with torch.device("cpu"):
             reader = Reader(model, checkpoint, self.scheme, names)
         names.check_unpacked(model, checkpoint, reader.targets())
+        spare_initializing(model)
         if reader.keeps_all_packed:
             # A cache's scales are not loaded, so the config must not promise them.
             stored = self.config.stored.items()
@@ -94,6 +96,12 @@ class PackedQuantizer(HfQuantizer):
     @property
     def is_trainable(self) -> bool:
         return True
+
+
+def spare_initializing(model: Any) -> None:
+    """A model's `_init_weights` may read a loaded weight as floats, which a packed one refuses."""
+    for module in filter(packed_names, model.modules()):
+        module._is_hf_initialized = True
 
 
 def convert_to_fp8(model: Any, checkpoint: Checkpoint, names: Renamer) -> set[str]:

@@ -1,4 +1,4 @@
-"""Layers whose weight their parent reads itself. Packed, they would give it data with no scale."""
+"""Layers whose weight their parent reads itself. Packed, they would make it raise."""
 
 import ast
 import functools
@@ -24,6 +24,7 @@ def children_read(kind: type) -> set[str]:
     """Each `x` of a `self.x.weight` in its forward, or in a method that the forward calls.
 
     Reads under an `if` do not count: most are for an option that is off, as `pretraining_tp` is.
+    If one does run, `ops.packed.guarded` refuses it.
     """
     found, methods = set(), ["forward"]
     for method in methods:

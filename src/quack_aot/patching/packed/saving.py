@@ -6,10 +6,11 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.quantizers import HfQuantizer
 
+from ...nn.packed_adapters import has_packed_weights
 from ...nn.packed_modules import ORDER, SCALE, packed_names, packed_weight
 from ...ops.packed.repacking import published
 from .configs import config_for
-from .convert import has_packed_weights, is_interleaved, is_pretrained
+from .convert import is_interleaved, is_pretrained
 from .parts import Splitter, key_of
 from .schemes import FP8_SCHEME, read_scheme
 from .stacking import save_with_scales

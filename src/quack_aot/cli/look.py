@@ -130,7 +130,7 @@ def explain(
     grouped: options.Grouped = False,
     gather: options.Gather = False,
     fp8: options.Fp8Option = None,
-    weights: Annotated[str | None, typer.Option(help="A 4-bit B: int4 or mxfp4.")] = None,
+    weights: Annotated[str | None, typer.Option(help="Packed weights: fp8, int4 or mxfp4.")] = None,
     split_k: Annotated[int | None, typer.Option(min=1, help="Force this many parts of K.")] = None,
     op: Annotated[options.RowKind | None, typer.Option(help="An op on M rows of N.")] = None,
     top_k: Annotated[

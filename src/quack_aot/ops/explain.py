@@ -5,19 +5,24 @@ from typing import Any, Literal, overload
 import torch
 
 from ..core.config import GemmConfig, SplitKMode
-from ..core.epilogue import Kind
 from ..core.epilogues import EPILOGUES
 from ..core.formats import SCALED
-from ..core.problem import LAYOUTS, SCALE_BLOCK, GemmProblem
-from ..core.rounding import ceil_div
+from ..core.problem import LAYOUTS, GemmProblem
 from ..core.rows import KINDS
 from ..core.untuned import untuned_family
 from ..planning.gemm.normalise import normalise
 from ..planning.gemm.plan import GemmPlan, plan_gemm
-from ..planning.tensors import Layout, dense_strides
 from .explain_experts import ExpertsExplanation, explain_experts
+from .explain_operands import arguments_of
+from .explain_packed import (
+    after_quantizing,
+    after_unpacking,
+    checked_format,
+    explain_few_rows,
+    explain_w4,
+    packed_problem,
+)
 from .explain_rows import explain_rows
-from .explain_w4 import after_unpacking, explain_w4, w4_problem
 from .explanation import (
     RUNNERS_UP,
     Explanation,
@@ -27,43 +32,7 @@ from .explanation import (
 )
 from .gemm.checks import check_call, request_of
 from .invariance import is_invariant
-
-
-def arguments_of(problem: GemmProblem, dtype: torch.dtype, fp8: str | None) -> dict[str, Layout]:
-    """Dense tensors that make the problem."""
-
-    def tensor(shape: tuple[int, ...], kind: torch.dtype, order: str = "n") -> Layout:
-        strides = dense_strides(shape)
-        if order == "t":
-            strides = (*strides[:-2], 1, shape[-2])
-        return Layout(shape, strides, kind, torch.device("meta"), 0)
-
-    m, n, k, batch, variant = problem.m, problem.n, problem.k, problem.batch, problem.variant
-    of_a, of_b = (batch,) * (not variant.varlen), (batch,) * (variant.varlen != "k")
-    operands = torch.float8_e4m3fn if variant.is_scaled else dtype
-    found = {
-        "A": tensor((*of_a, m, k), operands, variant.layout[0]),
-        "B": tensor((*of_b, k, n), operands, variant.layout[1]),
-    }
-    for x in variant.fusion.inputs:
-        if x.absent is None:
-            found[x.name] = tensor(
-                x.shape((*of_a, m, n)), dtype if x.kind is Kind.TILE else torch.float32
-            )
-    if variant.varlen:
-        found[f"cu_seqlens_{variant.varlen}"] = tensor((batch + 1,), torch.int32)
-    if problem.form_options["gather"]:
-        found["A_idx"] = tensor((m if variant.varlen == "m" else k,), torch.int32)
-    if variant.is_scaled:
-        if variant.fusion.gated_weight:
-            n //= 2
-            found["B"] = found["B_up"] = tensor((*of_b, k, n), operands, variant.layout[1])
-        blocks = ceil_div(k, SCALE_BLOCK), ceil_div(n, SCALE_BLOCK)
-        depth, width = {"blocks": blocks, "lines": (blocks[0], n)}.get(fp8 or "", (1, n))
-        found["scale_a"] = tensor((*of_a, m, depth), torch.float32)
-        found["scale_b"] = tensor((*of_b, depth, width), torch.float32)
-        found |= {"scale_up": found["scale_b"]} if "B_up" in found else {}
-    return found
+from .packed.formats import BLOCK_FP8
 
 
 def without_choice(plan: GemmPlan) -> str:
@@ -120,20 +89,22 @@ def explain(  # type: ignore[misc]
     With `grouped`, the batch is groups that share `m`, or in the layout "tn", `k`. `gather` adds an
     `A_idx`. `fp8` is `gemm_scaled`, with scales by "rows", by "blocks", by "lines" (1x128 for both
     operands), or "fast" for rows with `use_fast_accum`; `dtype` is its output's.
-    With "gated", it is a large layer's gate and up. `weights` is "int4" or "mxfp4", for a 4-bit B;
-    that takes only `batch`, `grouped`, `dtype`, `config` and `gpu`.
+    With "gated", it is a large layer's gate and up. `weights` is "fp8", "int4" or "mxfp4", for
+    `linear_func` on a packed B; that takes only `batch`, `grouped`, `dtype`, `config` and `gpu`.
 
     With an `op` such as "softmax" or "rmsnorm_backward", it is that op on `m` rows of `n`, which
     takes only `dtype` and `gpu`. With "experts", it is a training step of `experts_func` on `m`
     tokens: `n` is the width, `k` the hidden size, and each token takes `top_k` of `batch` experts.
+    With `weights`, those are packed and frozen.
     """
     given = dict(locals())
     if op != "gemm":
         if op not in (*KINDS, "experts"):
             raise ValueError(f"op must be one of {('gemm', 'experts', *KINDS)}, got {op!r}")
-        check_unused(given, "op", "m", "n", *("k", "batch", "top_k") * (op == "experts"), "dtype")
+        own = ("k", "batch", "top_k", "weights") if op == "experts" else ()
+        check_unused(given, "op", "m", "n", *own, "dtype")
         if op == "experts":
-            return explain_experts(m, n, k, batch, top_k, dtype, gpu)
+            return explain_experts(m, n, k, batch, top_k, dtype, weights, gpu)
         return explain_rows(op, m, n, dtype, gpu)
     if top_k is not None:
         raise ValueError(f'top_k is {top_k!r}, but only op="experts" takes it')
@@ -141,8 +112,13 @@ def explain(  # type: ignore[misc]
     assert k is not None
     if weights is not None:
         check_unused(given, "weights", "m", "n", "k", "batch", "grouped", "dtype", "config")
-        problem = w4_problem(GemmProblem(m, n, k, batch), weights, grouped, dtype)
+        packed = checked_format(weights, dtype, k)
+        problem = packed_problem(GemmProblem(m, n, k, batch), packed, grouped, dtype)
+        if not (grouped or config) and (found := explain_few_rows(problem, packed, dtype, gpu)):
+            return found
         kind: Any = {"batch": batch, "grouped": grouped, "dtype": dtype, "gpu": gpu}
+        if packed is BLOCK_FP8:
+            return after_quantizing(explain(m, n, k, fp8="blocks", config=config, **kind), problem)
         found = explain_w4(problem, config, gpu)
         return found or after_unpacking(problem, explain(m, n, k, **kind), gpu)
     if layout not in LAYOUTS:

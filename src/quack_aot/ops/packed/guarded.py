@@ -71,9 +71,6 @@ class PackedData(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedData":
         return PackedData(copy.deepcopy(self.source, memo))
 
-    def __repr__(self, **options: Any) -> str:
-        return repr(self.source)
-
 
 class TracedData:
     """It takes `PackedData`'s place under `torch.compile` and export, and has only metadata."""

@@ -93,7 +93,7 @@ def test_the_parameter_stays_plain(model, x):
     assert (
         layer.weight.data_ptr() == model.get_parameter("child.weight").data_ptr() == own.data_ptr()
     )
-    assert repr(layer.weight) == repr(own)
+    assert repr(layer.weight) == repr(own.data)
     layer.weight.marked = True
     layer.weight = layer.weight
     assert own.marked and layer.weight.marked and layer._parameters["weight"] is own

@@ -79,6 +79,7 @@ def samples(make):
             "gemm_norm_act_out": (None, half.clone(), a, b, None, rstd, c, *act[2:]),
             "gemm_scaled": fp8,
             "gemm_scaled_out": (c.clone(), *fp8),
+            "bias_gradient": (c, torch.float32),
             "linear": (leaf(a.view(2, -1, K)), leaf(b.T), leaf(bias)),
             "mlp": (leaf(a), leaf(b.T), leaf(half), *mlp),
         }

@@ -1,7 +1,9 @@
 """`bench`'s whole models, on tiny ones."""
 
+import gc
 import sys
 import types
+import weakref
 
 import pytest
 import torch
@@ -146,6 +148,16 @@ def test_sides_take_sustained_turns_in_an_order_that_flips(monkeypatch):
     result = benchmark()
     assert "".join(calls) == "eeeooooo" + "oooooeee" + "eeeooooo"
     assert [x.step_ms for x in result.sides.values()] == [250, 125]  # each of 3 tokens
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_decode_step_keeps_its_sides_weights(device):
+    model = steps.build_model(workload := tiny("decode_llama"), torch.device(device))
+    side = sides.quantized_twin(model, "fp8")
+    step, held = steps.Decoding(workload, model).step_of(side), weakref.ref(side)
+    del side
+    gc.collect()
+    assert held() is not None and step().isfinite().all()
 
 
 def test_a_decode_step_reads_nothing_back_and_copies_nothing_from_the_host():

@@ -7,7 +7,7 @@ import functools
 import importlib
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -107,6 +107,17 @@ class Generation(Steps):
         ).logits[0]
 
 
+class CapturedStep(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    logits: Tensor
+    side: Any
+    """A graph does not keep alive the weights that it reads, such as a quantised side's."""
+
+    def __call__(self) -> Tensor:
+        self.graph.replay()
+        return self.logits
+
+
 class Decoding(Steps):
     """On a static cache, whose length is a device tensor that each token advances.
 
@@ -164,11 +175,7 @@ class Decoding(Steps):
         with torch.cuda.graph(graph, stream=stream):
             logits = self.run(side)
 
-        def replay() -> Tensor:
-            graph.replay()
-            return logits
-
-        return replay
+        return CapturedStep(graph, logits, side)
 
 
 STEPS: dict[Job, type[Steps]] = {

@@ -326,10 +326,18 @@ def test_an_old_torch_is_named_as_the_cause(monkeypatch, name, lack):
         trial.baseline()
 
 
+@pytest.mark.parametrize(
+    ("form", "others"), [("gemm", ["two GEMMs"]), ("fp8_blocks", []), ("fp8_fast", [])]
+)
+def test_only_a_gated_16_bit_weight_is_also_timed_as_two_gemms(pretended, form, others):
+    trial = trial_of(GemmProblem.parse(f"{form}_gated_bf16_nt_16x256x128"))
+    assert list(trial.other_baselines()) == others
+
+
 def test_the_cliffs_are_a_suite_that_all_leaves_out(pretended):
     cliffs = {x for _, x in suite_shapes(["cliffs"], "bf16")}
     assert len(cliffs) == 11 and not cliffs & {x for _, x in suite_shapes(["all"], "bf16")}
-    thin = GemmProblem.dense(1, 2049, 257, layout="nn"), RowProblem.plain("softmax", 64, 3)
+    thin = GemmProblem.dense(1, 2049, 1025, layout="nn"), RowProblem.plain("softmax", 64, 3)
     run_shapes([("cliffs", x) for x in thin], csv=Path("times.csv"))
     rows = csv.DictReader(Path("times.csv").read_text().splitlines())
     assert [(x["config"], x["right"]) for x in rows] == [("direct", "True"), ("short", "True")]

@@ -248,7 +248,8 @@ class GemmTrial:
 
     def other_baselines(self) -> dict[str, Call]:
         """Other ways in which eager PyTorch is written. The benchmark counts the fastest."""
-        if self.problem.variant.fusion is not epilogues.GATED or self.case.groups:
+        variant = self.problem.variant
+        if variant.fusion is not epilogues.GATED or variant.operands is not formats.DENSE:
             return {}
         sets = [(x["A"], *x["B"].chunk(2, -1)) for x in self.sets]
         return {"two GEMMs": lambda i: baselines.swiglu_apart(*sets[i % len(sets)])}

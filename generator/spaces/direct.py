@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from quack_aot.core.direct import THREADS, TILES
+from quack_aot.core.direct import ROWS, THREADS, TILES
 from quack_aot.core.problem import DTYPES
 
 from .args import I32, I64, Ptr
@@ -49,7 +49,7 @@ class DirectGeometry:
     tokens: int
     rows: int
     depth: int
-    wide: str
+    by_vectors: bool
 
 
 def specs(arch: str) -> Iterator[KernelSpec]:
@@ -60,9 +60,9 @@ def specs(arch: str) -> Iterator[KernelSpec]:
                 x.kernel(dtype),
                 arch,
                 "gemm.direct",
-                DirectGeometry(dtype, x.tokens, x.rows, x.depth, x.wide),
+                DirectGeometry(dtype, x.tokens, ROWS, x.depth, x.by_vectors),
                 params,
                 THREADS,
-                smem_bytes=4 * SUMS_PITCH * x.tokens * x.rows,
+                smem_bytes=4 * SUMS_PITCH * x.tokens * ROWS,
                 blocks_per_sm=x.blocks_per_sm,
             )

@@ -15,11 +15,12 @@ pytestmark = packs.on_hopper
 TRANSPOSED = View("t")
 THIN = [
     (1, 1, 2**20 + 1, (), "nn"),
-    (2**15, 1, 16, (), "nn"),
+    (2**17, 1, 16, (), "nn"),
     (4, 4, 4, (2**15,), "nn"),
-    (1, 1024, 16, (64,), "nt"),
-    (1, 2049, 257, (), "nn"),
-    (2, 257, 2049, (), "nt"),
+    (1, 1024, 16, (128,), "nt"),
+    (8, 8, 8, (4096,), "tn"),
+    (1, 2049, 1025, (), "nn"),
+    (2, 1025, 2049, (), "nt"),
 ]
 
 
@@ -38,6 +39,14 @@ def test_a_thin_gemm_runs_directly_and_is_exact(make, m, n, k, batch, layout):
     check(a, b)
     out = make.out(*batch, m, n, dtype=torch.float32, view=TRANSPOSED)
     check(a, b, make.ints(*batch, m, n), bias=make.ints(n), alpha=0.5, beta=2.0, out=out)
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "batch"),
+    [(4, 16_384, 32, 1), (1, 1025, 513, 1), (4, 1024, 64, 64), (8, 8, 64, 8192), (4, 4, 256, 2048)],
+)
+def test_a_small_thin_gemm_keeps_its_tuned_kernel(m, n, k, batch):
+    assert "gemm" in launches(m, n, k, batch=batch, layout="nt")
 
 
 def test_the_benchmarks_shapes_keep_their_tuned_kernels():

@@ -53,11 +53,10 @@ class Unit:
         rest, tile = ptx.divide(number >> args.band_log2, args.token_tiles, args.per_token_tiles)
         self.batch, band = ptx.divide(rest, args.bands, args.per_bands)
         band_units, self.token = 1 << args.band_log2, tile * g.tokens
-        # Its rows are `row_step` apart, and its elements of K `k_step`; in a vector, 1.
-        self.row_step = 1 if g.wide == "rows" else band_units
-        self.k_step = 1 if g.wide == "k" else self.lanes
-        row_gap, k_gap = g.rows if g.wide == "rows" else 1, g.depth if g.wide == "k" else 1
-        self.row = band * g.rows * band_units + (number & band_units - 1) * row_gap
+        # Its rows are `row_step` apart, and its elements of K `k_step`.
+        self.row_step, self.k_step = band_units, 1 if g.by_vectors else self.lanes
+        self.row = band * g.rows * band_units + (number & band_units - 1)
+        k_gap = g.depth if g.by_vectors else 1
         self.first_k = self.part * g.depth * self.lanes + self.lane * k_gap
 
     def multiply(self) -> list[Float32]:
@@ -69,7 +68,7 @@ class Unit:
         held.load(self.first_k)
         for start in loop(self.first_k, end, turn):
             for i in range(g.depth):
-                with when(g.wide == "k" or start + i * self.k_step < end):
+                with when(g.by_vectors or start + i * self.k_step < end):
                     terms = zip(itertools.product(*held.values(i)), sums.get(), strict=True)
                     sums.set(*(instruction("fma.rn", *pair, total) for pair, total in terms))
             held.load(start + turn)
@@ -112,21 +111,20 @@ class Operands:
         self.unit, self.end, g, args = unit, end, unit.g, unit.args
         tokens = (least(unit.token + i, args.tokens - 1) for i in range(g.tokens))
         rows = [least(unit.row + i * unit.row_step, args.rows - 1) for i in range(g.rows)]
-        rows = [least(unit.row, args.rows - g.rows)] if g.wide == "rows" else rows
         batch = Int64(unit.batch)
         self.xs = [args.x + batch * args.x_batch + Int64(i) * args.x_row for i in tokens]
         self.ws = [args.w + batch * args.w_batch + Int64(i) * args.w_row for i in rows]
         self.x = Registers(*[0] * (g.depth * g.tokens), kind=Int32)
-        self.w = Registers(*[0] * (g.depth * g.rows // (2 if g.wide else 1)), kind=Int32)
+        self.w = Registers(*[0] * (g.depth * g.rows // (2 if g.by_vectors else 1)), kind=Int32)
 
     def load(self, start: Int32) -> None:
         g, args = self.unit.g, self.unit.args
         with when(start < self.end):
             ks = [start + i * self.unit.k_step for i in range(g.depth)]
-            ks = ks if g.wide == "k" else [least(k, self.end - 1) for k in ks]
-            firsts = ks[:1] if g.wide == "k" else ks
+            ks = ks if g.by_vectors else [least(k, self.end - 1) for k in ks]
+            firsts = ks[:1] if g.by_vectors else ks
             weights = (ptx.offset(w, k, args.w_step) for k in firsts for w in self.ws)
-            opcode, words = ("ld.global.b32", 4) if g.wide else ("ld.global.u16", 1)
+            opcode, words = ("ld.global.b32", 4) if g.by_vectors else ("ld.global.u16", 1)
             self.w.set(*(x for address in weights for x in ptx.load(opcode, address, Int32, words)))
             tokens = (ptx.offset(x, k, args.x_step) for k in ks for x in self.xs)
             self.x.set(*(ptx.load("ld.global.u16", x, Int32)[0] for x in tokens))
@@ -135,7 +133,7 @@ class Operands:
         """The tokens' and the rows', at one of its elements of K."""
         g = self.unit.g
         x = [ptx.widen(g.dtype, x) for x in self.x.get()[depth * g.tokens :][: g.tokens]]
-        if not g.wide:
+        if not g.by_vectors:
             return [x, [ptx.widen(g.dtype, w) for w in self.w.get()[depth * g.rows :][: g.rows]]]
         w = [y for word in self.w.get() for y in ptx.unpack(g.dtype, word)]
-        return [x, w[depth :: g.depth] if g.wide == "k" else w[depth * g.rows :][: g.rows]]
+        return [x, w[depth :: g.depth]]

@@ -3,35 +3,30 @@
 from typing import NamedTuple
 
 THREADS = 256
+ROWS = 4
+"""Of the weight, which is the operand with more of them."""
+FEW_TOKENS = 4
 
 
 class DirectTile(NamedTuple):
     """A thread's share of the result."""
 
     tokens: int
-    """Rows of the operand that has fewer."""
-    rows: int
-    """Of the other operand, the weight."""
-    depth: int
-    """The elements of each that it loads at once."""
-    blocks_per_sm: int
-    wide: str = ""
-    """`k` or `rows`: it loads the weight by aligned vectors of 8 elements along that dimension."""
+    """Rows of the other operand."""
+    by_vectors: bool
+    """It loads the weight by aligned vectors along K, and not by single elements."""
+
+    @property
+    def depth(self) -> int:
+        """The elements of each row that it loads at once."""
+        return 8 if self.by_vectors else 4
+
+    @property
+    def blocks_per_sm(self) -> int:
+        return 4 if self.tokens == 1 else 2
 
     def kernel(self, dtype: str) -> str:
-        return f"direct_{self.tokens}x{self.rows}x{self.depth}{self.wide}_{dtype}"
+        return f"direct_{self.tokens}x{ROWS}x{self.depth}_{dtype}"
 
 
-DOT = DirectTile(tokens=1, rows=1, depth=8, blocks_per_sm=6)
-VECTOR = DirectTile(tokens=1, rows=4, depth=4, blocks_per_sm=4)
-MATRIX = DirectTile(tokens=4, rows=4, depth=4, blocks_per_sm=2)
-TILES: tuple[DirectTile, ...] = (
-    DOT,
-    VECTOR,
-    MATRIX,
-    DirectTile(1, 4, 8, 2),
-    DirectTile(1, 8, 4, 2),
-)
-TILES += (DirectTile(4, 4, 2, 3), DirectTile(4, 8, 2, 2), DirectTile(8, 4, 2, 2))
-TILES += (DirectTile(1, 4, 8, 4, "k"), DirectTile(1, 8, 4, 4, "rows"))
-TILES += (DirectTile(4, 4, 8, 2, "k"), DirectTile(4, 8, 4, 2, "rows"))
+TILES = [DirectTile(x, by_vectors) for x in (1, FEW_TOKENS) for by_vectors in (False, True)]

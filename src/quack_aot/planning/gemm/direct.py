@@ -1,6 +1,6 @@
 """Which GEMMs run on the direct kernels, and their launches. See `kernels/gemm/direct.py`."""
 
-from ...core.direct import DOT, THREADS, TILES, DirectTile
+from ...core.direct import FEW_TOKENS, ROWS, THREADS, DirectTile
 from ...core.formats import DENSE
 from ...core.gpu import Gpu
 from ...core.rounding import ceil_div
@@ -10,49 +10,51 @@ from .call import GemmCall, Matrix, Request
 from .epilogue import epilogue_values, reduce_launch, storing_sums, sums_pitch_bytes
 from .operands import Operand, Scratch
 
-LEAST_ELEMENTS = 2**19
-"""Of the larger operand. Below this, a launch's latency hides the choice of a kernel."""
 MAX_COUNT = 2**30
 """Of K, of a stride along it, and of the result's elements: the kernels count them in 32 bits."""
-FEW_TOKENS, SHALLOW, TINY = 4, 64, 8
 WARP = 32
 LEAST_TURNS = 4
 """K is cut between blocks only while each thread keeps so many rounds of loads."""
 PARTS_A_PASS = 32
 """A thread of `reduce` adds its parts one after another, so more take two launches."""
-WAVES = 1
+
+# A direct kernel takes 4 to 8 us at least. On an H100 it wins from about these sizes on.
+COPIED_ELEMENTS, DEEP_K, DEEP_TERMS, MANY_ROWS = 2**21, 2**14, 2**18, 2**17
+SHALLOW_K, TINY, TINY_K = 64, 8, 16
 
 
 def direct_tile(call: GemmCall, request: Request, a: Operand, b: Operand) -> DirectTile | None:
     """None for a call that the tuned kernels should run."""
-    tokens, rows = min(call.m, call.n), max(call.m, call.n)
-    if request.direct and request.direct.wide in ("", wide_along(call)):
-        return request.direct
-    if tokens > TINY:
+    if request.direct:
+        return request.direct._replace(by_vectors=request.direct.by_vectors and has_vectors(call))
+    if not 0 < (tokens := min(call.m, call.n)) <= TINY or call.form is not DENSE or call.is_fused:
         return None
-    is_free = not (request.config or request.split_k or request.invariant)
-    if not is_free or call.form is not DENSE or call.is_fused or not tokens:
+    if request.config or request.split_k or request.invariant:
         return None
-    largest = max(call.k, call.a.col, call.b.col, call.batch * call.m * call.n)
-    if call.batch * rows * call.k < LEAST_ELEMENTS or largest >= MAX_COUNT:
+    if max(call.k, call.a.col, call.b.col, call.batch * call.m * call.n) >= MAX_COUNT:
         return None
-    weight = a if call.m > call.n else b
-    is_thin = tokens <= FEW_TOKENS and (call.k <= SHALLOW or not weight.addressable)
-    if not (is_thin or rows <= FEW_TOKENS or (rows <= TINY and call.k <= SHALLOW)):
+    if not (call.k and is_quicker(call, weight=a if call.m > call.n else b)):
         return None
-    if rows == 1:
-        return DOT
-    kind = 1 if tokens == 1 else FEW_TOKENS, wide_along(call)
-    return next(x for x in TILES if x.rows > 1 and (x.tokens, x.wide) == kind)
+    return DirectTile(1 if tokens == 1 else FEW_TOKENS, has_vectors(call))
 
 
-def wide_along(call: GemmCall) -> str:
-    """The `DirectTile.wide` that the weight allows."""
-    w, rows = (call.a, call.m) if call.m > call.n else (call.b, call.n)
-    for name, step, size, pitch in ("k", w.col, call.k, w.row), ("rows", w.row, rows, w.col):
-        if w.aligned and step == 2 and (2 * size | pitch | w.batch) % 16 == 0:
-            return name
-    return ""
+def is_quicker(call: GemmCall, weight: Operand) -> bool:
+    """Whether a tuned kernel would first copy a large weight, or run many nearly empty tiles."""
+    tokens, rows, k = min(call.m, call.n), max(call.m, call.n), call.k
+    has_many_tiles = call.batch * max(rows, WARP) >= MANY_ROWS
+    if tokens > FEW_TOKENS:
+        return has_many_tiles and rows <= TINY and k <= TINY_K
+    if not weight.addressable and call.batch * rows * k >= COPIED_ELEMENTS:
+        return True
+    if rows <= FEW_TOKENS:
+        return has_many_tiles or (k >= DEEP_K and call.batch * k >= DEEP_TERMS)
+    return has_many_tiles and k <= SHALLOW_K * (2 if tokens == 1 else 1)
+
+
+def has_vectors(call: GemmCall) -> bool:
+    """Whether the weight's rows are whole, aligned vectors of 16 bytes."""
+    w = call.a if call.m > call.n else call.b
+    return w.aligned and w.col == 2 and (2 * call.k | w.row | w.batch) % 16 == 0
 
 
 def plan_direct(
@@ -84,12 +86,12 @@ def direct_launch(gpu: Gpu, call: GemmCall, tile: DirectTile) -> Launch:
     swapped = call.m > call.n
     x, w = (call.b, call.a) if swapped else (call.a, call.b)
     tokens, rows = min(call.m, call.n), max(call.m, call.n)
-    band = min(WARP, power_of_two(ceil_div(rows, tile.rows)))
-    bands, token_tiles = ceil_div(rows, band * tile.rows), ceil_div(tokens, tile.tokens)
+    band = min(WARP, power_of_two(ceil_div(rows, ROWS)))
+    bands, token_tiles = ceil_div(rows, band * ROWS), ceil_div(tokens, tile.tokens)
     units, turns = call.batch * bands * token_tiles * band, ceil_div(call.k, tile.depth)
 
     along_k = not 0 < w.row < w.col
-    room = WAVES * gpu.sms * tile.blocks_per_sm * THREADS
+    room = gpu.sms * tile.blocks_per_sm * THREADS
     sharers = max(1, min(room // units, turns // LEAST_TURNS))
     lanes = min(1 << sharers.bit_length() - 1, THREADS // (1 if along_k else band))
     if along_k:

@@ -74,11 +74,10 @@ def edge_cases(kernel: str) -> list[DirectCase]:
     dtype = kernel.rpartition("_")[2]
     tile = next(x for x in TILES if x.kernel(dtype) == kernel)
     case = functools.partial(DirectCase, dtype, tile)
-    if tile.wide:
-        along_k = tile.wide == "k"
-        a, b = (PADDED._replace(order=x) for x in ("nt" if along_k else "tn"))
+    if tile.by_vectors:
+        a, b = PADDED, PADDED._replace(order="t")
         return [
-            case(5, 37 if along_k else 40, 136 if along_k else 131, b=b, addends=("bias",)),
+            case(5, 37, 136, b=b, addends=("bias",)),
             case(1, 8, 8, b=b),
             case(3, 8, 16, (301,), a=STRIDED, b=b, out=TRANSPOSED, addends=("C", "bias")),
             case(1, 520, 72, a=SHIFTED, b=b, out=SHIFTED, fp32=("out",)),

@@ -1,22 +1,12 @@
 """The environment variables. Each is read when it is needed, not on import."""
 
-import ctypes
 import os
 import re
 from pathlib import Path
 
-_getenv = ctypes.PyDLL(None).getenv
-_getenv.restype = ctypes.c_char_p
-
-
-def _read(name: str) -> str:
-    """Each new plan asks twice, and `os.environ` raises two errors for a name that is not set."""
-    value = _getenv(name.encode())
-    return os.fsdecode(value) if value else ""
-
 
 def _flag(name: str) -> bool:
-    return _read(name).lower() not in ("", "0", "false", "no", "off")
+    return os.environ.get(name, "").lower() not in ("", "0", "false", "no", "off")
 
 
 def print_autotuning() -> bool:
@@ -24,7 +14,7 @@ def print_autotuning() -> bool:
 
 
 def record_file() -> str:
-    return _read("QUACK_AOT_RECORD")
+    return os.environ.get("QUACK_AOT_RECORD", "")
 
 
 def pack_folders() -> tuple[Path, ...]:

@@ -52,6 +52,23 @@ def persistent_configs() -> Iterator[GemmConfig]:
             yield replace(config, stages=min(10, deepest(config, BLOCK_SMEM_BYTES - staging)))
 
 
+def narrow_configs() -> Iterator[GemmConfig]:
+    """For plain GEMMs with a very short M or N, and many tiles. A swapped store takes 32 rows."""
+    for tile_m, (tile_n, swap_ab) in itertools.product(
+        (64, 128, 256), ((16, False), (32, False), (32, True))
+    ):
+        config = GemmConfig(
+            family="persistent",
+            tile_m=tile_m,
+            tile_n=tile_n,
+            tile_k=64,
+            pingpong=True,
+            swap_ab=swap_ab,
+        )
+        staging = 16 * STORE_BUFFER_BYTES
+        yield replace(config, stages=min(10, deepest(config, BLOCK_SMEM_BYTES - staging)))
+
+
 def split_configs() -> Iterator[GemmConfig]:
     thin = (8, 16, 32, 48, 64)
     # In a single wave, a block's time follows the rows that it loads, so the tile must fit closely.

@@ -13,7 +13,7 @@ from quack_aot.dispatch import cost
 from quack_aot.dispatch.cost import Array
 
 from .. import fp8, fused, gather, gemv, sm90, sm100, warp_mma
-from ..configs import configs_of
+from ..configs import configs_of, narrow_configs
 from ..spec import KernelSpec, Pruned
 from .gemm_prior import prior
 from .gemm_shapes import CAPS, problems
@@ -43,6 +43,8 @@ def kernels(arch: str) -> Iterator[str]:
     for config in configs_of(arch):
         fuses = config.family != "gemv" and not (config.is_persistent and config.swap_ab)
         yield from (x.kernel(config) for x in CAPS if fuses or not x.epilogue)
+    for config in narrow_configs() if "persistent" in ARCHS[arch].families else ():
+        yield from (x.kernel(config) for x in CAPS if not x.epilogue)
 
 
 def spec(kernel: str, arch: str) -> KernelSpec:

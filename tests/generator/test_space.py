@@ -39,7 +39,7 @@ def test_the_space_spans_tiles_clusters_and_schedules(space):
     configs = [parse_kernel_name(name)[1] for name in space if "gemm" in name and not space[name]]
     persistent = [x for x in configs if x.family == "persistent"]
     assert {x.tile_m for x in persistent} == {64, 128, 192, 256}
-    assert {x.tile_n for x in persistent} == set(range(64, 257, 16))
+    assert {x.tile_n for x in persistent} == {16, 32, *range(64, 257, 16)}
     assert {(x.cluster_m, x.cluster_n) for x in persistent} == {(1, 1), (1, 2), (2, 1), (2, 2)}
     assert {x.pingpong for x in persistent} == {False, True}
     assert {x.family for x in configs} == {"persistent", "split", "gemv"}

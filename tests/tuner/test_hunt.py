@@ -39,16 +39,16 @@ def test_it_closes_in_on_a_loss_to_cublas(tuner, monkeypatch, capsys):
     monkeypatch.setattr(hunt, "CANDIDATES", 1)
     monkeypatch.setattr(hunt, "DRAWN", 300)
     tuner.simulate(pytorch_us=cublas_us)
-    assert not measure.hunt(tuner.folders, tuner.sim.gpu, packs.shipped(), 75, work=tuner.sim)
+    assert not measure.hunt(tuner.folders, tuner.sim.gpu, packs.shipped(), 150, work=tuner.sim)
 
     timed = tuner.folders.timings(tuner.sim.gpu).read()
-    assert len({x.problem for x in timed}) == 75 and all(
+    assert len({x.problem for x in timed}) == 150 and all(
         choice(x.problem) in x.times() for x in timed
     )
     found = [is_weak_spot(x.problem) for x in timed]
     by_chance = sum(map(is_weak_spot, anywhere(1000, 0))) / 1000
-    assert sum(found[25:]) / 50 > 3 * by_chance
-    assert f"of 75 problems, {sum(found)} run under 0.95" in capsys.readouterr().err
+    assert sum(found[50:]) / 100 > 3 * by_chance
+    assert f"of 150 problems, {sum(found)} run under 0.95" in capsys.readouterr().err
 
 
 def test_a_measurement_has_the_models_first_choices_and_many_other_kernels(tuner):

@@ -10,6 +10,7 @@ from support.simulated import Simulated
 
 from quack_aot.generator.spaces.ops.problems import pin_place
 from quack_aot.generator.tuning.runner.worker_pool import WorkerPool
+from quack_aot.generator.tuning.tune import plan_shapes
 from quack_aot.generator.tuning.tune.goal import with_pins
 from quack_aot.packs.table import PinRange, Table
 from quack_aot.workloads.workload import Workload
@@ -36,6 +37,9 @@ def test_the_first_measurements_go_to_the_shape_that_takes_the_time(
     tuner, monkeypatch, count, first
 ):
     monkeypatch.setattr(WorkerPool, "measurements_in", lambda pool, seconds: 0)
+    monkeypatch.setattr(
+        plan_shapes, "SETTLED", plan_shapes.MARGIN
+    )  # one measurement ends no search
     shapes = [GEMM.format(m) for m in (128, 640, 2048)]
     requests = tune(tuner, dict.fromkeys(shapes, 1) | {shapes[0]: count})
     timed = [problem for kind, problem, _ in requests if kind == "time"]

@@ -47,7 +47,9 @@ def place_of(x: GemmProblem) -> list[float]:
 class Hunt:
     def __init__(self, store: ResultsStore, pack: Pack, gpu: Gpu, seed: int, long: bool) -> None:
         self.store, self.pack, self.long = store, pack, long
-        self.dispatcher, self.rng = Dispatcher(pack, gpu), np.random.default_rng(seed)
+        self.dispatcher = Dispatcher(pack, gpu)
+        self.draws, self.blurs = np.random.default_rng(seed).spawn(2)
+        """Apart, so that a seed draws the same problems whatever kernels the table has."""
         self.places: list[list[float]] = []
         self.losses: list[float] = []
         """For each timed problem, in logs: dispatch's loss to cuBLAS, plus that to the best."""
@@ -92,7 +94,7 @@ class Hunt:
         suits, ranking = suitable(name), self.dispatcher.ranking(problem, shortlist=0)
         ranked = [(x, us) for x, us in ranking if suits(str(x.config))]
         owners, times = [x.kernel.name for x, _ in ranked], np.array([us for _, us in ranked])
-        blurred = times * self.rng.lognormal(0, BLUR, len(times))
+        blurred = times * self.blurs.lognormal(0, BLUR, len(times))
         picks = best_of(times, owners, TRUSTED) + best_of(blurred, owners, CANDIDATES)
         choices = [self.dispatcher.choose(problem), *(ranked[i][0] for i in picks)]
         candidates = list(dict.fromkeys(str(x.config) for x in choices))[:CANDIDATES]
@@ -104,7 +106,7 @@ class Hunt:
         """Until a monotonic time. Each must have been run before the next is asked for."""
         self.learn()
         while time.monotonic() < until:
-            drawn = anywhere(DRAWN, int(self.rng.integers(2**48)))
+            drawn = anywhere(DRAWN, int(self.draws.integers(2**48)))
             new = [GemmProblem.parse(x) for x in drawn if not self.store.by_problem.get(x)]
             yield from (self.request(x) for x in self.worst(new) if time.monotonic() < until)
             self.learn()

@@ -7,7 +7,8 @@ import functools
 import importlib
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import transformers
@@ -107,7 +108,8 @@ class Generation(Steps):
         ).logits[0]
 
 
-class CapturedStep(NamedTuple):
+@dataclass(frozen=True)
+class CapturedStep:
     graph: torch.cuda.CUDAGraph
     logits: Tensor
     side: Any

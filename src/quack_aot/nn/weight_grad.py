@@ -62,11 +62,12 @@ class Writers:
         node.metadata[WRITERS] = self
         # A node shows its hooks only through the handle of another, so we add one of each kind.
         handles = node.register_prehook(self.take_turn), node.register_hook(lambda *_: None)
-        self.hooks = [handle.hooks_dict_ref for handle in handles]
+        # Unless they are held here, torch 2.6 clears a live node's hooks with its Python wrapper.
+        self.hooks = [handle.hooks_dict_ref() for handle in handles]
 
     def has_other_hooks(self) -> bool:
         """Such a hook is given the gradient, and may replace it."""
-        return any(len(hooks()) > 1 for hooks in self.hooks)
+        return any(len(hooks) > 1 for hooks in self.hooks)
 
     def take_turn(self, *_: Any) -> None:
         """Make the current stream wait for the last one that added."""

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from ..ops.arguments import check_tensor_types
 from ..ops.routing import autocast_dtype, cast
@@ -32,6 +31,8 @@ def packed_mlp(
         if w_up is not None and w_up.shape != w1.shape:
             raise ValueError("weight1 and weight_up differ in shape")
         if recompute and torch.is_grad_enabled():
+            from torch.utils.checkpoint import checkpoint  # noqa: PLC0415  (it may import sympy)
+
             return checkpoint(layers, x, use_reentrant=False, preserve_rng_state=False)
         return layers(x)
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):

@@ -96,8 +96,10 @@ def without_values(func: Callable[..., Any], args: Any, kwargs: Any, dtype: torc
         refuse()
     try:
         result = func(*args, **kwargs)
-    except NotImplementedError:  # as most arithmetic is in FP8
-        refuse()
+    except RuntimeError as error:  # most arithmetic lacks FP8, which older torch says only in words
+        if isinstance(error, NotImplementedError) or "not implemented for" in str(error):
+            refuse()
+        raise
     if any(
         isinstance(x, Tensor) and x.dtype not in (dtype, torch.bool) for x in tree_leaves(result)
     ):

@@ -37,9 +37,8 @@ def test_the_first_measurements_go_to_the_shape_that_takes_the_time(
     tuner, monkeypatch, count, first
 ):
     monkeypatch.setattr(WorkerPool, "measurements_in", lambda pool, seconds: 0)
-    monkeypatch.setattr(
-        plan_shapes, "SETTLED", plan_shapes.MARGIN
-    )  # one measurement ends no search
+    for name in "SETTLED", "MARGIN":  # so that no search ends with its first measurement
+        monkeypatch.setattr(plan_shapes, name, 10)
     shapes = [GEMM.format(m) for m in (128, 640, 2048)]
     requests = tune(tuner, dict.fromkeys(shapes, 1) | {shapes[0]: count})
     timed = [problem for kind, problem, _ in requests if kind == "time"]

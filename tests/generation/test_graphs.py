@@ -21,7 +21,7 @@ from support.generation import (
     sides,
     step,
 )
-from support.patching import DEVICES
+from support.patching import DEVICES, traces_transformers
 
 
 @pytest.fixture(autouse=True)
@@ -29,6 +29,7 @@ def fresh_compiler():
     torch._dynamo.reset()
 
 
+@traces_transformers
 @pytest.mark.parametrize(
     ("family", "kind"),
     [("gpt_oss", "static"), pytest.param("llama", "dynamic", marks=pytest.mark.slow)],
@@ -48,6 +49,7 @@ def test_a_step_compiles_with_no_graph_break(family, kind, device, monkeypatch):
     assert counters(caches[0]) == counters(caches[1])
 
 
+@traces_transformers
 @pytest.mark.parametrize(
     "device",
     [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)],
@@ -70,6 +72,7 @@ def test_the_operator_writes_only_keys_and_values():
     assert [x.name for x in arguments if x.alias_info] == ["keys", "values"]
 
 
+@traces_transformers
 @pytest.mark.parametrize("device", DEVICES)
 def test_generate_compiles_a_static_cache_if_it_is_asked_to(device, monkeypatch):
     calls, (model, *others) = Calls(monkeypatch), sides("qwen3", device)

@@ -18,7 +18,7 @@ from support.generation import (
     prefilled,
     step,
 )
-from support.patching import DEVICES
+from support.patching import DEVICES, traces_transformers
 
 from quack_aot import PackedWeight, quantize
 from quack_aot.nn.packed_modules import hold, packed_names, packed_weight
@@ -82,6 +82,7 @@ def test_generate(make, calls):
     assert_as_accurate(torch.stack(found.logits[1:], 1), *expected)
 
 
+@traces_transformers
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_step_compiles_with_no_graph_break(device, monkeypatch):
     torch._dynamo.reset()

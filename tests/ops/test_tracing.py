@@ -22,6 +22,10 @@ launching = pytest.mark.parametrize(
     "make", ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
 )
 
+traces_with = pytest.mark.skipif(
+    torch.__version__ < "2.7", reason="this torch breaks the graph at a `contextmanager`"
+)
+
 
 class EveryOp(nn.Module):
     """Inside the mode and then outside. Each op launches other kernels in the two."""
@@ -55,6 +59,7 @@ def kernels(function, *tensors):
     return [(x.kernel, x.blocks) for x in launches]
 
 
+@traces_with
 @launching
 @pytest.mark.parametrize("way", ["compile", "export", "strict export", "decomposed"])
 def test_a_mode_that_starts_inside_a_traced_function(make, compiled, way):
@@ -80,6 +85,7 @@ def test_a_compiled_function_follows_the_mode_around_it(make, first_inside):
             assert kernels(traced, *tensors) == kernels(calls, *tensors)
 
 
+@traces_with
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
 def test_a_row_alone_has_its_bits_in_a_compiled_function(real, backend):
     def function(x, weight):

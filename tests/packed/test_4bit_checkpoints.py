@@ -142,6 +142,9 @@ def test_compressed_tensors_reads_what_we_write(family, steps, tmp_path):
     assert_identical(bits(load_pretrained(tmp_path).state_dict()), bits(model.state_dict()))
 
 
+@pytest.mark.skipif(
+    torch.__version__ < "2.7", reason="transformers' MXFP4 code needs a newer torch"
+)
 @pytest.mark.parametrize("device", DEVICES)
 def test_gpt_oss_in_its_own_format(device, tmp_path):
     model = small("gpt_oss").to(device)

@@ -89,8 +89,8 @@ def test_ragged_blocks_load_back(tmp_path):
 
 @pytest.mark.parametrize("name", ["bfloat16", "float8_e8m0fnu"])
 def test_narrow_scales(name, tmp_path):
-    if not hasattr(torch, name):
-        pytest.skip("this torch has no such dtype")
+    if not hasattr(torch, "float8_e8m0fnu"):
+        pytest.skip("transformers needs that dtype to write such scales")
 
     def narrow(tensors):
         tensors.update({x: y.to(getattr(torch, name)) for x, y in tensors.items() if SCALE in x})

@@ -21,6 +21,8 @@ def test_our_layers_and_a_config():
 
 def test_a_patched_model(monkeypatch):
     model, results, calls = load("patched.pt"), load("results.pt"), count_calls(monkeypatch)
+    if model[0].eps is None and nn.RMSNorm(1).bfloat16()(torch.full((1,), 0.01).bfloat16()) < 0.5:
+        pytest.skip("this torch's RMSNorm has another default eps, which a patched one follows")
     assert torch.equal(model(results["x"]), results["patched"])
     assert calls == {"norm": 2, "linear_func": 1}
     unpatch(model)

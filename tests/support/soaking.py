@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import os
 import tempfile
 import threading
@@ -65,6 +66,8 @@ def soak_that_hangs(order, report):
     driver = FakeDriver(list(packs.shipped().kernels.values()), [Card()])
     with tempfile.TemporaryDirectory() as folder:
         Library(Path(folder)).driver = driver
+    with contextlib.suppress(ImportError):  # torch 2.6 would ask the pretended GPU for its name
+        importlib.import_module("transformers.modeling_utils")
     patch, make = pytest.MonkeyPatch(), run.SoakCall.make
     pretend_cuda(patch)
 

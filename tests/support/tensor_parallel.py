@@ -36,9 +36,15 @@ launched = []
 """The shapes of the tensors, by name, of each call that has reached this rank's launch path."""
 
 
+def sharding_transformers():
+    if torch.__version__ < "2.7":
+        pytest.skip("transformers needs a newer torch to shard a model")
+    return pytest.importorskip("transformers")
+
+
 def check_expert_parallelism(patched, mesh, folder):
     """The same sharded model runs with transformers' experts, and with ours."""
-    transformers = pytest.importorskip("transformers")
+    transformers = sharding_transformers()
     from . import decoders, sparse_models  # noqa: PLC0415  (they need transformers)
 
     exact, path = sparse_models.build(vocab_size=68), folder / f"experts {patched}"
@@ -358,7 +364,7 @@ def an_mlp_with_sharded_weights_and_no_hooks_is_fused(mesh, _):
 
 @case
 def the_plan_of_transformers(mesh, folder):
-    transformers = pytest.importorskip("transformers")
+    transformers = sharding_transformers()
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "vocab_size": 64}
     config = transformers.LlamaConfig(num_hidden_layers=1, initializer_range=0.1, **sizes)
     original = transformers.LlamaForCausalLM(config).bfloat16()

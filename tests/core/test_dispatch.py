@@ -173,3 +173,11 @@ def test_a_pack_with_no_table_runs_only_forced_configs(tmp_path):
 )
 def test_the_helpers_end_a_tail_with_the_long_parts(steps, parts, tiles, long):
     assert long_part(steps, parts, tiles, lanes=66) == long
+
+
+def test_a_table_lists_the_pinned_problems_of_one_variant():
+    own, rows = PROBLEM._replace(m=0), RowProblem.plain("softmax", 0, 1000)
+    names = map(str, (own, rows, own._replace(n=8, epilogue="act"), f"{own}_from_a_later_release"))
+    table = packs.h100_table(pins={name: [(1, 2, str(PINNED))] for name in names})
+    assert [*table.pinned_problems(own.variant)] == [own]
+    assert [*table.pinned_problems(rows.variant)] == [rows]

@@ -1,7 +1,6 @@
 """Choosing a kernel, for any op: a pure function of the packs, the GPU and the problem."""
 
 import functools
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -94,6 +93,7 @@ class Dispatcher:
         self.cheapest = functools.lru_cache(maxsize=8192)(self._cheapest)
         self.joined = functools.cache(self._joined)
         self.pins: Callable[..., list[Pin]] = functools.lru_cache(maxsize=2048)(self._pins)
+        self.pinned_widths = functools.cache(self._pinned_widths)
         self.pinning_layers = functools.cache(self._pinning_layers)
         self.baked = functools.cache(self._baked)
         self.winners = functools.cache(self._winners)
@@ -103,12 +103,6 @@ class Dispatcher:
     def last_layer(self) -> "Dispatcher":
         """This dispatcher with no pack ahead."""
         return Dispatcher(self.layers[-1].pack, self.gpu)
-
-    @functools.cached_property
-    def _pinned_widths(self) -> frozenset[int]:
-        """Each N that has a pin. A call with any other is spared the spelling of its problem."""
-        names = " ".join(name for table in self.own_tables for name in table.pins)
-        return frozenset(map(int, re.findall(r"_0x(\d+)", names)))
 
     def choose(
         self,
@@ -243,12 +237,16 @@ class Dispatcher:
 
     def _pinned(self, problem: Problem) -> Choice | None:
         """Any problem's first field is the size that pins range over, and the rest are the key."""
-        if problem.n not in self._pinned_widths:
+        if problem.n not in self.pinned_widths(problem.variant):
             return None
         for pin in self.pins(type(problem), problem[1:]):
             if pin.low <= problem[0] <= pin.high:
                 return pin.choice
         return None
+
+    def _pinned_widths(self, variant: AnyVariant) -> frozenset[int]:
+        """Each N that has a pin. A call with any other is spared the spelling of its problem."""
+        return frozenset(x.n for table in self.own_tables for x in table.pinned_problems(variant))
 
     def _pins(self, problem_type: Any, key: tuple[Any, ...]) -> list[Pin]:
         """Those that this card can run, in the layers' order."""

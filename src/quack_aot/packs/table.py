@@ -1,13 +1,15 @@
 """A GPU model's dispatch table: `tables/<gpu>/table.json`, which a pack carries unchanged."""
 
+import contextlib
 import json
 import math
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..core.errors import PackError
 from ..core.gpu import Gpu
-from ..core.ops import AnyVariant
+from ..core.ops import AnyVariant, Problem, parse_problem
 
 if TYPE_CHECKING:
     from .pack import Kernel
@@ -89,6 +91,14 @@ class Table:
 
     def is_estimated(self, variant: AnyVariant) -> bool:
         return variant.op in self.estimated or str(variant) in self.estimated
+
+    def pinned_problems(self, variant: AnyVariant) -> Iterator[Problem]:
+        """A variant's problems that have pins, each with its first size as 0."""
+        prefix = f"{variant}_"
+        for name in self.pins:
+            if name.startswith(prefix):
+                with contextlib.suppress(ValueError):  # no call of this release has that name
+                    yield parse_problem(name)
 
     def named_kernels(self) -> set[str]:
         """Those of its cost models and of its pins. A pin's problem has its first size as 0."""

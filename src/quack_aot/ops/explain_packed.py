@@ -52,10 +52,8 @@ def explain_few_rows(
     data, scale = packed_layouts(kind, (problem.n, problem.k), dtype)
     x = dense((problem.m, problem.k), dtype)
     layouts = {"x": x, decoding.WEIGHTS[0]: data, decoding.SCALES[0]: scale}
-    if not decoding.can_read(layouts):
-        return None
-    plan = decoding.LinearPlan(dispatcher.gpu, layouts, decoding.LinearOptions(), False)
-    if not (plan.fits and plan.beats_wgmma):
+    plan = decoding.plan_if_best(dispatcher.gpu, layouts, decoding.LinearOptions(), invariant=False)
+    if plan is None:
         return None
     return Explanation(
         problem=problem,

@@ -22,7 +22,7 @@ from torch import Tensor
 from ...core.activations import GATED, takes_limit
 from ...core.linear import MAX_WEIGHTS, UNIT
 from ...planning.decoding import linear as planner
-from ...planning.decoding.linear import BIASES, SCALES, WEIGHTS, LinearOptions, LinearPlan, Schedule
+from ...planning.decoding.linear import BIASES, SCALES, WEIGHTS, LinearOptions, Schedule
 from ...planning.decoding.scales import depth_of
 from ...runtime.chain import Steps
 from ...runtime.launch import Arguments, device_at
@@ -185,14 +185,11 @@ def with_norms(
 def serves(steps: Steps, arguments: Arguments, options: LinearOptions) -> bool:
     """Whether one launch of a decode kernel should make this call."""
     layouts = {name: steps.layout(x) for name, x in arguments.items()}
-    if not (has_kernels(steps.place) and planner.can_read(layouts)):
-        return False
     if (device := device_at(steps.place, "x")) is None:
-        return True
-    plan = LinearPlan(device.gpu, layouts, options, steps.invariant)
-    if not (steps.invariant or plan.beats_wgmma):
+        return planner.can_read(layouts)
+    if not planner.has_kernels(device.dispatcher):
         return False
-    return plan.folds if plan.keeps_rows and plan.columns else plan.fits
+    return planner.plan_if_best(device.gpu, layouts, options, steps.invariant) is not None
 
 
 def by_row_op(

@@ -302,3 +302,16 @@ class LinearPlan:
             values,
             max(values["smem_bytes"], self.least_smem_bytes),
         )
+
+
+def plan_if_best(
+    gpu: Gpu, layouts: Layouts, options: LinearOptions, invariant: bool
+) -> LinearPlan | None:
+    """None unless one launch of a decode kernel should make this call."""
+    if not can_read(layouts):
+        return None
+    plan = LinearPlan(gpu, layouts, options, invariant)
+    if not (invariant or plan.beats_wgmma):
+        return None
+    suits = plan.folds if plan.keeps_rows and plan.columns else plan.fits
+    return plan if suits else None

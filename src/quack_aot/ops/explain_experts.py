@@ -9,14 +9,13 @@ from ..core.archs import ARCHS
 from ..core.decode import decode_kernel
 from ..core.errors import UnsupportedDeviceError
 from ..core.formats import SCALED
-from ..core.problem import SCALE_BLOCK, GemmProblem
+from ..core.problem import GemmProblem
 from ..dispatch.dispatcher import Choice, Dispatcher
 from ..dispatch.unpacking import should_unpack
 from ..planning.experts import decode
-from ..planning.gemm.fp8 import is_large, special_form
+from ..planning.gemm.fp8 import gated_form, splits_on_blocks
 from ..planning.gemm.normalise import normalise
 from ..planning.gemm.plan import plan_gemm
-from ..planning.gemm.scales import scales_of
 from ..planning.tensors import Layout
 from ..workloads.experts import ExpertsShape, check_experts
 from .arguments import DTYPE_NAMES
@@ -132,13 +131,13 @@ def on_packed(
         return None if unpacks else explained(dispatcher, problem)
     options: dict[str, Any] = {"out_dtype": dtype}
     form = SCALED
-    if plain.epilogue and plain.n % (2 * SCALE_BLOCK) == 0:
+    if plain.epilogue and splits_on_blocks(plain.n):
         gated = sizes._replace(dtype=problem.dtype, epilogue=plain.epilogue).formed(
             True, False, "blocks"
         )
-        scales = scales_of(SCALED, arguments_of(gated, dtype, "blocks"), {})
-        if special_form(scales, True, False) and (invariant or is_large(gated)):
-            problem, form = gated, gated.variant.operands
+        layouts = arguments_of(gated, dtype, "blocks")
+        if fused := gated_form(layouts, use_fast_accum=False, invariant=invariant):
+            problem, form = gated, fused
             options |= {"activation": "swiglu", "store_preact": True, "postact_dtype": dtype}
     checked = check_call(
         problem.variant.fusion, form, arguments_of(problem, dtype, "blocks"), options

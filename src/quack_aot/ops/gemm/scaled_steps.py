@@ -14,9 +14,7 @@ from torch import Tensor
 
 from ...core import epilogues, formats
 from ...core.activations import GATED
-from ...core.problem import SCALE_BLOCK, GemmProblem
 from ...planning.gemm import fp8
-from ...planning.gemm.scales import scales_of
 from ...runtime.chain import Steps
 from ...runtime.launch import Arguments
 from .activated import ACT
@@ -93,11 +91,13 @@ def activated(
     if activation.name in GATED and (pair := gate_and_up(weight, weight_up, activation)):
         operands = {"A": a.data, "B": pair[0].data, "B_up": pair[1].data, "cu_seqlens_m": offsets}
         operands |= {"scale_a": a.scale, "scale_b": pair[0].scale, "scale_up": pair[1].scale}
-        if op := gated_gemm(steps, operands, fast_accum):
+        layouts = {name: steps.layout(x) for name, x in operands.items() if x is not None}
+        if form := fp8.gated_form(layouts, fast_accum, steps.invariant):
             is_interleaved = weight_up is None and "B" not in activation.halves
             options = activation._replace(halves=() if is_interleaved else ("bias",)).options
             options |= {"store_preact": store_preact, "out_dtype": dtype, "postact_dtype": dtype}
-            results = run_step(steps, op, operands | {"bias": bias, "alpha": 1.0}, **options)
+            operands |= {"bias": bias, "alpha": 1.0}
+            results = run_step(steps, GATED_GEMMS[form], operands, **options)
             return Activated(results.get("preact_out"), results["postact_out"])
 
     weights = [weight] if weight_up is None else [weight, weight_up]
@@ -129,20 +129,8 @@ def gate_and_up(
             return x, x
         return x.chunk(2, -1) if in_halves else (x[..., ::2], x[..., 1::2])
 
-    splits_blocks = not in_halves or columns % (2 * SCALE_BLOCK)
+    splits_blocks = not (in_halves and fp8.splits_on_blocks(columns))
     if columns % 2 or (splits_blocks and weight.scale.shape[-1:] not in ((), (1,), (columns,))):
         return None
     gate, up = map(Scaled, parts(weight.data), parts(weight.scale))
     return gate, up
-
-
-def gated_gemm(steps: Steps, operands: Arguments, fast_accum: bool) -> GemmOp | None:
-    """The fused op, if it suits the call. Inside `batch_invariant()` the rows have no say."""
-    layouts = {name: steps.layout(x) for name, x in operands.items() if x is not None}
-    offsets, (m, k), n = operands["cu_seqlens_m"], operands["A"].shape, operands["B"].shape[-1]
-    form = fp8.special_form(scales_of(formats.SCALED, layouts, {}), offsets is not None, fast_accum)
-    if form is None:
-        return None
-    groups = 1 if offsets is None else offsets.shape[0] - 1
-    is_large = fp8.is_large(GemmProblem(m, 2 * n, k, groups, form=form.name))
-    return GATED_GEMMS[form] if steps.invariant or is_large else None

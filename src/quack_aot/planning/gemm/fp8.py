@@ -3,11 +3,15 @@
 Those have large tiles only. The scaled op's kernels take every other call.
 """
 
+from collections.abc import Mapping
+
 from ...core.formats import FP8_BLOCKS, FP8_BLOCKS_GROUPED, FP8_FAST, FP8_LINES, SCALED, Form
-from ...core.problem import GemmProblem
+from ...core.problem import SCALE_BLOCK, GemmProblem
 from ...core.rounding import ceil_div
 from ...dispatch.dispatcher import MODELLED, Dispatcher
+from ..tensors import Layout
 from .call import Request, Scales
+from .scales import scales_of
 
 LEAST_GROUP_ROWS = 256
 DENSE_SPAN, GROUPED_SPAN = (256, 256), (128, 512)
@@ -46,6 +50,25 @@ def is_large(problem: GemmProblem) -> bool:
     tiles = ceil_div(m, height) * ceil_div(n, width)
     clusters = tiles * (1 if grouped else problem.batch)
     return clusters >= LEAST_CLUSTERS and m * n >= LEAST_FILL * tiles * height * width
+
+
+def splits_on_blocks(columns: int) -> bool:
+    """Whether the two halves of a gated weight each have whole blocks of scales."""
+    return columns % (2 * SCALE_BLOCK) == 0
+
+
+def gated_form(layouts: Mapping[str, Layout], use_fast_accum: bool, invariant: bool) -> Form | None:
+    """The form that fuses a gated activation, if one suits a call on `B` and `B_up`.
+
+    Inside `batch_invariant()` the rows have no say.
+    """
+    offsets = layouts.get("cu_seqlens_m")
+    form = special_form(scales_of(SCALED, layouts, {}), offsets is not None, use_fast_accum)
+    if form is None or invariant:
+        return form
+    (m, k), n = layouts["A"].shape, 2 * layouts["B"].shape[-1]
+    groups = 1 if offsets is None else offsets.shape[0] - 1
+    return form if is_large(GemmProblem(m, n, k, groups, form=form.name)) else None
 
 
 def by_size(problem: GemmProblem) -> GemmProblem:

@@ -19,10 +19,10 @@ from support.packed import bits
 from support.patching import DEVICES, assert_as_accurate, mesh, traces_transformers  # noqa: F401
 
 from quack_aot import PackedWeight, batch_invariant, load_pretrained, quantize, trace_kernel
-from quack_aot.bench.models.sides import dequantized
 from quack_aot.nn.packed_modules import hold, packed_names, packed_weight
 from quack_aot.ops.gemm import nibble_steps
 from quack_aot.patching.decoder import parts
+from quack_aot.testing.dequantized import dequantized
 
 peft = pytest.importorskip("peft")
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...core.errors import QuackError
 from ...runtime.device import get_device
+from ...testing.dequantized import dequantized
 from .processes import described
 from .results import (
     MAX_ERROR,
@@ -20,7 +21,7 @@ from .results import (
     SideResult,
     WorkloadResult,
 )
-from .sides import EAGER, OURS_FP8, OURS_INT4, dequantized, sides_of, twin
+from .sides import EAGER, OURS_FP8, OURS_INT4, sides_of, twin
 from .steps import STEPS, Step, build_model
 from .workloads import Workload
 

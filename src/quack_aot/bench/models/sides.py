@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from ...nn.packed_modules import packed_names, packed_weight
 from ...patching.cards import fuses_layers
 from ...patching.packed.quantize import quantize
 from ...patching.patch import patch
@@ -56,16 +55,6 @@ def patched(model: Any, **options: Any) -> Any:
 def quantized_twin(model: Any, format: str) -> Any:
     quantize(side := twin(model), format)
     return side
-
-
-def dequantized(side: Any, model: Any) -> Any:
-    """The model, with the values of the side's packed weights in the place of its own."""
-    for packed, module in zip(side.modules(), model.modules(), strict=True):
-        for name in packed_names(packed):
-            values = packed_weight(packed, name).dequantize(getattr(module, name).dtype)
-            values = values.mT if getattr(module, "is_transposed", False) else values
-            setattr(module, name, torch.nn.Parameter(values, requires_grad=False))
-    return model
 
 
 def compiled(workload: Workload, model: Any) -> Any:

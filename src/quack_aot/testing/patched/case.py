@@ -16,11 +16,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ...nn.packed_modules import packed_names, packed_weight
 from ...patching.packed.quantize import PART_OF_A_MODEL, quantize
 from ...patching.patch import patch
 from .. import tensors
 from ..checks import BuiltCase, Expected, GuardedOutput
+from ..dequantized import dequantized
 from ..untuned.case import normal
 from ..views import DENSE
 
@@ -122,11 +122,7 @@ class PatchedCase(abc.ABC):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", re.escape(PART_OF_A_MODEL))  # it is never saved
             quantize(module, **vars(self.packing))
-        for packed, plain in zip(module.modules(), reference.modules(), strict=True):
-            for name in packed_names(packed):
-                decoded = packed_weight(packed, name).dequantize(torch.float32)
-                plain.register_parameter(name, nn.Parameter(decoded.double(), False))
-        return module, reference
+        return module, dequantized(module, reference)
 
     def reference_results(self, reference: nn.Module, inputs: Tensors) -> Tensors:
         plain = replace(self, autocast=False, checkpointing=None)

@@ -5,7 +5,10 @@ import torch
 from support import packs
 from support.fake_driver import Card
 
+import quack_aot
 from quack_aot.bench import row_bench
+from quack_aot.cli.tune import workload_of
+from quack_aot.core.ops import OPS
 from quack_aot.core.rows import KINDS
 
 
@@ -114,6 +117,33 @@ def test_bench_checks_linear_cross_entropy(command, monkeypatch):
     monkeypatch.setattr(row_bench, "LOSS_SIZES", (5000, 256, 1001))
     *_, eager, ours = command("bench --suite linear-loss").splitlines()
     assert eager.startswith("eager") and ours.startswith("ours")
+
+
+def test_tune_takes_from_a_csv_what_the_same_calls_record(stand_in, monkeypatch, tmp_path, capsys):
+    def empty(*shape):
+        return torch.empty(shape, dtype=torch.bfloat16)
+
+    record, sheet = tmp_path / "shapes.txt", tmp_path / "shapes.csv"
+    monkeypatch.setenv("QUACK_AOT_RECORD", str(record))
+    quack_aot.gemm(empty(1, 768), empty(768, 50257))
+    quack_aot.gemm(empty(8192, 4, 4), empty(8192, 4, 4))
+    quack_aot.softmax(empty(1000, 3))
+    quack_aot.gemm_act(empty(16, 512), empty(512, 256), activation="relu", store_preact=False)
+    quack_aot.gemm_act(empty(256, 512), empty(512, 256), activation="relu", store_preact=False)
+    quack_aot.gemm(empty(2, 768), empty(768, 512))
+    sheet.write_text(
+        "op,M,N,K,batch,layout,epilogue\n,1,50257,768,,nn\n,4,4,4,8192,nn\nsoftmax,1000,3\n"
+        ",16,256,512,,nn,act\n,256,256,512,,nn,act\n,2,512,768,,nn\n"
+    )
+    tuned = "nn_16x256x512_general", "nn_2x512x768"
+    expected = {"gemm_act_bf16_nt_256x256x512", *(f"gemm_bf16_{x}" for x in tuned)}
+    for path in record, sheet:
+        assert set(workload_of(path, list(OPS)).calls) == expected
+    (said,) = capsys.readouterr().out.splitlines()
+    assert all(x in said for x in ("1x50257x768", "4x4x4", "1000x3", "no tuned kernel"))
+
+    record.write_text("gemm_bf16_nn_1x50257x768_general 5\n")  # as with a padded weight
+    assert workload_of(record, ["gemm"]).calls == {"gemm_bf16_nn_1x50257x768_general": 5}
 
 
 @pytest.mark.parametrize("target", ["", "layers:f"])

@@ -316,13 +316,14 @@ def test_a_record_loses_its_repeats_and_its_empty_calls(read):
 )
 def test_the_calls_of_a_problem_add_up(read, text):
     read(text.format(*TWO))
-    assert shapes.read_workload("shapes", str) == (dict.fromkeys(TWO, 7), True, 0)
+    is_record = text.startswith("{0}")
+    assert shapes.read_workload("shapes", str) == (dict.fromkeys(TWO, 7), True, 0, is_record)
 
 
 def test_a_file_with_no_counts_says_so_whatever_it_repeats(read):
     for text in (f"{TWO[0]}\n" * 3, "m,n,k,count\n16,4096,14336,many\n"):
         read(text)
-        assert shapes.read_workload("shapes", str) == ({TWO[0]: 1}, False, 0)
+        assert shapes.read_workload("shapes", str) == ({TWO[0]: 1}, False, 0, "," not in text)
 
 
 def test_a_count_that_is_missing_or_0_gets_a_remark(read, said):

@@ -144,9 +144,18 @@ def default_cache() -> Path:
 def workload_of(path: Path, ops: Sequence[str]) -> Workload:
     from quack_aot.generator.spaces.ops.problems import dispatched
 
-    workload = read_workload(path, options.say).renamed(dispatched)
+    from ..ops.tuned_problem import tuned_problem
+
+    workload = read_workload(path, options.say)
+    if not workload.is_recorded:
+        tuned = {x: tuned_problem(x) for x in workload.calls}
+        if untuned := [x for x in tuned if tuned[x] is None]:
+            options.say(f"{path}: ignored {listed(untuned)}, as no tuned kernel runs such a shape")
+        calls = {x: count for x, count in workload.calls.items() if tuned[x]}
+        workload = workload._replace(calls=calls).renamed(tuned.get)
+    workload = workload.renamed(dispatched)
     if not (own := {x: count for x, count in workload.calls.items() if op_named(x).name in ops}):
-        raise ValueError(f"{path} has no shape of {' or '.join(ops)}")
+        raise ValueError(f"{path} has no shape of {' or '.join(ops)} to tune")
     return workload._replace(calls=own)
 
 

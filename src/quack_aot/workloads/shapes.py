@@ -95,7 +95,7 @@ def read_workload(path: Path | str, say: Callable[[str], object] = warnings.warn
         raise ValueError(
             f"{path} holds no shapes; it must be a record, or a UTF-8 CSV of M, N and K"
         )
-    return Workload(problems, is_counted, elapsed_s)
+    return Workload(problems, is_counted, elapsed_s, is_recorded=name is not None)
 
 
 def read_text(path: Path | str) -> str:

@@ -15,6 +15,8 @@ class Workload(NamedTuple):
     """If not, its file has no counts, and each problem has 1."""
     elapsed_s: float = 0.0
     """How long the recorded run took, summed over its processes as the calls are. 0 if unknown."""
+    is_recorded: bool = False
+    """Its problems are those that dispatch saw. A CSV has only the sizes of calls."""
 
     def renamed(self, new_name: Callable[[Any], Hashable]) -> "Workload":
         """Problems that get one name add up."""

@@ -320,6 +320,18 @@ def test_the_calls_of_a_problem_add_up(read, text):
     assert shapes.read_workload("shapes", str) == (dict.fromkeys(TWO, 7), True, 0, is_record)
 
 
+def test_the_other_columns_add_to_a_form_or_are_named(read, said):
+    header = "m,n,k,batch,form,grouped,gather,fp8\n"
+    (found,) = read(f"{header}64,512,512,8,w4_int4,true\n")
+    assert str(found) == "w4_int4_grouped_bf16_nt_64x512x512_l8" and not said
+    (found,) = read(f"{header}64,512,512,1,w4_int4,false,true,rows\n")
+    assert str(found) == "w4_int4_bf16_nt_64x512x512"
+    assert said == [
+        f"shapes, line 2: ignored the column {x!r}, as the form is w4_int4"
+        for x in ("gather", "fp8")
+    ]
+
+
 def test_a_file_with_no_counts_says_so_whatever_it_repeats(read):
     for text in (f"{TWO[0]}\n" * 3, "m,n,k,count\n16,4096,14336,many\n"):
         read(text)

@@ -39,12 +39,20 @@ def test_a_shape_files_row_is_what_a_step_records(stand_in, monkeypatch, tmp_pat
     assert set(workload_of(sheet, list(OPS)).calls) == set(map(str, read_shapes(record)))
 
 
+@pytest.mark.parametrize("title", ["Top K", "topk", "top-k"])
+def test_top_k_may_be_spelt_otherwise(tmp_path, title):
+    own, other = tmp_path / "own.csv", tmp_path / "other.csv"
+    own.write_text(SHEET)
+    other.write_text(SHEET.replace("top_k", title))
+    assert read_shapes(other, pytest.fail) == read_shapes(own)
+
+
 def test_a_shape_file_names_what_it_cannot_use(tmp_path):
     sheet, said = tmp_path / "shapes.csv", []
     sheet.write_text("op,M,N,K,batch,top_k,layout\nexperts,8,8,8,2,1,nn\ngemm,8,8,8,1,2,\n")
     assert len(read_shapes(sheet, said.append)) == 7
     assert "'layout'" in str(said) and "'top_k'" in str(said)
-    for cell, message in (("", "needs M, N, K, batch and top_k"), ("0", "at least 1")):
+    for cell, message in (("", "this row has no top_k"), ("0", "at least 1")):
         sheet.write_text(SHEET.replace(",2\n", f",{cell}\n"))
         with pytest.raises(ValueError, match=f"line 2.*{message}"):
             read_shapes(sheet)

@@ -11,6 +11,7 @@ COLUMNS = (*SIZES, "dtype", "layout", "epilogue", "store", "op", "form", "groupe
 SYNONYMS = {
     "batch": "b l bs bsz batchsize batchsz batchcount batchdim batches nbatch nbatches numbatches",
     "calls": "count ncalls numcalls callcount ofcalls numberofcalls",
+    "top_k": "topk",
     "dtype": "type precision dt dtypes datatype elementtype torchdtype indtype inputdtype "
     "inputtype dtypein adtype bdtype abdtype dtypea dtypeb atype btype",
 }

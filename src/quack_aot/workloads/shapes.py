@@ -218,8 +218,9 @@ def problem_of(row: SheetRow, notes: Notes) -> Problem:
 def experts_problems(row: SheetRow, notes: Notes) -> Iterable[Problem]:
     """The GEMMs of a training step of a layer of experts."""
     columns = "m", "k", "n", "batch", "top_k"
-    if not all(holds(row, x) for x in columns):
-        raise ValueError("a layer of experts needs M, N, K, batch and top_k")
+    if missing := [x.upper() if len(x) == 1 else x for x in columns if not holds(row, x)]:
+        needs = "a layer of experts needs M, N, K, batch and top_k"
+        raise ValueError(f"{needs}; this row has no {' or '.join(missing)}")
     tokens, hidden, width, experts, top_k = map(row.size, columns)
     for column, defaults in GEMM_DEFAULTS.items():
         if column != "batch" and holds(row, column, defaults):
@@ -243,9 +244,10 @@ def row_problem(row: SheetRow, m: int, n: int, dtype: str, notes: Notes) -> RowP
 
 
 def gemm_problem(row: SheetRow, m: int, n: int, dtype: str, notes: Notes) -> GemmProblem:
-    for column, harmless in (("op", ("gemm", "matmul", "mm")), ("form", ("gemm", *NAMED_FORMS))):
-        if column in row.cells and holds(row, column, harmless):
-            notes.add(row.line, f"ignored the column {column!r}, as a row with a K is a GEMM")
+    if holds(row, "op", ("gemm", "matmul", "mm")):
+        notes.add(row.line, "ignored the column 'op', as a row with a K is a GEMM")
+    if holds(row, "form", ("gemm", *NAMED_FORMS)):
+        notes.add(row.line, f"ignored the column 'form'; a GEMM's are {', '.join(NAMED_FORMS)}")
     batch = row.size("batch") if holds(row, "batch") else 1
     epilogue = word(row, "epilogue", EPILOGUES)
     layout = word(row, "layout", LAYOUTS) or (epilogue and EPILOGUES[epilogue].layout) or "nt"
@@ -253,8 +255,13 @@ def gemm_problem(row: SheetRow, m: int, n: int, dtype: str, notes: Notes) -> Gem
     grouped, gather = word(row, "grouped", YES + NO), word(row, "gather", YES + NO)
     forms = grouped in YES, gather in YES, word(row, "fp8", FP8_SCALES)
     if (form := row.cells.get("form", "").lower()) in NAMED_FORMS:
+        if grouped in YES and f"{form}_grouped" in FORMS:
+            form += "_grouped"
         is_plain = problem.plain_store or FORMS[form] in W4_FORMS  # which store any N alike
         problem = problem._replace(form=form, plain_store=is_plain)
+        for (column, own), given in zip(problem.form_options.items(), forms, strict=True):
+            if given and given != own:
+                notes.add(row.line, f"ignored the column {column!r}, as the form is {form}")
     elif any(forms):
         problem = problem.formed(*forms)
     general = word(row, "store", ("plain", "general")) == "general"

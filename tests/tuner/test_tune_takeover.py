@@ -149,3 +149,8 @@ def test_a_large_sample_is_thinned_to_one_that_still_reaches_all_of_it():
     assert len(kept) == 256 + 1 and {NORM, *names[5:8]} <= set(kept)
     index = Speedups(kept)
     assert all(index.estimate(parse_problem(x)) for x in names)
+
+
+def test_the_report_says_if_nothing_that_patch_follows_was_timed(tuner):
+    tuner("scaled_bf16_nt_16x1024x1024")
+    assert "patch: none of its problems was timed beside PyTorch, so it takes" in tuner.report()

@@ -10,7 +10,7 @@ from support.simulated import Simulated
 
 from quack_aot.generator.spaces.ops.problems import pin_place
 from quack_aot.generator.tuning.runner.worker_pool import WorkerPool
-from quack_aot.generator.tuning.tune import plan_shapes
+from quack_aot.generator.tuning.tune import plan_shapes, report
 from quack_aot.generator.tuning.tune.goal import with_pins
 from quack_aot.packs.table import PinRange, Table
 from quack_aot.workloads.workload import Workload
@@ -114,3 +114,11 @@ def test_a_new_range_goes_before_older_ones_and_after_single_sizes():
     table, new = Table(packs.h100(), {}, {GEMM.format(0): old}), PinRange(80, 200, "new")
     pins = with_pins(table, {}, [(GEMM.format(0), new)]).pins
     assert pins == {GEMM.format(0): [old[0], new, *old[1:]]}
+
+
+def test_the_printed_report_says_how_many_notes_it_leaves_out(tuner, monkeypatch, capsys):
+    monkeypatch.setattr(report, "MAX_PRINTED", 1)
+    tune(tuner, {x.format(m): count for x in (GEMM, ROWS) for m, count in VARYING.items()})
+    printed = capsys.readouterr().out
+    assert "is pinned for" not in printed and tuner.report().count("is pinned for") == 2
+    assert "... and 2 more lines in the report" in printed

@@ -46,6 +46,8 @@ def patch_note(session: Session, table: Table) -> str:
     speedups = Speedups(table.speedups)
     count, losses = len(speedups.timings), speedups.losses
     elsewhere = "takes over" if is_ours_by_default(session.before) else "leaves the work to PyTorch"
+    if not count:
+        return f"patch: none of its problems was timed beside PyTorch, so it {elsewhere}"
     return (
         f"patch: of {count} problems timed beside PyTorch, ours win or tie {count - losses} and "
         f"lose {losses}. It follows those timings, and far from them it {elsewhere}"

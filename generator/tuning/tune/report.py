@@ -25,7 +25,7 @@ COLUMNS = (
     "calls share"
 )
 MAX_PRINTED = 40
-"""The most rows, and the most failures, that are printed. The files have all."""
+"""The most rows, notes or failures that are printed. The files have all."""
 
 
 def ratios(row: ReportRow) -> dict[str, float]:
@@ -125,6 +125,11 @@ def failure_lines(session: Session) -> list[str]:
     return [f"  {name}: {why.splitlines()[0]}" for name, why in sorted(failures.items())]
 
 
+def first_lines(lines: Sequence[str], limit: int | None) -> list[str]:
+    left = len(lines) - len(lines[:limit])
+    return [*lines[:limit], *[f"... and {left} more lines in the report"] * bool(left)]
+
+
 def text_of(
     session: Session, studies: Sequence[Study], outcome: TuneOutcome, limit: int | None = None
 ) -> str:
@@ -144,9 +149,9 @@ def text_of(
         lines += [*table_lines(rows[:limit], energy, shares), *["..."] * (rows[:limit] != rows), ""]
         lines += summary_lines(rows, energy)
         lines += [workload_line(session.workload, rows)] if session.job.shapes else []
-    lines += [*outcome.notes[:limit], *pruned_lines(session, studies)]
+    lines += [*first_lines(outcome.notes, limit), *pruned_lines(session, studies)]
     failures = failure_lines(session)
-    lines += [f"Failed: {len(failures) or 'nothing'}", *failures[:limit]]
+    lines += [f"Failed: {len(failures) or 'nothing'}", *first_lines(failures, limit)]
     return "\n".join(lines) + "\n"
 
 

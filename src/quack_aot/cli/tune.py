@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..core.messages import listed
-from ..core.ops import op_named
+from ..core.ops import OPS, op_named
 from ..core.problem import GemmProblem
 from ..core.settings import force_cache_update
 from ..packs.pack import shipped_packs
@@ -43,9 +43,7 @@ def tune(
     tables: Annotated[
         Path | None, path_option("In a checkout: write the table here, and no pack.")
     ] = None,
-    op: Annotated[
-        list[str] | None, typer.Option(help="Only this op: gemm, rows, grouped, gather or scaled.")
-    ] = None,
+    op: Annotated[list[str] | None, typer.Option(help=f"Only this op: {', '.join(OPS)}.")] = None,
     budget: Annotated[str, typer.Option(help="The whole command's time: 90s, 10m, 1h.")] = "10m",
     objective: ObjectiveOption = Objective["time"],
     cold: stages.Cold = False,

@@ -2,8 +2,10 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from typing import Any
 
 from quack_aot.core.archs import ARCHS, DEFAULT_ARCH, RESERVED_SMEM_BYTES, SM_SMEM_BYTES
 from quack_aot.core.config import GemmConfig
@@ -30,72 +32,80 @@ def deepest(config: GemmConfig, budget_bytes: int) -> int:
     return max(2, min(MAX_STAGES, (budget_bytes - BARRIER_BYTES) // stage_bytes))
 
 
+def persistent(tile: tuple[int, int], staging_bytes: int, **others: Any) -> GemmConfig:
+    """With the stages that fit beside the output's staging."""
+    config = GemmConfig(family="persistent", tile_m=tile[0], tile_n=tile[1], tile_k=64, **others)
+    return replace(config, stages=min(10, deepest(config, BLOCK_SMEM_BYTES - staging_bytes)))
+
+
+def split(
+    tile: tuple[int, int, int], cluster: tuple[int, int], swap_ab: bool, blocks: Iterable[int]
+) -> Iterator[GemmConfig]:
+    """For each number of blocks an SM. With several, the next kernel starts before the end."""
+    (tile_m, tile_n, tile_k), (cluster_m, cluster_n) = tile, cluster
+    config = GemmConfig(
+        family="split",
+        tile_m=tile_m,
+        tile_n=tile_n,
+        tile_k=tile_k,
+        cluster_m=cluster_m,
+        cluster_n=cluster_n,
+        swap_ab=swap_ab,
+    )
+    depths = (deepest(config, SM_SMEM_BYTES // x - RESERVED_SMEM_BYTES) for x in blocks)
+    return (replace(config, stages=x) for x in depths if x >= 3)
+
+
 def persistent_configs() -> Iterator[GemmConfig]:
     for tile_m, tile_n, pingpong, swap_ab, (cluster_m, cluster_n) in itertools.product(
         (64, 128, 192, 256), range(64, 257, 16), (False, True), (False, True), CLUSTERS
     ):
-        config = GemmConfig(
-            family="persistent",
-            tile_m=tile_m,
-            tile_n=tile_n,
-            tile_k=64,
-            cluster_m=cluster_m,
-            cluster_n=cluster_n,
-            pingpong=pingpong,
-            swap_ab=swap_ab,
-        )
         if swap_ab and tile_n % 64 == 0:
             continue  # the same tile exists unswapped
         # Either the pipeline or the output's staging gets the last of the shared memory.
         warps = 12 if tile_m == 192 and not pingpong else 8
         for staging in {warps * STORE_BUFFER_BYTES, 2 * tile_m * tile_n}:
-            yield replace(config, stages=min(10, deepest(config, BLOCK_SMEM_BYTES - staging)))
+            yield persistent(
+                (tile_m, tile_n),
+                staging,
+                cluster_m=cluster_m,
+                cluster_n=cluster_n,
+                pingpong=pingpong,
+                swap_ab=swap_ab,
+            )
 
 
 def narrow_configs() -> Iterator[GemmConfig]:
-    """For plain GEMMs with a very short M or N, and many tiles. A swapped store takes 32 rows."""
-    for tile_m, (tile_n, swap_ab) in itertools.product(
-        (64, 128, 256), ((16, False), (32, False), (32, True))
+    """For plain GEMMs with a very short M or N, and many tiles. A swapped store takes 32 rows.
+
+    Every block reads all of the short operand, whose few cache lines can then set the pace. So in
+    some, the blocks of a cluster share it.
+    """
+    staging = 16 * STORE_BUFFER_BYTES
+    for tile_m, (tile_n, swap_ab), cluster_m in itertools.product(
+        (64, 128, 256), ((16, False), (32, False), (32, True)), (1, 2)
     ):
-        config = GemmConfig(
-            family="persistent",
-            tile_m=tile_m,
-            tile_n=tile_n,
-            tile_k=64,
-            pingpong=True,
-            swap_ab=swap_ab,
-        )
-        staging = 16 * STORE_BUFFER_BYTES
-        yield replace(config, stages=min(10, deepest(config, BLOCK_SMEM_BYTES - staging)))
+        tile = tile_m, tile_n
+        yield persistent(tile, staging, cluster_m=cluster_m, pingpong=True, swap_ab=swap_ab)
+    for tile_m, cluster_m, swap_ab in itertools.product((64, 128, 192), (2, 4), (False, True)):
+        yield from split((tile_m, 32, 64), (cluster_m, 1), swap_ab, blocks=(1, 2))
 
 
 def split_configs() -> Iterator[GemmConfig]:
     thin = (8, 16, 32, 48, 64)
     # In a single wave, a block's time follows the rows that it loads, so the tile must fit closely.
     wide = (*range(72, 209, 8), 224, 256)
-    for swap_ab, tile_m, tile_n, tile_k, (cluster_m, cluster_n) in itertools.product(
+    for swap_ab, tile_m, tile_n, tile_k, cluster in itertools.product(
         (True, False), (64, 128, 192), thin + wide, (64, 128, 256), CLUSTERS + WIDE_CLUSTERS
     ):
         if (tile_k == 256 and tile_n > 16) or (tile_k == 128 and tile_m + tile_n > 192):
             continue
-        if cluster_m * cluster_n > 1 and (tile_n < 64 or tile_k > 64):
+        if math.prod(cluster) > 1 and (tile_n < 64 or tile_k > 64):
             continue
-        if max(cluster_m, cluster_n) > 2 and tile_m + tile_n > 256:
+        if max(cluster) > 2 and tile_m + tile_n > 256:
             continue
-        config = GemmConfig(
-            family="split",
-            tile_m=tile_m,
-            tile_n=tile_n,
-            tile_k=tile_k,
-            cluster_m=cluster_m,
-            cluster_n=cluster_n,
-            swap_ab=swap_ab,
-        )
-        # With several blocks an SM, the next kernel's prologue overlaps this one's end.
-        for blocks in (1, 2, 3, 4) if cluster_m * cluster_n < 4 else (1,):
-            stages = deepest(config, SM_SMEM_BYTES // blocks - RESERVED_SMEM_BYTES)
-            if stages >= 3:
-                yield replace(config, stages=stages)
+        blocks = (1, 2, 3, 4) if math.prod(cluster) < 4 else (1,)
+        yield from split((tile_m, tile_n, tile_k), cluster, swap_ab, blocks)
 
 
 def fp8_configs() -> list[GemmConfig]:

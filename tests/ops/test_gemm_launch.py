@@ -1,9 +1,11 @@
+from dataclasses import replace
+
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from quack_aot import GemmConfig
-from quack_aot.planning.gemm.kernel_launch import raster
+from quack_aot.planning.gemm.kernel_launch import goes_by_rows, raster
 from quack_aot.planning.launch import fast_divisor
 
 LARGEST = 2**31 - 1
@@ -34,3 +36,21 @@ def test_an_inverse_divides_exactly(divisor, x):
 )
 def test_bands_cross_the_clusters_or_else_the_longer_side(config, rows, cols, along_m):
     assert raster(GemmConfig.parse(config), rows, cols, 132)[0] is along_m
+
+
+@pytest.mark.parametrize("config", ["128x256x64_c2x1", "256x128x64_c1x2_swap"])
+@pytest.mark.parametrize(
+    "m, n, k, by_rows",
+    [
+        (8192, 8192, 128, True),
+        (8192, 8192, 320, False),
+        (2048, 8192, 128, False),
+        (8192, 65536, 128, False),
+    ],
+)
+def test_a_large_output_of_a_short_k_is_written_row_after_row(config, m, n, k, by_rows):
+    config = GemmConfig.parse(config)
+    tiles = m // config.span[0], n // config.span[1]
+    rows, cols = reversed(tiles) if config.swap_ab else tiles
+    assert goes_by_rows(config, rows, cols, k // 64) is by_rows
+    assert not goes_by_rows(replace(config, raster_order="m"), rows, cols, k // 64)

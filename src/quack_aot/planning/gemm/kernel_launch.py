@@ -22,6 +22,8 @@ PREFETCH_BYTES = 6 * 2**20
 MAX_PREFETCH_STEPS = 16
 LEAD_BYTES, LEAD_US, LEAD_SHARE = 7 * 2**20, 2.1, 1 / 6
 """See `lead_bytes`."""
+SHORT_K, SMALL_B_BYTES, LARGE_OUT_BYTES = 256, 8 * 2**20, 64 * 2**20
+"""See `goes_by_rows`."""
 
 
 class Grid(NamedTuple):
@@ -82,6 +84,8 @@ def plan_grid(
     resident = gpu.resident(gpu.occupancy(kernel.blocks_per_sm, kernel.smem_bytes), cluster)
     work = split.tiles + split.cut_tiles * (split.clusters - 1)
     along_m, group = raster(config, rows, cols, resident, cuts_m)
+    if not cuts_m and goes_by_rows(config, rows, cols, steps):
+        along_m, group = (True, rows) if config.swap_ab else (False, cols)
     grouped, swept = (rows, cols) if along_m else (cols, rows)
     running = min(work, resident) * cluster
     values = {
@@ -207,6 +211,18 @@ def raster(
         return along_m, min(length, config.raster_group)
     bands = max(1, round(length * extent / math.sqrt(resident * height * width)))
     return along_m, ceil_div(length, bands)
+
+
+def goes_by_rows(config: GemmConfig, rows: int, cols: int, steps: int) -> bool:
+    """Whether tiles should cover the output row after row, which memory writes fastest.
+
+    With a short K that gains up to 14%, if the output outgrows the L2 and all of B stays there.
+    """
+    if config.raster_order or config.raster_group or (k := steps * (config.tile_k or 0)) > SHORT_K:
+        return False
+    (height, width), (down, across) = config.span, (cols, rows) if config.swap_ab else (rows, cols)
+    m, n = down * height, across * width
+    return 2 * k * n <= SMALL_B_BYTES and 2 * m * n >= LARGE_OUT_BYTES
 
 
 def lead_bytes(gpu: Gpu, call: GemmCall) -> float:

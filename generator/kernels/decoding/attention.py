@@ -119,8 +119,11 @@ def query_of(args: AttentionArgs, own: Int32) -> Int32:
 
 
 def expect_terms(g: AttentionGeometry, args: AttentionArgs, owned: Int32) -> None:
-    with when((cute.arch.thread_idx()[0] == 0) & (args.cluster > 1)):
+    is_first = (cute.arch.thread_idx()[0] == 0) & (args.cluster > 1)
+    with when(is_first):
         cute.arch.mbarrier_init(ptx.shared(barrier(g)), 1)
+    cute.arch.sync_warp()  # to racecheck, the whole warp initialises a barrier
+    with when(is_first):
         size_bytes = owned * args.cluster * (4 * g.tile.head_dim + 8)
         cute.arch.mbarrier_arrive_and_expect_tx(ptx.shared(barrier(g)), size_bytes)
         cute.arch.mbarrier_init_fence()

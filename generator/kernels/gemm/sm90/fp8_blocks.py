@@ -125,7 +125,8 @@ def await_stage(g: BlocksGeometry, at: Addresses, phase: Int32) -> list[Float32]
 def release(g: BlocksGeometry, at: Addresses) -> None:
     """As `pipeline.release`."""
     space = "shared::cluster" if g.multicast > 1 else "shared"
-    signal = f"setp.lt.s32 p, $1, {g.multicast}; @p mbarrier.arrive.{space}.b64 _, [$0];"
+    # racecheck does not follow an arrival in the cluster that leaves its count out.
+    signal = f"setp.lt.s32 p, $1, {g.multicast}; @p mbarrier.arrive.{space}.b64 _, [$0], 1;"
     cute.arch.sync_warp()
     ptx.asm(f"{{ .reg .pred p; {signal} }}", at.empty, cute.arch.lane_idx())
 

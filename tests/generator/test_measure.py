@@ -81,8 +81,8 @@ def test_cold_and_the_variable_ignore_cached_timings(run, monkeypatch):
 
 def test_a_long_measurement_stands_for_a_short_one_but_not_the_reverse(run):
     assert [x.long for x in run(seconds=0)[1]] == [False]
-    assert [(x.long, len(x.us)) for x in run(long=True)[1]] == 3 * [(True, 4)]
-    assert run(long=True)[1] == run()[1] == []
+    assert [(x.long, len(x.us)) for x in run(effort="long")[1]] == 3 * [(True, 4)]
+    assert run(effort="long")[1] == run()[1] == []
 
 
 def test_timings_belong_to_one_cubin_and_one_gpu(run, folders, monkeypatch):

@@ -55,7 +55,7 @@ def fake_measurement(request, report):
         results[f"{candidate}@{cubin}"] = faults.get(
             candidate, 10 + zlib.crc32(candidate.encode()) % 10
         )
-    return Measurement(request.problem, 12.0, results, request.long)
+    return Measurement(request.problem, 12.0, results, request.effort != "short")
 
 
 def fake_check(request, report):

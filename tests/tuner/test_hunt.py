@@ -36,8 +36,9 @@ def test_it_closes_in_on_a_loss_to_cublas(tuner, monkeypatch, capsys):
     for module in (hunt, measure):
         monkeypatch.setattr(module, "time", clock)
     monkeypatch.setattr(measure, "LocalWorker", run.LocalWorker)
-    monkeypatch.setattr(hunt, "CANDIDATES", 1)
+    monkeypatch.setattr(hunt, "WIDE_FIELD", hunt.Field(1, 1, 0))
     monkeypatch.setattr(hunt, "DRAWN", 300)
+    monkeypatch.setattr(hunt, "MEASURED", 25)
     tuner.simulate(pytorch_us=cublas_us)
     assert not measure.hunt(tuner.folders, tuner.sim.gpu, packs.shipped(), 150, work=tuner.sim)
 
@@ -53,11 +54,22 @@ def test_it_closes_in_on_a_loss_to_cublas(tuner, monkeypatch, capsys):
 
 def test_a_measurement_has_the_models_first_choices_and_many_other_kernels(tuner):
     store = SimpleNamespace(sound=lambda problem, candidates: dict.fromkeys(candidates))
-    hunter = hunt.Hunt(store, packs.shipped(), packs.h100(), 0, False)
+    hunter = hunt.Hunt(store, packs.shipped(), packs.h100(), 0, "short")
     problem = GemmProblem.dense(2400, 24, 8, 300, layout="tn")
     candidates = list(hunter.request(problem).candidates)
     assert candidates[0] == str(hunter.dispatcher.choose(problem).config)
-    assert len(candidates) == 24 and len({x.partition("+")[0] for x in candidates}) > 10
+    assert len(candidates) == 20 and len({x.partition("+")[0] for x in candidates}) > 15
+
+
+def test_under_sustained_load_it_times_a_few_kernels_on_the_gemms_of_training():
+    store = SimpleNamespace(sound=lambda problem, candidates: dict.fromkeys(candidates))
+    hunter = hunt.Hunt(store, packs.shipped(), packs.h100(), 0, "sustained")
+    problems = list(hunter.next_round())
+    assert {x.layout for x in problems} == {"nt", "nn", "tn"}
+    assert all(x.m * x.n * x.k >= 6e10 and x.batch == 1 for x in problems)
+    request = hunter.request(problems[0])
+    assert request.effort == "sustained"
+    assert len({x.partition("+")[0] for x in request.candidates}) >= 5 > len(request.candidates) - 2
 
 
 @pytest.mark.parametrize("options", ["--hunt", "--hunt --seconds 5 --cold", "--seed 1"])

@@ -37,6 +37,7 @@ MAX_TOKENS = 32_768
 MAX_FLOPS = 1.2e12
 MAX_ELEMENTS = 5e8
 """Larger problems take long to time, and rank the kernels as these do."""
+MIN_TRAINING_TOKENS, MIN_TRAINING_FLOPS = 4096, 1.2e11
 MAX_SIZE, MAX_BATCH, MAX_BATCHED_SIZE = 131_072, 8192, 8192
 MAX_ROUTED_ROWS, MAX_EXPERT_BYTES = 131_072, 2e9
 
@@ -46,7 +47,7 @@ LATENT_ATTENTION = {"DeepSeek-V3": ((2112, 7168), (24576, 1536), (32768, 512), (
 
 def problems(count: int, seed: int) -> list[str]:
     rng = random.Random(seed)
-    layers = sorted({layer for row in read_rows("models.csv") for layer in model_layers(row)})
+    layers = known_layers()
     mlps = sorted({(n // shards, k) for n, k in mlp_sizes() for shards in SHARDS})
     chosen: dict[str, None] = {}
     while len(chosen) < count:
@@ -73,12 +74,29 @@ def anywhere(count: int, seed: int) -> list[str]:
     return list(chosen)
 
 
+def in_training(count: int, seed: int) -> list[str]:
+    """Plain GEMMs of the models' layers that are long enough to hold a card at its power limit."""
+    rng, layers = random.Random(seed), known_layers()
+    chosen: dict[str, None] = {}
+    while len(chosen) < count:
+        (n, k), m = rng.choice(layers), size_between(rng, MIN_TRAINING_TOKENS, MAX_TOKENS)
+        layout, sizes = rng.choice((("nt", (m, n, k)), ("nn", (m, k, n)), ("tn", (n, k, m))))
+        x = GemmProblem.dense(*sizes, layout=layout)
+        if 2 * m * n * k >= MIN_TRAINING_FLOPS and is_worth_timing(x):
+            chosen[str(x)] = None
+    return list(chosen)
+
+
 def is_worth_timing(x: GemmProblem) -> bool:
     flops, elements = 2 * x.m * x.n * x.k, x.k * (x.m + x.n) + x.m * x.n
     small = x.batch * flops <= MAX_FLOPS and x.batch * elements <= MAX_ELEMENTS
     # Repacking costs every kernel the same, so it would only blur their differences.
     pitches = x.k if x.layout[0] == "n" else x.m, x.k if x.layout[1] == "t" else x.n
     return small and not in_benchmark(x) and not any(pitch % 8 for pitch in pitches)
+
+
+def known_layers() -> list[tuple[int, int]]:
+    return sorted({layer for row in read_rows("models.csv") for layer in model_layers(row)})
 
 
 def model_layers(row: dict[str, str]) -> Iterator[tuple[int, int]]:

@@ -30,6 +30,9 @@ ENERGY, SECOND_ENERGY = "energy", "second-energy"
 KINDS = (CHECK, PLAYOFF, SECOND, ENERGY, SECOND_ENERGY)
 """The kinds of request that give `Readings`."""
 
+SHORT, LONG, SUSTAINED = "short", "long", "sustained"
+"""The efforts of a measurement. Any but a short one is stored as long."""
+
 OBJECTIVES = {"time": (1, 0), "energy": (0, 1), "edp": (1, 1)}
 """The powers of the time and of the energy in the score."""
 
@@ -44,7 +47,8 @@ class GpuRequest(NamedTuple):
     candidates: dict[str, str]
     """Each with the hash of its cubin."""
     kind: str = TIME
-    long: bool = False
+    effort: str = SHORT
+    """Of a request of the kind `TIME`."""
 
     def keyed(self, results: dict[str, Any]) -> dict[str, Any]:
         """The candidates' results, under `candidate@hash of its cubin`."""
@@ -142,11 +146,14 @@ def time_candidates(request: GpuRequest, report: Report) -> Measurement:
     from quack_aot.testing import timer  # noqa: PLC0415
 
     report(timer.BASELINE)  # from here on, a failure is this problem's and not the GPU's
-    trial, effort = trial_for(request.problem), timer.LONG if request.long else timer.TUNING
+    efforts = {SHORT: timer.TUNING, LONG: timer.LONG, SUSTAINED: timer.SUSTAINED_TUNING}
+    trial, effort = trial_for(request.problem), efforts[request.effort]
     entered = WithBaselines(trial, effort.calls(trial.estimate_us))
     results = timer.time_candidates(entered, [*entered.others, *request.candidates], report, effort)
     baseline_us = min(float(results.pop(x)) for x in (timer.BASELINE, *entered.others))
-    return Measurement(request.problem, baseline_us, request.keyed(results), request.long)
+    return Measurement(
+        request.problem, baseline_us, request.keyed(results), request.effort != SHORT
+    )
 
 
 def check(request: GpuRequest, report: Report) -> dict[str, list[Reading] | str]:

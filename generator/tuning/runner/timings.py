@@ -41,7 +41,7 @@ class Measurement(NamedTuple):
     us: dict[str, float | str]
     """`candidate@hash of its cubin`: its time, or what went wrong."""
     long: bool = False
-    """Run by `measure --long`."""
+    """Run by `measure --long` or `--sustained`."""
 
     @classmethod
     def from_json(cls, fields: Any) -> "Measurement":

@@ -2,11 +2,14 @@
 
 Each round draws problems from the whole space, and judges each by the nearest ones that were timed.
 So a loss that one round finds draws the next to its neighbours.
+
+Under sustained load it draws the large GEMMs of training instead, and times only a few leaders.
 """
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,24 +22,38 @@ from quack_aot.dispatch.dispatcher import Dispatcher
 from quack_aot.packs.pack import Pack
 from quack_aot.workloads.shapes import is_plain_gemm
 
-from ...spaces.ops.gemm_shapes import anywhere
-from ...spaces.ops.problems import suitable
-from ..runner.gpu_work import GpuRequest
+from ...spaces.ops.gemm_shapes import anywhere, in_training
+from ...spaces.ops.problems import floor_us, suitable
+from ..runner.gpu_work import SUSTAINED, GpuRequest
 from ..runner.store import ResultsStore
 from ..runner.timings import Measurement
 from .prune import best_of
 
-DRAWN, MEASURED = 1000, 25
+DRAWN, MEASURED = 600, 100
 """The problems of a round."""
 NEIGHBOURS = 5
 OCTAVE_DOUBT = 0.03
 """The loss that it fears for each factor of 2 between a problem and the nearest that was timed."""
 OTHER_LAYOUT = 2.0
 """It counts as so many factors of 2."""
-CANDIDATES, TRUSTED, BLUR = 24, 6, 0.3
-"""Of a measurement's candidates, so many are the model's first. The rest lead if it is blurred."""
+SLOW_US = 100
+"""A problem of this time takes twice as long to measure as the shortest."""
 LOSING = 0.95
 """Of cuBLAS's speed."""
+
+
+class Field(NamedTuple):
+    """A measurement's candidates."""
+
+    count: int
+    trusted: int
+    """So many are the model's first."""
+    blur: float
+    """The rest lead, one for each kernel, once the log of each time has this much noise."""
+
+
+WIDE_FIELD, CLOSE_FIELD = Field(20, 4, 0.15), Field(6, 1, 0.015)
+"""The second is for sustained load, where a candidate takes 0.2 s."""
 
 
 def place_of(x: GemmProblem) -> list[float]:
@@ -45,8 +62,9 @@ def place_of(x: GemmProblem) -> list[float]:
 
 
 class Hunt:
-    def __init__(self, store: ResultsStore, pack: Pack, gpu: Gpu, seed: int, long: bool) -> None:
-        self.store, self.pack, self.long = store, pack, long
+    def __init__(self, store: ResultsStore, pack: Pack, gpu: Gpu, seed: int, effort: str) -> None:
+        self.store, self.pack, self.effort = store, pack, effort
+        self.is_sustained = effort == SUSTAINED
         self.dispatcher = Dispatcher(pack, gpu)
         self.draws, self.blurs = np.random.default_rng(seed).spawn(2)
         """Apart, so that a seed draws the same problems whatever kernels the table has."""
@@ -75,7 +93,10 @@ class Hunt:
             self.speeds[measurement.problem] = speed
 
     def worst(self, problems: Sequence[GemmProblem]) -> Iterator[GemmProblem]:
-        """A round's problems. Each counts as a timed one for the next, which spreads them out."""
+        """A round's problems. Each counts as a timed one for the next, which spreads them out.
+
+        Of two that it fears alike, the one that is quicker to measure goes first.
+        """
         places = np.array([place_of(x) for x in problems])
         expected, gaps = np.zeros(len(places)), np.full(len(places), 1e3)
         known, losses = np.array(self.places, order="F"), np.array(self.losses)
@@ -84,8 +105,10 @@ class Hunt:
             nearest = distances.argpartition(min(NEIGHBOURS, len(known) - 1))[:NEIGHBOURS]
             weights = 1 / (0.25 + distances[nearest] ** 2)
             expected[i], gaps[i] = np.average(losses[nearest], weights=weights), distances.min()
+        costs = np.array([1 + floor_us(str(x), self.dispatcher.gpu) / SLOW_US for x in problems])
         for _ in range(min(MEASURED, len(problems))):
-            i = int((expected * np.minimum(1, gaps) + OCTAVE_DOUBT * gaps).argmax())
+            feared = expected * np.minimum(1, gaps) + OCTAVE_DOUBT * gaps
+            i = int((feared / np.sqrt(costs)).argmax())
             gaps = np.minimum(gaps, distances_from(places[i], places))
             yield problems[i]
 
@@ -94,21 +117,28 @@ class Hunt:
         suits, ranking = suitable(name), self.dispatcher.ranking(problem, shortlist=0)
         ranked = [(x, us) for x, us in ranking if suits(str(x.config))]
         owners, times = [x.kernel.name for x, _ in ranked], np.array([us for _, us in ranked])
-        blurred = times * self.blurs.lognormal(0, BLUR, len(times))
-        picks = best_of(times, owners, TRUSTED) + best_of(blurred, owners, CANDIDATES)
-        choices = [self.dispatcher.choose(problem), *(ranked[i][0] for i in picks)]
-        candidates = list(dict.fromkeys(str(x.config) for x in choices))[:CANDIDATES]
-        return GpuRequest(
-            self.pack.folder, name, self.store.sound(name, candidates), long=self.long
-        )
+        most, trusted, blur = CLOSE_FIELD if self.is_sustained else WIDE_FIELD
+        picks, taken = best_of(times, owners, trusted), set()
+        for i in (times * self.blurs.lognormal(0, blur, len(times))).argsort():
+            picks += [] if owners[i] in taken else [i]
+            taken.add(owners[i])
+        choices = [self.dispatcher.choose(problem), *(ranked[i][0] for i in picks[: 2 * most])]
+        candidates = list(dict.fromkeys(str(x.config) for x in choices))[:most]
+        entered = self.store.sound(name, candidates)
+        return GpuRequest(self.pack.folder, name, entered, effort=self.effort)
+
+    def next_round(self) -> Iterable[GemmProblem]:
+        seed = int(self.draws.integers(2**48))
+        if self.is_sustained:  # short measurements say little of where it loses
+            return map(GemmProblem.parse, in_training(MEASURED, seed))
+        new = (x for x in anywhere(DRAWN, seed) if not self.store.by_problem.get(x))
+        return self.worst([GemmProblem.parse(x) for x in new])
 
     def requests(self, until: float) -> Iterator[GpuRequest]:
         """Until a monotonic time. Each must have been run before the next is asked for."""
         self.learn()
         while time.monotonic() < until:
-            drawn = anywhere(DRAWN, int(self.draws.integers(2**48)))
-            new = [GemmProblem.parse(x) for x in drawn if not self.store.by_problem.get(x)]
-            yield from (self.request(x) for x in self.worst(new) if time.monotonic() < until)
+            yield from (self.request(x) for x in self.next_round() if time.monotonic() < until)
             self.learn()
             console.print(
                 f"of {len(self.speeds)} problems, {len(self.losers())} run under {LOSING} of "

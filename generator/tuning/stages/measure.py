@@ -11,7 +11,7 @@ from quack_aot.packs.pack import Pack
 
 from ...toolchain.pool import Work
 from ..runner.folders import Folders
-from ..runner.gpu_work import GpuRequest, run_request
+from ..runner.gpu_work import SHORT, GpuRequest, run_request
 from ..runner.kernel_cache import KernelCache
 from ..runner.store import ResultsStore
 from ..runner.timings import current, faults, standings
@@ -29,7 +29,7 @@ def measure(
     gpu: Gpu,
     cold: bool = False,
     seconds: float | None = None,
-    long: bool = False,
+    effort: str = SHORT,
     work: Work = run_request,
     limit_s: float = STEP_LIMIT_S,
 ) -> dict[str, str]:
@@ -37,7 +37,7 @@ def measure(
     start, kernel_cache = time.monotonic(), KernelCache([Pack(folders.candidate_pack)], None)
     folders.note_gpu(gpu)
     store = ResultsStore(folders, gpu, kernel_cache, cold or force_cache_update())
-    requests = missing_requests(folders, store, long)
+    requests = missing_requests(folders, store, effort)
     with contextlib.closing(LocalWorker(work, None, limit_s)) as worker:
         for done, request in enumerate(track(requests, "measure"), 1):
             run_whole(worker, request, store)
@@ -54,14 +54,14 @@ def hunt(
     pack: Pack,
     seconds: float,
     seed: int = 0,
-    long: bool = False,
+    effort: str = SHORT,
     work: Work = run_request,
 ) -> dict[str, str]:
     """As `measure`, with the kernels of a baked pack, on the problems that `Hunt` chooses."""
     until = time.monotonic() + seconds
     folders.note_gpu(gpu)
     store = ResultsStore(folders, gpu, KernelCache([pack], None), cold=False)
-    hunter = Hunt(store, pack, gpu, seed, long)
+    hunter = Hunt(store, pack, gpu, seed, effort)
     with contextlib.closing(LocalWorker(work, None)) as worker:
         for request in hunter.requests(until):
             run_whole(worker, request, store)
@@ -85,17 +85,17 @@ def sealed(store: ResultsStore) -> dict[str, str]:
     return found
 
 
-def missing_requests(folders: Folders, store: ResultsStore, long: bool) -> list[GpuRequest]:
+def missing_requests(folders: Folders, store: ResultsStore, effort: str) -> list[GpuRequest]:
     """For each problem, the candidates that have no result for today's cubin, and its anchors.
 
-    A short measurement does not stand for a `long` one.
+    A short measurement does not stand for a long one.
     """
     requests = []
     for problem, candidates in folders.load("prune")["candidates"].items():
         hashes, earlier = store.sound(problem, candidates), store.by_problem[problem]
-        known = {x.candidate for y in earlier if y.long or not long for x in y.entries()}
+        known = {x.candidate for y in earlier if y.long or effort == SHORT for x in y.entries()}
         if new := [x for x in hashes if x not in known]:
             anchors = [x for x in standings(earlier) if x in hashes][:ANCHORS]
             entered = {x: hashes[x] for x in (*anchors, *new)}
-            requests.append(GpuRequest(folders.candidate_pack, problem, entered, long=long))
+            requests.append(GpuRequest(folders.candidate_pack, problem, entered, effort=effort))
     return requests

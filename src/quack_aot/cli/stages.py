@@ -96,6 +96,9 @@ def measure(
     long: Annotated[
         bool, typer.Option("--long", help="Slower measurements, which count more.")
     ] = False,
+    sustained: Annotated[
+        bool, typer.Option("--sustained", help="As --long, at the power limit. For large GEMMs.")
+    ] = False,
     hunt: Annotated[
         bool, typer.Option("--hunt", help="Seek GEMMs on which the installed table does badly.")
     ] = False,
@@ -105,16 +108,18 @@ def measure(
     tables: Tables = TABLES,
 ) -> None:
     """Check and time the candidates on GPU 0."""
+    from quack_aot.generator.tuning.runner.gpu_work import LONG, SHORT, SUSTAINED
     from quack_aot.generator.tuning.stages import measure
 
+    effort = SUSTAINED if sustained else LONG if long else SHORT
     if (hunt and (not seconds or cold)) or (seed and not hunt):
         raise ValueError("--hunt needs --seconds, and takes --seed but not --cold")
     device, folders = present_device("measure"), Folders(build, tables)
     with whole_turn():
         if hunt and seconds:
-            faults = measure.hunt(folders, device.gpu, device.pack, seconds, seed, long)
+            faults = measure.hunt(folders, device.gpu, device.pack, seconds, seed, effort)
         else:
-            faults = measure.measure(folders, device.gpu, cold, seconds, long)
+            faults = measure.measure(folders, device.gpu, cold, seconds, effort)
     if faults:
         raise QuackError(f"{len(faults)} kernels were wrong, hung or faulted; the rest were timed")
 

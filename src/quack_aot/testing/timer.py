@@ -43,6 +43,8 @@ BENCHMARK = Effort(graph_us=3000, rounds=9)
 SECOND = Effort(graph_us=1000, rounds=7)
 SUSTAINED = Effort(graph_us=300_000, rounds=3)
 """Turns so long that each graph runs at the clock that its own power allows."""
+SUSTAINED_TUNING = Effort(graph_us=70_000, rounds=2)
+"""The same for many candidates. A fit averages out the noise."""
 
 
 class Trial(Protocol):

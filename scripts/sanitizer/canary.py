@@ -14,7 +14,7 @@ from quack_aot.core.errors import DriverError
 from quack_aot.packs.pack import Kernel
 from quack_aot.planning.launch import Launch
 from quack_aot.runtime.device import get_device
-from quack_aot.runtime.steps import Loaded
+from quack_aot.runtime.steps import Loaded, pack_step
 
 KERNEL = Kernel("canary", "quack_aot_canary_0", "", "", 64, 0, 1, "out:ptr callers:i32", {})
 NAMED = 16
@@ -64,7 +64,7 @@ def provoke(tool: str) -> None:
         image = PTX.encode() + b"\0"
         handle = device.driver.load(image, KERNEL.entry, device.ordinal, device.context, 0)
         values = {"out": out.data_ptr(), "callers": NAMED + (tool == "synccheck")}
-        plan = device.header + Loaded(KERNEL, handle).step(Launch(KERNEL.name, 1, 1, values))
+        plan = device.header + pack_step(Loaded(KERNEL, handle), Launch(KERNEL.name, 1, 1, values))
     if status := launch(plan, 0, ()):
         raise DriverError(f"the launch failed: {device.driver.describe(status)}")
     torch.cuda.synchronize()

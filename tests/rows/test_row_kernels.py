@@ -16,7 +16,7 @@ from quack_aot.dispatch.row_cost import RowCandidate, RowWork, shape_of
 from quack_aot.generator.spaces.ops.rows import required
 from quack_aot.generator.spaces.rows import launches
 from quack_aot.runtime.device import use_pack
-from quack_aot.runtime.launch import prepare
+from quack_aot.runtime.launch import forget_plans
 from quack_aot.testing import cases, edges, row_case, tensors
 from quack_aot.testing.checks import is_close
 
@@ -91,7 +91,7 @@ def test_a_kernel_that_writes_nothing_is_found(stand_in, driver, on_cpu, name):
 def test_random_layouts_under_any_config(make, monkeypatch, request, seed):
     """Whatever a retune picks must suit whatever lies in memory."""
     rng = random.Random(seed)
-    request.addfinalizer(prepare.cache_clear)
+    request.addfinalizer(forget_plans)
 
     def choose(_, problem, invariant):
         own = (RowVariant.split(x) for x in KERNELS)

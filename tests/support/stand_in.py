@@ -12,7 +12,7 @@ from .interpreted import extent, memory
 
 def forget_devices() -> None:
     """As in a process that has made no call yet."""
-    launch.prepare.cache_clear()
+    launch.forget_plans()
     device._devices.clear()
     takeover.verdict.cache_clear()
     takeover.fuses_whole_layers.cache_clear()

@@ -14,7 +14,7 @@ from quack_aot.core.config import GemmConfig
 from quack_aot.core.problem import GemmProblem, Variant
 from quack_aot.dispatch.dispatcher import Choice, Dispatcher
 from quack_aot.runtime.device import get_device
-from quack_aot.runtime.launch import prepare
+from quack_aot.runtime.launch import prepare, without_traces
 from quack_aot.testing import energy
 from quack_aot.testing.timer import BENCHMARK, SECOND, TUNING, Call, time_calls, time_twice
 
@@ -136,8 +136,9 @@ def overhear(
 
     dispatcher.choose = choose  # type: ignore[assignment, method-assign]
     try:
-        for call in calls:
-            call.run(space, config)
+        with without_traces():
+            for call in calls:
+                call.run(space, config)
     finally:
         del dispatcher.choose
         prepare.cache_clear()  # those plans hold the wrong kernels

@@ -4,17 +4,19 @@ import os
 import re
 from pathlib import Path
 
+PRINT_AUTOTUNING, RECORD = "QUACK_PRINT_AUTOTUNING", "QUACK_AOT_RECORD"
+
 
 def _flag(name: str) -> bool:
     return os.environ.get(name, "").lower() not in ("", "0", "false", "no", "off")
 
 
 def print_autotuning() -> bool:
-    return _flag("QUACK_PRINT_AUTOTUNING")
+    return _flag(PRINT_AUTOTUNING)
 
 
 def record_file() -> str:
-    return os.environ.get("QUACK_AOT_RECORD", "")
+    return os.environ.get(RECORD, "")
 
 
 def pack_folders() -> tuple[Path, ...]:

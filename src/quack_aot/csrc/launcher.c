@@ -13,7 +13,10 @@
 #include <Python.h>
 #include <cuda.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
+
+#include "replay.h"
 
 enum { MAX_SLOTS = 128, MAX_MAPS = 12, MAX_CELLS = 128, SLOT_SHIFT = 56 };
 enum { CONSTANT, SLOTTED, IF_EARLY };
@@ -25,7 +28,9 @@ typedef struct {
   __typeof__(cuCtxGetDevice) *get_device;
   __typeof__(cuCtxPushCurrent) *push;
   __typeof__(cuCtxPopCurrent) *pop;
-  __typeof__(cuStreamGetCaptureInfo) *get_capture;
+  /* CUDA 12.0's cuStreamGetCaptureInfo. Later headers give that name to another function. */
+  CUresult (*get_capture)(CUstream, CUstreamCaptureStatus *, cuuint64_t *, CUgraph *,
+                          const CUgraphNode **, size_t *);
   CUcontext primary;
   int32_t device;
   int32_t overlaps;           /* the kernels wait for the previous one themselves */
@@ -312,12 +317,21 @@ static PyObject *launch(PyObject *module, PyObject *const *args, Py_ssize_t coun
   return PyLong_FromLong(status);
 }
 
+static PyObject *is_set(PyObject *module, PyObject *name) {
+  (void)module;
+  const char *text = PyUnicode_AsUTF8AndSize(name, NULL);
+  return text ? PyBool_FromLong(getenv(text) != NULL) : NULL;
+}
+
 static PyMethodDef methods[] = {
     {"launch", (PyCFunction)(void (*)(void))launch, METH_FASTCALL,
      "launch(plan, stream, slots) -> CUresult. A slot is a tensor, an address or a float."},
     {"route_tensors", (PyCFunction)(void (*)(void))route_tensors, METH_FASTCALL,
      "route_tensors(arguments, is_recording, Tensor, Parameter, lacks_memory) -> the route."},
     {"describe", describe, METH_O, "describe(arguments) -> all that a plan may depend on."},
+    {"replay", (PyCFunction)(void (*)(void))replay, METH_FASTCALL,
+     "replay(code, constants, input) -> the traced function's result, or where the input failed."},
+    {"is_set", is_set, METH_O, "is_set(name): as `name in os.environ`, but far quicker."},
     {"observe", observe, METH_O, "observe(function | None): call it after each launch."},
     {NULL, NULL, 0, NULL},
 };

@@ -1,6 +1,7 @@
 """Choosing a kernel, for any op: a pure function of the packs, the GPU and the problem."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from ..core.joined import PREFIX as JOINED
 from ..core.ops import AnyVariant, Problem
 from ..core.problem import GemmProblem, Variant
 from ..core.rows import RowConfig, RowProblem
+from ..core.tracing import minimum, opaque
 from ..packs.layers import Layer
 from ..packs.pack import Kernel, Pack
 from ..packs.table import Table
@@ -71,7 +73,7 @@ def is_heavy(problem: Problem) -> bool:
     """
     if not isinstance(problem, GemmProblem) or problem.k < 2048 or problem.m * problem.n < 2**25:
         return False
-    return min(problem.m, problem.n) >= 1024 and not problem.variant.varlen
+    return minimum(problem.m, problem.n) >= 1024 and not problem.variant.varlen
 
 
 class Dispatcher:
@@ -122,13 +124,9 @@ class Dispatcher:
             problem = as_asked(problem, invariant)
             _, rows = rounded(problem.rows)
             return self._pinned(problem) or self.cheapest(RowProblem, rows, problem[1:])
-        takes_pins = split_k is None and not invariant
-        pinned = self._pinned(problem) if takes_pins else None
         if problem.epilogue and not invariant and (other := counterpart(problem)):
-            other_pinned = self._pinned(other) if takes_pins else None
-            if self._precedence(other, other_pinned) < self._precedence(problem, pinned):
-                leader = other_pinned or self._fastest_gemm(other, split_k, False)
-                return self._follow(leader, problem, pinned)
+            return opaque(self._beside_counterpart, problem, other, split_k)
+        pinned = self._pinned(problem) if split_k is None and not invariant else None
         return pinned or self._fastest_gemm(problem, split_k, invariant)
 
     def ranking(
@@ -236,9 +234,12 @@ class Dispatcher:
         return choice
 
     def _pinned(self, problem: Problem) -> Choice | None:
-        """Any problem's first field is the size that pins range over, and the rest are the key."""
-        if problem.n not in self.pinned_widths(problem.variant):
+        if not opaque(operator.contains, self.pinned_widths(problem.variant), problem.n):
             return None
+        return opaque(self._pin_in_range, problem)
+
+    def _pin_in_range(self, problem: Problem) -> Choice | None:
+        """Any problem's first field is the size that pins range over, and the rest are the key."""
         for pin in self.pins(type(problem), problem[1:]):
             if pin.low <= problem[0] <= pin.high:
                 return pin.choice
@@ -268,6 +269,17 @@ class Dispatcher:
         last = next((i for i, x in enumerate(ahead) if x.has_model(variant)), len(ahead))
         return [x for x in self.layers[: last + 1] if x.own]
 
+    def _beside_counterpart(
+        self, problem: GemmProblem, other: GemmProblem, split_k: int | None
+    ) -> Choice:
+        pinned, other_pinned = (
+            self._pinned(x) if split_k is None else None for x in (problem, other)
+        )
+        if self._precedence(other, other_pinned) < self._precedence(problem, pinned):
+            leader = other_pinned or self._fastest_gemm(other, split_k, False)
+            return self._follow(leader, problem, pinned)
+        return pinned or self._fastest_gemm(problem, split_k, False)
+
     def _precedence(self, problem: GemmProblem, pinned: Choice | None) -> tuple[int, bool]:
         """The lesser of two counterparts leads: by the layer of its pin, then the plain one."""
         layer = self._folders.index(pinned.pack) if pinned else len(self._folders)
@@ -285,7 +297,7 @@ class Dispatcher:
 
     def _fastest_gemm(self, problem: GemmProblem, split_k: int | None, in_order: bool) -> Choice:
         m, heavy = rounded_m(problem.m), is_heavy(problem)
-        return self.cheapest(GemmProblem, m, problem[1:], split_k, in_order, heavy)
+        return opaque(self.cheapest, GemmProblem, m, problem[1:], split_k, in_order, heavy)
 
     def _cheapest(self, problem_type: Any, size: int, key: tuple[Any, ...], *limits: Any) -> Choice:
         """The problem comes in parts, as for `_pins`, with its first size rounded."""

@@ -14,21 +14,20 @@ from torch import Tensor
 from ..core.epilogues import LINEAR
 from ..ops.arguments import check_tensor_types
 from ..ops.gemm.activated import ACT
-from ..ops.gemm.any_rows import check_and_normalise
-from ..ops.gemm.checks import epilogue_for, request_of
+from ..ops.gemm.checks import check_call, epilogue_for, request_of
 from ..ops.gemm.definition import define
 from ..ops.gemm.op import GemmOp, options_in, prepare_checked
 from ..ops.gemm.plain import GEMM
 from ..planning.gemm.normalise import CheckedGemm
 from ..planning.tensors import Layout
-from ..runtime.launch import Arguments, Prepared, allocators, run
+from ..runtime.launch import Arguments, Prepared, Traceable, allocators, run
 from .checks import check_input, check_weights
 
 WEIGHTS = ("B", "B_up")
 
 
 @dataclass(frozen=True, eq=False)
-class LayerGemm:
+class LayerGemm(Traceable):
     """A `GemmOp` whose A is the layer's input, and whose B is a weight as the layer holds it.
 
     Its last output has A's leading dimensions.
@@ -48,11 +47,11 @@ class LayerGemm:
             return Prepared(copies=("A",))
         weights = {name: transposed(layouts[name]) for name in WEIGHTS if name in layouts}
         matrices = {**layouts, "A": rows, **weights}
-        checked, call = check_and_normalise(epilogue, self.op.form, matrices, options, ())
+        checked = check_call(epilogue, self.op.form, matrices, options)
         last = epilogue.outputs[-1].name
         shape = *x.shape[:-1], checked.allocated[last].shape[-1]
         shaped = {**checked.allocated, last: Layout.dense(shape, x.dtype, x.device)}
-        prepared = prepare_checked(checked, call, request_of({}, invariant))
+        prepared = prepare_checked(checked, request_of({}, invariant))
         prepared.allocators[: len(shaped)] = allocators(shaped)
         if prepared.definition:
             prepared.definition = functools.partial(define_on_rows, checked)

@@ -20,7 +20,7 @@ from ..ops.routing import cast
 from ..ops.rows.cross_entropy import overwrite_with_gradient, row_losses
 from ..ops.rows.regularised_loss import Regularisers
 from ..planning.tensors import Layout
-from ..runtime.launch import Prepared, run
+from ..runtime.launch import Prepared, Traceable, run
 from .launch import rows_of
 
 FP16_GAIN = 2.0**15
@@ -67,7 +67,7 @@ class Options(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class LogitsGemm:
+class LogitsGemm(Traceable):
     in_order: bool
     """Sum K in order, so that a logit has the same bits in a chunk of any shape."""
     scalars: tuple[str, ...] = ()

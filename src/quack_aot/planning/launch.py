@@ -1,10 +1,11 @@
 """One launch of a kernel, and the values that its parameters can have."""
 
 import ctypes
-import functools
 import struct
 from collections.abc import Iterable
 from typing import Any, NamedTuple
+
+from ..core.tracing import opaque
 
 MAX_BLOCKS = 2**31 - 2**12
 SLOT_SHIFT = 56
@@ -51,7 +52,6 @@ def float_bits(value: float) -> int:
     return ctypes.c_uint32.from_buffer(ctypes.c_float(value)).value
 
 
-@functools.lru_cache(maxsize=4096)
 def fast_divisor(divisor: int) -> int:
     """A shift, above a 32-bit factor: `x * factor >> shift` is `x // divisor` for x below 2^31."""
     shift = 31 + (divisor - 1).bit_length()
@@ -66,5 +66,5 @@ def tensor_map(
     swizzle_bytes: int,
 ) -> bytes:
     """A map of 16-bit elements, innermost dimension first; the last is the batch, or 0 for 2-D."""
-    options = _UINT16, _SWIZZLE[swizzle_bytes], _PROMOTE_128_BYTES
-    return TENSOR_MAP.pack(address, *sizes, *strides_bytes, *box, 1, *options)
+    options = _UINT16, opaque(_SWIZZLE.__getitem__, swizzle_bytes), _PROMOTE_128_BYTES
+    return opaque(TENSOR_MAP.pack, address, *sizes, *strides_bytes, *box, 1, *options)

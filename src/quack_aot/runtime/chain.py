@@ -17,6 +17,7 @@ from ..planning.launch import MAX_ARGUMENTS, SCRATCH, float_bits, slots_for
 from ..planning.scratch import Lifetime, place_buffers
 from ..planning.tensors import Layout
 from . import launch
+from .collectives import expects_collectives
 from .launch import Arguments, Launchable, Prepared, allocators, device_at
 from .steps import relocated
 
@@ -119,7 +120,9 @@ class Recorder(Steps):
         self, op: Launchable, arguments: Arguments, options: Hashable, into: Arguments | None = None
     ) -> Arguments:
         layouts = {name: self.layout(x) for name, x in arguments.items() if isinstance(x, Tensor)}
-        prepared = op.prepare(layouts, options, self.invariant)
+        described = tuple(item for name, x in layouts.items() for item in (name, *x))
+        any_order, in_group = not self.invariant, expects_collectives()
+        prepared = launch.new_plan(op, described, options, any_order, in_group)
         for name in prepared.copies:
             source, whole = self.inputs[arguments[name].untyped_storage()]
             assert whole.misalignment or not whole.is_dense, f"{op} cannot read {name} at all"

@@ -10,18 +10,20 @@ from ..core.config import MAX_CLUSTER_BLOCKS
 from ..core.errors import UnsupportedDeviceError
 from ..core.gpu import MAX_BLOCKS_PER_SM, Gpu
 from ..core.settings import pack_folders, stand_in
+from ..core.tracing import opaque
 from ..dispatch.dispatcher import Dispatcher
 from ..packs.layers import open_packs
 from ..packs.pack import Pack, shipped_packs
 from ..planning.launch import Launch
 from . import driver
-from .steps import HEADER, Loaded
+from .steps import HEADER, Loaded, pack_step
+from .traces import tree_of
 
 PROBE_KERNEL = "clear"
 BLACKWELL_MAJORS = (10, 12)
 
 _devices: dict[int, "Device"] = {}
-_lock = threading.Lock()
+_lock = threading.RLock()
 
 
 def arch_for(ordinal: int) -> str | None:
@@ -60,6 +62,7 @@ class Device:
         mends_maps = self.properties.capability[0] in BLACKWELL_MAJORS
         quirks = overlaps, overlaps_in_graphs, mends_maps
         self.header = HEADER.pack(*self.driver.entry_points(), self.context, ordinal, *quirks)
+        self._handles: dict[tuple[str, int], int] = {}
         self.load = functools.cache(self._load)
         self.gpu = self._describe()
         self.dispatcher = Dispatcher(pack, self.gpu, ahead)
@@ -80,10 +83,13 @@ class Device:
     def _load(self, name: str, smem_bytes: int = 0) -> Loaded:
         kernel = self._joined.kernels[name]
         limit = smem_bytes or min(kernel.smem_bytes, self.gpu.block_smem_bytes)
-        fatbin = self._joined.fatbin(name)
-        return Loaded(
-            kernel, self.driver.load(fatbin, kernel.entry, self.ordinal, self.context, limit)
-        )
+        with _lock:  # or threads that race would each load a kernel, and none is ever unloaded
+            if (name, limit) not in self._handles:
+                code = self._joined.fatbin(name), kernel.entry
+                self._handles[name, limit] = self.driver.load(
+                    *code, self.ordinal, self.context, limit
+                )
+        return Loaded(kernel, self._handles[name, limit])
 
     def _describe(self) -> Gpu:
         card, name = self.properties, self.properties.name
@@ -113,14 +119,13 @@ class Device:
 
     def bind(self, launches: list[Launch]) -> bytes:
         """The launches as the native launcher takes them. Loads their kernels."""
-        with _lock:  # or threads that race would each load a kernel, and none is ever unloaded
-            return self.header + b"".join([self.load(x.kernel).step(x) for x in launches])
+        steps = [pack_step(opaque(self.load, x.kernel), x) for x in launches]
+        return opaque(b"".join, (self.header, *steps))
 
     def load_all(self) -> int:
         """Load every kernel, and return how many there are."""
         for name in self._joined.kernels:
-            with _lock:
-                self.load(name)
+            self.load(name)
         return len(self._joined.kernels)
 
 
@@ -143,4 +148,5 @@ def use_pack(ordinal: int, folder: Path) -> Device:
     Call it before any op has run on the device: plans that are already made keep their kernels.
     """
     _devices[ordinal] = Device(ordinal, folder)
+    tree_of.cache_clear()
     return _devices[ordinal]

@@ -1,28 +1,32 @@
 """The one launch path, below autograd and PyTorch's dispatcher.
 
 A call is checked and planned once for each description of its tensors. A repeat looks its plan up,
-allocates its results, and fires all of its launches in one native call.
+allocates its results, and fires all of its launches in one native call. New sizes of a `Traceable`
+op are planned by replaying a trace of its planner.
 """
 
+import contextlib
 import functools
 import operator
 import sys
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from .._launcher import describe, launch
+from .._launcher import describe, is_set, launch, replay
 from ..core.errors import DriverError, UnsupportedDeviceError
-from ..core.settings import record_file
+from ..core.settings import PRINT_AUTOTUNING, RECORD, print_autotuning, record_file
+from ..core.tracing import fixed, opaque
 from ..planning.launch import Launch
 from ..planning.tensors import Layout
 from . import driver, tensors
 from .collectives import expects_collectives
 from .device import Device, get_device
 from .record import counting
+from .traces import tree_of
 
 MAX_PLANS = 4096
 LAYOUT_FIELDS = len(Layout._fields)
@@ -34,9 +38,10 @@ Allocator = tuple[str, Callable[[], Tensor], Layout]
 
 invariant_scopes: list[None] = []
 """An entry for each open `batch_invariant`, on any thread."""
+_untraced_scopes: list[None] = []
 
 
-@dataclass(slots=True, kw_only=True)
+@dataclass(slots=True)
 class Prepared:
     """What a repeated call needs."""
 
@@ -76,6 +81,13 @@ class Prepared:
         self.steps, self.stream, self.slot_names = steps, tensors.stream_getter(place), names
         # With no scratch, no launch reads the first slot, and any argument can fill it.
         self.slots = operator.itemgetter("scratch" if scratch_bytes else names[0], *names)
+
+
+fields_of = operator.attrgetter(*[x.name for x in fields(Prepared)])
+
+
+class Traceable:
+    """Marks an op whose `prepare` keeps the rules of `core/tracing.py` for tensors on a GPU."""
 
 
 class Launchable(Hashable, Protocol):
@@ -129,15 +141,59 @@ def prepare(
     op: Launchable, described: tuple[Any, ...], options: Hashable, any_order: bool, in_group: bool
 ) -> Prepared:
     """`in_group` only keeps plans apart: a GEMM asks `expects_collectives` as it is planned."""
+    prepared = new_plan(op, described, options, any_order, in_group)
+    if prepared.problems and is_set(RECORD) and (file := record_file()):
+        on_gpu = prepared.definition is None
+        prepared.claim = counting(file, prepared.problems, on_gpu, prepared.claim)
+    return prepared
+
+
+def new_plan(
+    op: Launchable, described: tuple[Any, ...], options: Hashable, any_order: bool, in_group: bool
+) -> Prepared:
+    """From a trace, if one holds for these sizes. A trace would not announce its choice."""
+    announces = is_set(PRINT_AUTOTUNING) and print_autotuning()
+    if announces or _untraced_scopes or not isinstance(op, Traceable):
+        return run_planner(op, described, options, any_order)
+    tree = tree_of(op, options, any_order, in_group)
+    found = replay(tree.code, tree.constants, described)
+    if type(found) is tuple:
+        return Prepared(*found)
+
+    def plan_symbols(symbol: Any) -> tuple[Any, ...]:
+        """Only sizes and strides may vary."""
+        items = tuple(tuple(x) if isinstance(x, tuple) else fixed(x) for x in symbol)
+        return fields_of(run_planner(op, items, options, any_order))
+
+    prepared = run_planner(op, described, options, any_order)
+    if prepared.steps:
+        tree.note_miss(found, plan_symbols, described)
+    return prepared
+
+
+def run_planner(
+    op: Launchable, described: tuple[Any, ...], options: Hashable, any_order: bool
+) -> Prepared:
     layouts, floats = read_description(described)
     for name in floats:
         if name not in op.scalars:
             raise TypeError(f"{name} must be a tensor, got float")
-    prepared = op.prepare(layouts, options, not any_order)
-    if prepared.problems and (file := record_file()):
-        on_gpu = prepared.definition is None
-        prepared.claim = counting(file, prepared.problems, on_gpu, prepared.claim)
-    return prepared
+    return op.prepare(layouts, options, not any_order)
+
+
+def forget_plans() -> None:
+    prepare.cache_clear()
+    tree_of.cache_clear()
+
+
+@contextlib.contextmanager
+def without_traces() -> Iterator[None]:
+    """Inside, on every thread, the planner itself makes each new plan."""
+    _untraced_scopes.append(None)
+    try:
+        yield
+    finally:
+        _untraced_scopes.pop()
 
 
 def read_description(described: tuple[Any, ...]) -> tuple[dict[str, Layout], list[str]]:
@@ -170,7 +226,7 @@ def device_at(place: torch.device, name: str) -> Device | None:
 
 def allocators(results: Mapping[str, Layout]) -> list[Allocator]:
     return [
-        (name, tensors.allocator(x.shape, x.strides, x.dtype, x.device), x)
+        (name, opaque(tensors.allocator, x.shape, x.strides, x.dtype, x.device), x)
         for name, x in results.items()
     ]
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..core.errors import PackError
+from ..core.tracing import fixed, opaque
 from ..packs.pack import Kernel
 from ..planning.launch import SLOT_SHIFT, TENSOR_MAP, Launch
 
@@ -37,30 +38,42 @@ _names: dict[int, str] = {}
 """Of every loaded kernel, by its handle."""
 
 
+class Parameters:
+    """Those of a kernel, as a step holds them."""
+
+    def __init__(self, declaration: str) -> None:
+        declared = [param.split(":") for param in declaration.split()]
+        names, kinds = zip(*declared, strict=True)
+        self.maps = kinds.count("map")
+        self.cells = len(kinds) - self.maps
+        self.flags = bytes(
+            _IF_EARLY if x in EARLY_ONLY else y in ("ptr", "f32") for x, y in declared[self.maps :]
+        )
+        self.values = operator.itemgetter(*names)
+        self.layout = _step_layout(self.maps, self.cells)
+
+
+_parameters = functools.cache(Parameters)
+"""Kernels that share a list of parameters can share a trace."""
+
+
 class Loaded:
     """A kernel on a device."""
 
     def __init__(self, kernel: Kernel, handle: int) -> None:
-        self.kernel, self.handle = kernel, handle
+        self.kernel, self.handle, self.parameters = kernel, handle, _parameters(kernel.params)
         _names[handle] = kernel.name
-        declared = [param.split(":") for param in kernel.params.split()]
-        names, kinds = zip(*declared, strict=True)
-        maps = kinds.count("map")
-        cells = len(kinds) - maps
-        self._counts = maps, cells
-        flags = (_IF_EARLY if x in EARLY_ONLY else y in ("ptr", "f32") for x, y in declared[maps:])
-        self._flags = bytes(flags)
-        self._values = operator.itemgetter(*names)
-        self._layout = _step_layout(maps, cells)
 
-    def step(self, launch: Launch) -> bytes:
-        block = self.kernel.threads, launch.smem_bytes or self.kernel.smem_bytes
-        head = self.handle, *block, *self._counts, launch.blocks, launch.cluster
-        try:
-            return self._layout.pack(*head, self._flags, *self._values(launch.values))
-        except KeyError as error:
-            wanted = f"{self.kernel.name} takes {error}, which this release does not pass"
-            raise PackError(f"{wanted}: tune the packs of QUACK_AOT_PACKS again") from error
+
+def pack_step(loaded: Loaded, launch: Launch) -> bytes:
+    kernel, own = loaded.kernel, fixed(loaded.parameters)
+    block = kernel.threads, launch.smem_bytes or kernel.smem_bytes
+    head = loaded.handle, *block, own.maps, own.cells, launch.blocks, launch.cluster
+    try:
+        return opaque(own.layout.pack, *head, own.flags, *own.values(launch.values))
+    except KeyError as error:
+        wanted = f"{kernel.name} takes {error}, which this release does not pass"
+        raise PackError(f"{wanted}: tune the packs of QUACK_AOT_PACKS again") from error
 
 
 @functools.cache

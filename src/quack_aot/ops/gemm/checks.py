@@ -162,7 +162,7 @@ def product_shape(layouts: Layouts, is_grouped: bool) -> Shape:
     for name, shape in (("A", a), ("B", b), ("A", plain_a))[: 2 + is_grouped]:
         if len(shape) not in (2, 3):
             raise ValueError(f"{name} has shape {shape}; it must have 2 or 3 dimensions")
-        if max(shape) > MAX_SIZE:
+        if any(size > MAX_SIZE for size in shape):
             raise ValueError(f"{name} has shape {shape}; no size may exceed {MAX_SIZE}")
     if (k := plain_a[-1]) != b[-2]:
         raise ValueError(f"A has shape {a} and B {b}: K is {k} and {b[-2]}")
@@ -263,7 +263,7 @@ def check_slot_layout(slot: Slot, x: Layout, sums: Shape, groups: Shape) -> None
     """With `groups` along M, a row vector may be one for each."""
     name, shape = slot.name, tuple(x.shape)
     if slot.kind is Kind.SCALAR:
-        if x.dtype != torch.float32 or set(shape) - {1}:
+        if x.dtype != torch.float32 or any(size != 1 for size in shape):
             raise TypeError(
                 f"{name} is a {x.dtype} tensor of shape {shape}; "
                 "it must be a float, or a torch.float32 tensor of one element"

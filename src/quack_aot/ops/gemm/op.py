@@ -9,21 +9,28 @@ import torch
 from ...core.epilogue import Epilogue, Input, Kind, Output
 from ...core.formats import DENSE, Form
 from ...core.settings import print_autotuning, record_file
-from ...planning.gemm.call import GemmCall, Request
-from ...planning.gemm.normalise import CheckedGemm
+from ...planning.gemm.call import Request
+from ...planning.gemm.normalise import CheckedGemm, normalise
 from ...planning.gemm.plan import plan_gemm, problems_without_gpu
 from ...planning.tensors import Layout
 from ...runtime.chain import Steps
-from ...runtime.launch import Arguments, Launchable, Prepared, allocators, announce, device_at
+from ...runtime.launch import (
+    Arguments,
+    Launchable,
+    Prepared,
+    Traceable,
+    allocators,
+    announce,
+    device_at,
+)
 from ..arguments import check_tensor_types
 from ..overlap import Span, check_aliasing, spans_of
-from .any_rows import check_and_normalise
 from .checks import Options, check_call, epilogue_for, request_of
 from .definition import define
 
 
 @dataclass(kw_only=True, eq=False)
-class GemmOp:
+class GemmOp(Traceable):
     """Its operators' schemas, its checks, its fake and its CPU definition all follow from this."""
 
     name: str
@@ -63,22 +70,16 @@ class GemmOp:
         request_of(options)
 
     def check(self, layouts: dict[str, Layout], options: Options) -> CheckedGemm:
-        self.check_required(layouts)
-        epilogue = epilogue_for(self.epilogues, options)
-        return check_call(epilogue, self.form, layouts, options, self.scalars)
-
-    def check_required(self, layouts: dict[str, Layout]) -> None:
         for name in self.required:
             if name not in layouts:
                 raise TypeError(f"{name} must be a tensor, got NoneType")
+        epilogue = epilogue_for(self.epilogues, options)
+        return check_call(epilogue, self.form, layouts, options, self.scalars)
 
     def prepare(self, layouts: dict[str, Layout], key: Any, invariant: bool) -> Prepared:
         options = options_in(key)
         request = request_of(options, invariant)
-        self.check_required(layouts)
-        epilogue = epilogue_for(self.epilogues, options)
-        checked, call = check_and_normalise(epilogue, self.form, layouts, options, self.scalars)
-        return prepare_checked(checked, call, request)
+        return prepare_checked(self.check(layouts, options), request)
 
 
 def options_in(key: tuple[Any, ...]) -> Options:
@@ -91,7 +92,8 @@ def run_step(steps: Steps, op: Launchable, arguments: Arguments, **options: Any)
     return steps.run(op, arguments, (*options, *options.values()))
 
 
-def prepare_checked(checked: CheckedGemm, call: GemmCall, request: Request) -> Prepared:
+def prepare_checked(checked: CheckedGemm, request: Request) -> Prepared:
+    call = normalise(checked, may_transpose=request.config is None)
     prepared = Prepared(allocators=allocators(checked.allocated))
     if written := [x for x in checked.signature.given if isinstance(x, Output)]:
         in_place = {x.name: in_place_input(checked, x) for x in written}

@@ -19,7 +19,7 @@ from ...planning.rows.layout import needing_copies
 from ...planning.rows.plan import RowCall, RowPlan, plan_rows, read_call
 from ...planning.tensors import Layout
 from ...runtime import launch
-from ...runtime.launch import Arguments, Prepared, allocators, announce, device_at
+from ...runtime.launch import Arguments, Prepared, Traceable, allocators, announce, device_at
 from ..registration import Operator, primitive
 
 Result = tuple[Sequence[int], torch.dtype] | None
@@ -55,7 +55,7 @@ class DefinedOp(abc.ABC):
 
 
 @dataclass(frozen=True, eq=False)
-class RowOp(DefinedOp):
+class RowOp(DefinedOp, Traceable):
     kernel: Callable[..., tuple[str, dict[str, Any]]]
     """The kind of kernel, and its own parameters."""
     untuned_planner: Callable[[Dispatcher, RowCall], RowPlan] | None = None
@@ -86,7 +86,7 @@ class RowOp(DefinedOp):
         (options, config), x = key, layouts["x"]
         given = [layouts.get(name) for name in self.inputs]
         results = zip(self.outputs, self.results(*given, *options), strict=True)
-        if max(math.prod(x.shape[:-1]), x.shape[-1]) > MAX_SIZE:
+        if math.prod(x.shape[:-1]) > MAX_SIZE or x.shape[-1] > MAX_SIZE:
             raise ValueError(
                 f"x has shape {tuple(x.shape)}; its rows and its width end at {MAX_SIZE}"
             )

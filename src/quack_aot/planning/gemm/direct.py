@@ -4,6 +4,7 @@ from ...core.direct import FEW_TOKENS, ROWS, THREADS, DirectTile
 from ...core.formats import DENSE
 from ...core.gpu import Gpu
 from ...core.rounding import ceil_div
+from ...core.tracing import maximum, minimum
 from ...dispatch.dispatcher import Dispatcher
 from ..launch import Launch, fast_divisor
 from .call import GemmCall, Matrix, Request
@@ -27,11 +28,12 @@ def direct_tile(call: GemmCall, request: Request, a: Operand, b: Operand) -> Dir
     """None for a call that the tuned kernels should run."""
     if request.direct:
         return request.direct._replace(by_vectors=request.direct.by_vectors and has_vectors(call))
-    if not 0 < (tokens := min(call.m, call.n)) <= TINY or call.form is not DENSE or call.is_fused:
+    tokens = minimum(call.m, call.n)
+    if not 0 < tokens <= TINY or call.form is not DENSE or call.is_fused:
         return None
     if request.config or request.split_k or request.invariant:
         return None
-    if max(call.k, call.a.col, call.b.col, call.batch * call.m * call.n) >= MAX_COUNT:
+    if maximum(call.k, call.a.col, call.b.col, call.batch * call.m * call.n) >= MAX_COUNT:
         return None
     if not (call.k and is_quicker(call, weight=a if call.m > call.n else b)):
         return None
@@ -40,8 +42,8 @@ def direct_tile(call: GemmCall, request: Request, a: Operand, b: Operand) -> Dir
 
 def is_quicker(call: GemmCall, weight: Operand) -> bool:
     """Whether a tuned kernel would first copy a large weight, or run many nearly empty tiles."""
-    tokens, rows, k = min(call.m, call.n), max(call.m, call.n), call.k
-    has_many_tiles = call.batch * max(rows, WARP) >= MANY_ROWS
+    tokens, rows, k = minimum(call.m, call.n), maximum(call.m, call.n), call.k
+    has_many_tiles = call.batch * maximum(rows, WARP) >= MANY_ROWS
     if tokens > FEW_TOKENS:
         return has_many_tiles and rows <= TINY and k <= TINY_K
     if not weight.addressable and call.batch * rows * k >= COPIED_ELEMENTS:
@@ -85,17 +87,17 @@ def direct_launch(gpu: Gpu, call: GemmCall, tile: DirectTile) -> Launch:
     """Without the epilogue's parameters. Neighbouring threads read neighbouring elements."""
     swapped = call.m > call.n
     x, w = (call.b, call.a) if swapped else (call.a, call.b)
-    tokens, rows = min(call.m, call.n), max(call.m, call.n)
-    band = min(WARP, power_of_two(ceil_div(rows, ROWS)))
+    tokens, rows = minimum(call.m, call.n), maximum(call.m, call.n)
+    band = minimum(WARP, power_of_two(ceil_div(rows, ROWS)))
     bands, token_tiles = ceil_div(rows, band * ROWS), ceil_div(tokens, tile.tokens)
     units, turns = call.batch * bands * token_tiles * band, ceil_div(call.k, tile.depth)
 
     along_k = not 0 < w.row < w.col
     room = gpu.sms * tile.blocks_per_sm * THREADS
-    sharers = max(1, min(room // units, turns // LEAST_TURNS))
-    lanes = min(1 << sharers.bit_length() - 1, THREADS // (1 if along_k else band))
+    sharers = maximum(1, minimum(room // units, turns // LEAST_TURNS))
+    lanes = minimum(1 << sharers.bit_length() - 1, THREADS // (1 if along_k else band))
     if along_k:
-        lanes = max(lanes, min(WARP, power_of_two(ceil_div(turns, LEAST_TURNS))))
+        lanes = maximum(lanes, minimum(WARP, power_of_two(ceil_div(turns, LEAST_TURNS))))
     parts = sharers // lanes if sharers >= 4 * lanes else 1
     if parts > PARTS_A_PASS:
         parts -= parts % PARTS_A_PASS

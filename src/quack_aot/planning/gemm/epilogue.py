@@ -8,6 +8,7 @@ from typing import Any
 from ...core.epilogue import RUN_COLUMNS, Epilogue, Kind
 from ...core.problem import BY_HALF, BY_ROW
 from ...core.rounding import ceil_div
+from ...core.tracing import maximum, minimum, opaque
 from ...packs.pack import Kernel
 from ..launch import MAX_BLOCKS, Launch, fast_divisor, float_bits
 from .call import ABSENT, GemmCall, Indices, Matrix
@@ -69,7 +70,7 @@ def fused_values(call: GemmCall) -> Values:
     widths = {x.param: x.width for x in call.epilogue.slots}
     packed = takes_fast_path(call)
     for param in FUSED_TENSORS:
-        x, cols = call.tensor(param), int(call.n * widths.get(param, 1))
+        x, cols = call.tensor(param), opaque(int, call.n * widths.get(param, 1))
         if param in call.halves:
             col, pair, reach = x.col * (cols // 2), x.col, BY_HALF * is_wide(x, cols // 2)
         else:
@@ -168,7 +169,7 @@ def plan_reductions(
             launches.append(sum_launch(kernels["finish_sum"], call, reduced.param, own))
             continue
         kernel = kernels[f"finish_{call.epilogue.name}_{reduced.param}"]
-        own["per_n"] = float_bits(1 / call.n if call.n else math.inf)
+        own["per_n"] = opaque(float_bits, 1 / call.n if call.n else math.inf)
         blocks = ceil_div(rows, kernel.metadata["rows_per_block"])
         launches.append(Launch(kernel.name, blocks, 1, values | own))
     return places, launches
@@ -177,8 +178,8 @@ def plan_reductions(
 def sum_launch(kernel: Kernel, call: GemmCall, param: str, values: Values) -> Launch:
     """The order of a row's sum depends only on N."""
     groups = call.groups if call.varlen == "m" else None
-    lanes = min(32, ceil_div(values["pitch"], PARTIALS_PER_LANE))
-    lanes_log2 = max(0, lanes - 1).bit_length()
+    lanes = minimum(32, ceil_div(values["pitch"], PARTIALS_PER_LANE))
+    lanes_log2 = maximum(0, lanes - 1).bit_length()
     own = {
         **index_values("offsets", groups.offsets if groups else Indices()),
         "group_count": call.batch if groups else 1,

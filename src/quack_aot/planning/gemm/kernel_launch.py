@@ -1,6 +1,5 @@
 """The launch of a GEMM kernel itself. `generator/spaces/gemm_args.py` defines each parameter."""
 
-import functools
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple
 from ...core.config import GemmConfig
 from ...core.gpu import Gpu
 from ...core.rounding import ceil_div
+from ...core.tracing import maximum, minimum, opaque
 from ...dispatch.dispatcher import Choice
 from ...packs.pack import Kernel
 from ..launch import UNUSED_MAP, Launch, fast_divisor, tensor_map
@@ -20,7 +20,7 @@ from .split import Split
 PREFETCH_BYTES = 6 * 2**20
 """What memory delivers between the end of one kernel and the first load of the next."""
 MAX_PREFETCH_STEPS = 16
-LEAD_BYTES, LEAD_US, LEAD_SHARE = 7 * 2**20, 2.1, 1 / 6
+LEAD_BYTES, LEAD_US, LEAD_SHARE = 7.0 * 2**20, 2.1, 1 / 6
 """See `lead_bytes`."""
 SHORT_K, SMALL_B_BYTES, LARGE_OUT_BYTES = 256, 8 * 2**20, 64 * 2**20
 """See `goes_by_rows`."""
@@ -74,20 +74,19 @@ def tiled_launch(
     return Launch(kernel.name, grid.blocks, grid.cluster, values)
 
 
-@functools.lru_cache(maxsize=4096)
 def plan_grid(
     gpu: Gpu, choice: Choice, split: Split, rows: int, cols: int, steps: int, cuts_m: bool
 ) -> Grid:
-    """For so many rows and columns of clusters' tiles, and k-tiles. Near sizes have the same."""
+    """For so many rows and columns of clusters' tiles, and k-tiles."""
     kernel, config, parts = choice.kernel, choice.config, split.parts
     cluster = config.cluster_m * config.cluster_n * split.cluster_k
-    resident = gpu.resident(gpu.occupancy(kernel.blocks_per_sm, kernel.smem_bytes), cluster)
+    resident = opaque(resident_clusters, gpu, kernel, cluster)
     work = split.tiles + split.cut_tiles * (split.clusters - 1)
-    along_m, group = raster(config, rows, cols, resident, cuts_m)
-    if not cuts_m and goes_by_rows(config, rows, cols, steps):
+    along_m, group = opaque(raster, config, rows, cols, resident, cuts_m)
+    if not cuts_m and opaque(goes_by_rows, config, rows, cols, steps):
         along_m, group = (True, rows) if config.swap_ab else (False, cols)
     grouped, swept = (rows, cols) if along_m else (cols, rows)
-    running = min(work, resident) * cluster
+    running = minimum(work, resident) * cluster
     values = {
         "grouped": grouped,
         "swept": swept,
@@ -95,7 +94,7 @@ def plan_grid(
         "per_entry": fast_divisor(rows * cols),
         "per_band": fast_divisor(group * swept),
         "per_group": fast_divisor(group),
-        "per_last_group": fast_divisor(grouped % group or group),
+        "per_last_group": fast_divisor((grouped - 1) % group + 1),
         "raster_group": group,
         "along_m": along_m,
         "tiles": split.tiles,
@@ -122,6 +121,10 @@ def plan_grid(
         )
         values["helpers"] = resident - (parts - 1) * split.cut_tiles
     return Grid(work * cluster if split.steals else running, cluster, running, values)
+
+
+def resident_clusters(gpu: Gpu, kernel: Kernel, cluster: int) -> int:
+    return gpu.resident(gpu.occupancy(kernel.blocks_per_sm, kernel.smem_bytes), cluster)
 
 
 def store_values(
@@ -178,7 +181,7 @@ def by_pointer(
         values |= {name: x.address, f"{name}_row": x.pitch_bytes, f"{name}_batch": x.batch_bytes}
     a_rows, b_rows = (x.outer if x.k_major else x.inner for x in (a, b))
     values.update(a_rows=a_rows, b_rows=b_rows)
-    return values, min(a_rows, choice.config.tile_m), min(b_rows, choice.config.tile_n)
+    return values, minimum(a_rows, choice.config.tile_m), minimum(b_rows, choice.config.tile_n)
 
 
 def operand_map(x: Operand, batch: int, box: list[int], tile_rows: int) -> tuple[bytes, int]:
@@ -232,7 +235,8 @@ def lead_bytes(gpu: Gpu, call: GemmCall) -> float:
     leave, and so unevenly, launch after launch. Faster memory needs more, unless the call is short.
     """
     operand_bytes = 2 * call.batch * call.k * (call.m + call.n)
-    return max(LEAD_BYTES, min(1000 * LEAD_US * gpu.memory_gbps, LEAD_SHARE * operand_bytes))
+    delivered_bytes = 1000 * LEAD_US * gpu.memory_gbps
+    return maximum(LEAD_BYTES, minimum(delivered_bytes, LEAD_SHARE * operand_bytes))
 
 
 def streaming(
@@ -244,7 +248,7 @@ def streaming(
     """
     step_bytes = 2 * (config.tile_k or 1) * blocks * (a_rows / cols + b_rows / rows)
     return {
-        "prefetch_steps": min(round(PREFETCH_BYTES / step_bytes), MAX_PREFETCH_STEPS),
+        "prefetch_steps": minimum(round(PREFETCH_BYTES / step_bytes), MAX_PREFETCH_STEPS),
         "lead_steps": round(lead / step_bytes),
         "a_readers": cols,
         "b_readers": rows,
@@ -257,7 +261,7 @@ def gemv_launch(
     config, (a, b) = choice.config, operands
     rows, cols = ceil_div(call.n, config.tile_m), ceil_div(call.m, config.tile_n)
     blocks = rows * cols * call.batch
-    running = min(blocks, gpu.sms * choice.kernel.blocks_per_sm)
+    running = minimum(blocks, gpu.sms * choice.kernel.blocks_per_sm)
     values = {
         "a": b.address,
         "a_row": b.pitch_bytes,

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from ...core.formats import WORD_BITS
 from ...core.rounding import ceil_div
+from ...core.tracing import minimum
 from ...packs.pack import Kernel
 from ..launch import MAX_BLOCKS, SCRATCH, Launch
 from .call import Matrix
@@ -112,7 +113,7 @@ def plan_copy(kernel: Kernel, x: Operand, batch: int, scratch: Scratch) -> tuple
         raise ValueError(f"an unaligned operand has {rows} rows; the limit is {MAX_BLOCKS}")
     # To transpose, a block takes more rows, so that it reads whole sectors as well as writes them.
     lanes = 8 if 0 < x.pitch_bytes < x.step_bytes else 32
-    lanes_log2 = (min(ceil_div(pitch, each), lanes) - 1).bit_length()
+    lanes_log2 = (minimum(ceil_div(pitch, each), lanes) - 1).bit_length()
     row_blocks = ceil_div(pitch, each << lanes_log2)
     target = scratch.take(size * pitch * rows)
     values = {

@@ -18,6 +18,7 @@ from ...core.formats import GATHER, GATHER_TRANSPOSED, SCALED
 from ...core.problem import GemmProblem, Variant
 from ...core.rounding import ceil_div
 from ...core.skew import SKEWING_FAMILIES
+from ...core.tracing import maximum, opaque
 from ...dispatch.dispatcher import Choice, Dispatcher
 from ..launch import MAX_BLOCKS, SCRATCH, Launch
 from .call import BlockScale, GemmCall, Matrix, Request
@@ -133,7 +134,7 @@ def plan_product(
     else:
         values = with_activation(values, call, choice.kernel)
         launches.append(tiled_launch(gpu, choice, call, operands, values, split))
-    if max(split.tiles * split.parts, *[x.blocks for x in launches]) > MAX_BLOCKS:
+    if maximum(split.tiles * split.parts, *[x.blocks for x in launches]) > MAX_BLOCKS:
         sizes = f"{call.batch} GEMMs of {call.m} x {call.n} x {k}"
         raise ValueError(f"{sizes} need over {MAX_BLOCKS} blocks")
     return launches, split.parts
@@ -155,7 +156,7 @@ def choose(
             has_it = call.activation in choice.kernel.metadata["activations"]
         else:
             has_it = dispatcher.all_have(problem.variant, call.activation)
-        choice = choice if has_it else dispatcher.last_layer.choose(problem, *options)
+        choice = choice if has_it else opaque(dispatcher.last_layer.choose, problem, *options)
     if request.invariant and not choice.config.sums_in_order:
         raise ValueError(f"config {choice.config} splits K, which batch_invariant() forbids")
     return choice

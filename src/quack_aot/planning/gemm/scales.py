@@ -36,7 +36,7 @@ def scale_of(
         raise TypeError(f"{name} has dtype {x.dtype}; it must be {allowed}")
     block = stored.scale_block or 1
     coarse = block.bit_length() - 1
-    if set(x.shape) <= {1}:
+    if all(size == 1 for size in x.shape):
         return BlockScale(0, shift=coarse, dtype=dtype)
     steps = zip(x.shape, x.strides, strict=True)
     dims = [(size, x.dtype.itemsize * stride * (size > 1)) for size, stride in steps]

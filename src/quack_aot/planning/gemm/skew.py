@@ -2,6 +2,7 @@
 
 from ...core.problem import Variant
 from ...core.skew import UNIT, can_skew, row_classes
+from ...core.tracing import opaque
 from ...dispatch.dispatcher import Dispatcher
 from .call import GemmCall, Matrix, Request
 from .operands import Operand
@@ -26,7 +27,7 @@ def count_classes(
         is_baked = not request.config or dispatcher.find(Variant(call.dtype, "nn"), request.config)
         if not is_baked or (b.addressable and 4 * call.n > call.m):
             return 1
-    return row_classes(call.m, a.pitch_bytes // 2)
+    return opaque(row_classes, call.m, a.pitch_bytes // 2)
 
 
 def in_classes(call: GemmCall, a: Operand, classes: int) -> tuple[GemmCall, Operand]:

@@ -6,6 +6,7 @@ from ...core.config import GemmConfig, SplitKMode
 from ...core.formats import SCALED
 from ...core.gpu import Gpu
 from ...core.rounding import ceil_div
+from ...core.tracing import maximum, minimum, opaque
 from ...dispatch.cost import cluster_parts, long_part
 from ...dispatch.dispatcher import Choice
 from .call import GemmCall, Request
@@ -50,7 +51,8 @@ def count_tiles(config: GemmConfig, call: GemmCall) -> int:
     """With groups along M, the most that any offsets make."""
     span_m, span_n = config.span
     if call.varlen == "m":
-        return (call.m // span_m + max(1, min(call.batch, call.m))) * ceil_div(call.n, span_n)
+        groups = maximum(1, minimum(call.batch, call.m))
+        return (call.m // span_m + groups) * ceil_div(call.n, span_n)
     return ceil_div(call.m, span_m) * ceil_div(call.n, span_n) * call.batch
 
 
@@ -77,14 +79,14 @@ def plan_split(
     separate = config.separate_sum or mode == SplitKMode.SEPARATE
     atomic = not separate and mode == SplitKMode.PARALLEL
     has_tail = config.is_persistent and config.split_tail and not separate
-    wave, k_tiles = gpu.resident(1, multicast), ceil_div(call.k, config.tile_k or 1)
+    wave, k_tiles = opaque(gpu.resident, 1, multicast), ceil_div(call.k, config.tile_k or 1)
     cut_tiles = tiles % wave if has_tail else tiles
 
     copy_bytes = 4 * cut_tiles * multicast * config.tile_m * config.tile_n
     if separate:
         copy_bytes = call.batch * call.m * sums_pitch_bytes(call)
-    parts = min(config.split_k, k_tiles) if cut_tiles else 1
-    cluster_k = 1 if mode == SplitKMode.SEPARATE else cluster_parts(config, parts, gpu)
+    parts = minimum(config.split_k, k_tiles) if cut_tiles else 1
+    cluster_k = 1 if mode == SplitKMode.SEPARATE else opaque(cluster_parts, config, parts, gpu)
     clusters = parts // cluster_k
     warps = cut_tiles * multicast * cluster_k * choice.kernel.metadata.get("consumer_warps", 0)
     room_bytes = MAX_SPLIT_SCRATCH_BYTES - (0 if separate else 4 * warps)

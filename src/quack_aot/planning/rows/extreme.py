@@ -1,6 +1,5 @@
 """The launches for rows that are too short or too long for the tuned kernels."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from ...core.extreme_rows import (
@@ -14,6 +13,7 @@ from ...core.extreme_rows import (
 from ...core.gpu import Gpu
 from ...core.rounding import ceil_div
 from ...core.rows import UNIT, RowProblem
+from ...core.tracing import minimum
 from ..launch import Launch
 
 SHORT_WIDTH = 64
@@ -30,18 +30,18 @@ def is_short(problem: RowProblem) -> bool:
     return is_idle and problem.variant.traits.forward == "softmax"
 
 
-def short_launch(problem: RowProblem, values: Mapping[str, Any]) -> Launch:
+def short_launch(problem: RowProblem, values: dict[str, Any]) -> Launch:
     lanes_log2 = (ceil_div(problem.n, COLUMNS) - 1).bit_length()
     name = short_kernel(problem.variant.traits.backward, problem.variant.dtype)
     blocks = ceil_div(problem.rows, SHORT_ROWS * (THREADS >> lanes_log2))
-    return Launch(name, blocks, 1, {**values, **PLANES, "lanes_log2": lanes_log2})
+    return Launch(name, blocks, 1, values | {**PLANES, "lanes_log2": lanes_log2})
 
 
-def columns_launch(gpu: Gpu, problem: RowProblem, values: Mapping[str, Any]) -> Launch:
+def columns_launch(gpu: Gpu, problem: RowProblem, values: dict[str, Any]) -> Launch:
     """Its values are those of `sum_columns` too."""
     blocks = ceil_div(problem.n, COLUMNS * THREADS)
     wanted = ceil_div(BLOCKS_AN_SM * gpu.sms, blocks)
-    parts = min(wanted, ceil_div(problem.rows, max(LONG_ROWS, ROWS_A_PART)))
+    parts = minimum(wanted, ceil_div(problem.rows, max(LONG_ROWS, ROWS_A_PART)))
     own = {
         "parts": parts,
         "column_blocks": blocks,
@@ -52,4 +52,4 @@ def columns_launch(gpu: Gpu, problem: RowProblem, values: Mapping[str, Any]) -> 
         "centred": problem.variant.traits.forward == "layernorm",
     }
     name = columns_kernel(problem.variant.dtype)
-    return Launch(name, blocks * parts, 1, {**values, **PLANES, **own})
+    return Launch(name, blocks * parts, 1, values | (PLANES | own))

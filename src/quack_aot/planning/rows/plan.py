@@ -24,6 +24,7 @@ from ...core.rows import (
     RowVariant,
     assumptions,
 )
+from ...core.tracing import fixed, maximum, minimum, opaque
 from ...dispatch.dispatcher import Dispatcher
 from ...dispatch.row_cost import (
     NUMBERS,
@@ -86,7 +87,7 @@ class RowSetup:
     """The kernel's, which may not be the problem's."""
     input_bytes: Mapping[str, int]
     """Of an element of each input."""
-    values: Mapping[str, Any]
+    values: dict[str, Any]
 
 
 class BlockPlan(NamedTuple):
@@ -97,18 +98,18 @@ class BlockPlan(NamedTuple):
     candidate: RowCandidate
     shape: RowLaunchShape
     """For no rows."""
-    values: Mapping[str, Any]
+    values: dict[str, Any]
 
 
 def plan_rows(dispatcher: Dispatcher, call: RowCall) -> RowPlan:
     gpu, (setup, problem, counts) = dispatcher.gpu, read_call(call)
     is_free = not call.config and problem.rows and problem.n
-    if is_free and is_short(problem):
-        return RowPlan(problem, None, [short_launch(problem, {**setup.values, **counts})], 0)
-    config = choose(dispatcher, call, setup, problem)
-    kernel, work, candidate, shape, values = plan_block(gpu, setup, config)
-    clusters, has_all_rows = count_clusters(
-        problem.rows, work, candidate, shape.teams, shape.resident, NUMBERS
+    if is_free and opaque(is_short, problem):
+        return RowPlan(problem, None, [short_launch(problem, setup.values | counts)], 0)
+    config = opaque(choose, dispatcher, call.config, call.invariant, setup, problem)
+    kernel, work, candidate, shape, values = opaque(plan_block, gpu, setup, config)
+    clusters, has_all_rows = opaque(
+        count_clusters, problem.rows, work, candidate, shape.teams, shape.resident, NUMBERS
     )
     if config.fits and not (shape.fits and has_all_rows):
         raise UnfitError(f"config {config} cannot run {problem}")
@@ -116,9 +117,9 @@ def plan_rows(dispatcher: Dispatcher, call: RowCall) -> RowPlan:
         return plan_sums_apart(dispatcher, call)
     # Only a forced config comes to this.
     if problem.column_sums and not shape.sums_on_chip and shape.teams > 1:
-        return plan_rows(dispatcher, call._replace(config=config._replace(lanes=0)))
+        return plan_rows(dispatcher, call._replace(config=fixed(config)._replace(lanes=0)))
     parts = clusters if problem.rows else 0
-    values = {**values, **counts, "row_step": clusters * shape.teams, "parts": parts}
+    values = values | (counts | {"row_step": clusters * shape.teams, "parts": parts})
 
     traits, launches = KINDS[call.kind], []
     sums_losses = "loss" in call.layouts and not call.layouts["loss"].shape and problem.rows != 1
@@ -143,7 +144,7 @@ def plan_sums_apart(dispatcher: Dispatcher, call: RowCall) -> RowPlan:
     others = {**call.values, "d_weight": 0, "d_bias": 0}
     plan = plan_rows(dispatcher, call._replace(layouts=layouts, values=others))
     setup, problem, counts = read_call(call)
-    columns = columns_launch(dispatcher.gpu, problem, {**setup.values, **counts})
+    columns = columns_launch(dispatcher.gpu, problem, setup.values | counts)
     own = columns.values
     launches = [columns, sum_columns(dispatcher, problem.variant.dtype, own), *plan.launches]
     scratch_bytes = 4 * own["parts"] * own["sums"] * own["sums_pitch"]
@@ -151,14 +152,18 @@ def plan_sums_apart(dispatcher: Dispatcher, call: RowCall) -> RowPlan:
 
 
 def choose(
-    dispatcher: Dispatcher, call: RowCall, setup: RowSetup, problem: RowProblem
+    dispatcher: Dispatcher,
+    forced: RowConfig | None,
+    invariant: bool,
+    setup: RowSetup,
+    problem: RowProblem,
 ) -> RowConfig:
-    config = call.config or dispatcher.choose(problem, invariant=call.invariant).config
-    if setup.dtype != problem.variant.dtype and not call.config:  # only the stored sum is fp16
+    config = forced or dispatcher.choose(problem, invariant=invariant).config
+    if setup.dtype != problem.variant.dtype and not forced:  # only the stored sum is fp16
         variant = problem.variant._replace(dtype=setup.dtype)
         if variant.kernel(config) not in dispatcher.pack.kernels:
             other = problem._replace(variant=variant)
-            config = dispatcher.choose(other, invariant=call.invariant).config
+            config = dispatcher.choose(other, invariant=invariant).config
     is_misaligned = problem.n % UNIT or setup.values["first_phase"] or setup.values["phase_step"]
     if is_misaligned and 0 < config.lanes < LOOSE_LANES:
         config = config._replace(lanes=LOOSE_LANES)
@@ -217,7 +222,7 @@ def walk_values(problem: RowProblem, lanes: int, shape: RowLaunchShape) -> dict[
 def read_call(call: RowCall) -> tuple[RowSetup, RowProblem, dict[str, int]]:
     """Its setup, its problem, and the parameters that count its rows."""
     pattern, counts = pattern_of(call.layouts)
-    setup = set_up(call.kind, pattern, call.invariant, *call.values.items())
+    setup = opaque(set_up, call.kind, pattern, call.invariant, *call.values.items())
     return setup, RowProblem(counts["rows"], *setup.problem[1:]), counts
 
 
@@ -269,14 +274,15 @@ def problem_of(
 
 def sum_losses(values: dict[str, Any], cluster_sizes: frozenset[int]) -> Launch:
     """One cluster, whose size is a power of two."""
-    wanted = 1 << (max(0, values["rows"] - 1) // LOSSES_A_BLOCK).bit_length()
+    wanted = 1 << (maximum(0, values["rows"] - 1) // LOSSES_A_BLOCK).bit_length()
     blocks = max(x for x in cluster_sizes if x <= wanted and x.bit_count() == 1)
     return Launch("sum_losses", blocks, blocks, values | {"blocks_log2": blocks.bit_length() - 1})
 
 
 def sum_columns(dispatcher: Dispatcher, dtype: str, values: dict[str, Any]) -> Launch:
     name = f"sum_columns_{dtype}"
-    depth_log2 = min(MAX_DEPTH_LOG2, (max(0, values["parts"] - 1) // PARTS_A_THREAD).bit_length())
+    wanted_log2 = (maximum(0, values["parts"] - 1) // PARTS_A_THREAD).bit_length()
+    depth_log2 = minimum(MAX_DEPTH_LOG2, wanted_log2)
     blocks = ceil_div(values["n"], dispatcher.pack.kernels[name].threads >> depth_log2)
     own = values | {"depth_log2": depth_log2, "sum_blocks": blocks}
     return Launch(name, blocks * values["sums"], 1, own)

@@ -9,7 +9,6 @@ from ...core.direct import TILES, DirectTile
 from ...ops.gemm.op import prepare_checked
 from ...ops.gemm.plain import GEMM
 from ...planning.gemm.call import Request
-from ...planning.gemm.normalise import normalise
 from ...planning.tensors import Layout
 from ...runtime.launch import Prepared
 from ..checks import Expected
@@ -28,7 +27,7 @@ class DirectGemm:
 
     def prepare(self, layouts: dict[str, Layout], tile: DirectTile, invariant: bool) -> Prepared:
         checked = GEMM.op.check(layouts, {})
-        return prepare_checked(checked, normalise(checked), Request(direct=tile))
+        return prepare_checked(checked, Request(direct=tile))
 
 
 DIRECT_GEMM = DirectGemm()

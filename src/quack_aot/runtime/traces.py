@@ -1,0 +1,68 @@
+"""The traces of one op's planner, as a tree that plans new sizes without running Python's code."""
+
+import contextlib
+import functools
+import struct
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from ..core.tracing import Constants, Instruction, Trace
+
+MAX_INSTRUCTIONS = 2**16
+"""About a hundred paths. The planner itself serves any others."""
+MAX_TREES = 128
+
+_INSTRUCTION = struct.Struct("4q")
+"""As in `csrc/replay.h`. The last field is where to go if it fails, or 0."""
+
+
+class TraceTree:
+    """Traces share their instructions up to the first guard in which they differ.
+
+    `replay(tree.code, tree.constants, argument)` gives the function's result, or else an int: the
+    place at which the argument left the tree.
+    """
+
+    def __init__(self) -> None:
+        self._numbered = Constants()
+        self.code, self.constants = b"", self._numbered.objects
+        self._misses: Counter[int] = Counter()
+        self._lock = threading.Lock()
+
+    def note_miss(self, place: int, function: Callable[[Any], Any], argument: Any) -> None:
+        """Trace a call that left the tree, if another did at that place.
+
+        A trace takes as long as some twenty plans, so a path that is taken once gets none. After a
+        failure, the next try waits for twice as many misses.
+        """
+        with self._lock:
+            self._misses[place] += 1
+            has_room = len(self.code) < MAX_INSTRUCTIONS * _INSTRUCTION.size
+            if has_room and (misses := self._misses[place]) > 1 and misses.bit_count() == 1:
+                # The function has just worked on these very values, so only tracing can fail.
+                with contextlib.suppress(Exception):
+                    self.code = grafted(self.code, Trace(self._numbered).record(function, argument))
+
+
+@functools.lru_cache(maxsize=MAX_TREES)
+def tree_of(*call: Hashable) -> TraceTree:
+    """For an op and all else that its plans depend on, beside its tensors."""
+    return TraceTree()
+
+
+def grafted(code: bytes, trace: list[Instruction]) -> bytes:
+    """The tree with one more trace. It is a copy, as other threads may be running the old one."""
+    tree, place, shared = bytearray(code), 0, 0
+    while code and shared < len(trace):
+        offset = place * _INSTRUCTION.size
+        opcode, a, b, otherwise = _INSTRUCTION.unpack_from(code, offset)
+        if (opcode, a, b) == trace[shared]:
+            place, shared = place + 1, shared + 1
+        elif otherwise:
+            place = otherwise
+        else:
+            _INSTRUCTION.pack_into(tree, offset, opcode, a, b, len(code) // _INSTRUCTION.size)
+            break
+    return b"".join([tree, *(_INSTRUCTION.pack(*x, 0) for x in trace[shared:])])

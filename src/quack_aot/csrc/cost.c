@@ -61,10 +61,30 @@ static double fourth(double x) { return x * x * x * x; }
 
 static int divides(long long unit, double size) { return (long long)size % unit == 0; }
 
-static inline Estimate estimate(const Problem *p, const Candidate *o, const Coefficients *c) {
-  Estimate e = {.rows = ceil(p->m / o->span_m), .cols = ceil(p->n / o->span_n)};
-  if (p->uneven) e.rows = fmax(1, p->m / o->span_m + 0.5);
-  double tiles = e.rows * e.cols * p->batch, steps = ceil(p->k / o->tile_k);
+/* What all the ways to split K for one kernel share. */
+typedef struct {
+  double rows, cols, tiles, steps;
+} Tiling;
+
+static inline Tiling tiling_of(const Problem *p, const Candidate *o) {
+  double rows = p->uneven ? fmax(1, p->m / o->span_m + 0.5) : ceil(p->m / o->span_m);
+  double cols = ceil(p->n / o->span_n);
+  return (Tiling){rows, cols, rows * cols * p->batch, ceil(p->k / o->tile_k)};
+}
+
+static inline double dram_us(const Problem *p, const Coefficients *c) {
+  return c->dram * 2e-6 * (p->batch * p->m * (p->k + p->n) + p->b_entries * p->k * p->n);
+}
+
+/* To sum the parts of K that lie in several clusters. */
+static inline double summing_us(const Problem *p, const Candidate *o, const Coefficients *c) {
+  if (o->separate) return c->separate + c->separate_dram * 4e-6 * p->batch * p->m * p->n * o->groups;
+  return o->groups > 1 ? c->scratch + c->scratch_part * (o->groups - 1) : 0;
+}
+
+static inline Estimate estimate(const Problem *p, const Candidate *o, const Coefficients *c, Tiling t) {
+  Estimate e = {.rows = t.rows, .cols = t.cols};
+  double tiles = t.tiles, steps = t.steps;
   double whole_waves = o->tail ? ceil((tiles + 1) / o->lanes) - 1 : 0, whole_steps = whole_waves * steps;
   e.part_steps = ceil(steps / o->parts);
   double cut = tiles - whole_waves * o->lanes, helpers = o->lanes - (o->groups - 1) * cut;
@@ -79,20 +99,29 @@ static inline Estimate estimate(const Problem *p, const Candidate *o, const Coef
   e.chain = c->chain * (whole_steps + waves * e.part_steps);
   e.crowd = c->crowd * (whole_steps + ceil(e.clusters / o->lone) * e.part_steps);
   e.total = c->total * tiles * steps * o->sm_share / together;
-  e.dram = c->dram * 2e-6 * (p->batch * p->m * (p->k + p->n) + p->b_entries * p->k * p->n);
+  e.dram = dram_us(p, c);
   e.us = sqrt(sqrt(fourth(e.chain) + fourth(e.crowd) + fourth(e.total) + fourth(e.dram)));
 
   double otherwise = o->separate || divides(8, p->n) ? c->general_tile : c->ragged_tile;
   int plain = p->plain_store && !o->separate;
   e.us += c->launch + (whole_waves + waves) * (c->tile + (plain ? 0 : otherwise));
   if (together > 1) e.us += waves * (c->cluster + c->cluster_part * (together - 1));
-  if (o->separate) {
-    e.us += c->separate + c->separate_dram * 4e-6 * p->batch * p->m * p->n * o->groups;
-  } else if (o->groups > 1) {
-    e.us += c->scratch + c->scratch_part * (o->groups - 1);
-  }
+  e.us += summing_us(p, o, c);
   if (o->k_multiple > 1 && (long long)p->k % (long long)o->k_multiple) e.us = INFINITY;
   return e;
+}
+
+/* Whether the estimate is sure to exceed `limit`. It counts one wave, and so needs no division:
+ * each bound is multiplied by the parts of K. No coefficient is negative. */
+static inline int exceeds(const Problem *p, const Candidate *o, const Coefficients *c, Tiling t,
+                          double limit) {
+  const double rounding = 1 + 1e-9;
+  double room = limit * rounding - c->launch - c->tile - summing_us(p, o, c);
+  if (o->parts > o->groups && !o->tail) room -= c->cluster;
+  double total = c->total * t.tiles * t.steps * o->sm_share * o->groups;
+  double bounds = fourth(c->chain * t.steps) + fourth(c->crowd * t.steps) + fourth(total) +
+                  fourth(dram_us(p, c) * o->parts);
+  return t.tiles > 0 && (room < 0 || bounds > fourth(room * o->parts));
 }
 
 static double least(double x, double y) { return x < y ? x : y; }
@@ -190,7 +219,8 @@ static int unpack(PyObject *args, Inputs *in) {
 }
 
 static Estimate estimate_one(const Inputs *in, Py_ssize_t i) {
-  return estimate(in->problems + i * in->problem_step, in->candidates + i, in->coefficients + i);
+  const Problem *p = in->problems + i * in->problem_step;
+  return estimate(p, in->candidates + i, in->coefficients + i, tiling_of(p, in->candidates + i));
 }
 
 static double price_one(const Inputs *in, Py_ssize_t i) {
@@ -201,17 +231,27 @@ static double price_one(const Inputs *in, Py_ssize_t i) {
   return corrected(e.us, features, &in->network);
 }
 
+static inline int has_same_tiles(const Candidate *x, const Candidate *y) {
+  return x->span_m == y->span_m && x->span_n == y->span_n && x->tile_k == y->tile_k;
+}
+
 /* Only the candidates that the estimate ranks first go through the network. The rest cost infinity. */
 WITH_AVX2 static void price_shortlist(const Inputs *in, double *times) {
   struct { double us; Py_ssize_t index; } best[MAX_SHORTLIST + 1];
   Py_ssize_t kept = 0;
+  Tiling t = {0};
   for (Py_ssize_t i = 0; i < in->count; i++) {
-    double us = estimate_one(in, i).us;
+    const Problem *p = in->problems + i * in->problem_step;
+    const Candidate *o = in->candidates + i;
+    const Coefficients *c = in->coefficients + i;
+    if (!i || in->problem_step || !has_same_tiles(o, o - 1)) t = tiling_of(p, o);
+    times[i] = INFINITY;
+    if (kept == in->shortlist && exceeds(p, o, c, t, best[kept - 1].us)) continue;
+    double us = estimate(p, o, c, t).us;
     Py_ssize_t place = kept;
     for (; place > 0 && us < best[place - 1].us; place--) best[place] = best[place - 1];
     best[place].us = us, best[place].index = i;
     kept += kept < in->shortlist;
-    times[i] = INFINITY;
   }
   for (Py_ssize_t i = 0; i < kept; i++) times[best[i].index] = price_one(in, best[i].index);
 }

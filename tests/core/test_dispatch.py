@@ -1,3 +1,5 @@
+import copy
+import random
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +14,7 @@ from quack_aot.core.epilogues import EPILOGUES
 from quack_aot.core.errors import PackError
 from quack_aot.core.problem import DTYPES, LAYOUTS, GemmProblem, Variant
 from quack_aot.core.rows import KINDS, RowConfig, RowProblem
-from quack_aot.dispatch.cost import MAX_CORRECTION, long_part
+from quack_aot.dispatch.cost import MAX_CORRECTION, SHORTLIST, long_part, pack_problem
 from quack_aot.dispatch.dispatcher import Dispatcher
 from quack_aot.dispatch.estimators import ESTIMATORS
 
@@ -151,6 +153,32 @@ def test_a_network_of_the_wrong_size_is_refused(problem):
     del dispatcher.table.networks[problem.variant.op][0]
     with pytest.raises(ValueError, match="wrong sizes"):
         dispatcher.ranking(problem)
+
+
+def test_the_shortlist_holds_the_least_estimates(dispatcher):
+    """Most candidates are passed over on a lower bound, which must never exceed the estimate."""
+    rng = random.Random(0)
+    for _ in range(1000):
+        sizes = [round(2 ** rng.uniform(0, 17)) for _ in "mnk"]
+        batch, is_plain = rng.choice([1, 1, 7, 2000]), rng.random() < 0.5
+        problem = GemmProblem(*sizes, batch, "bf16", rng.choice(LAYOUTS), is_plain)
+        if problem.layout == "nt":
+            problem = problem.formed(rng.random() < 0.3, False, rng.choice([None, None, "blocks"]))
+        model = copy.copy(dispatcher.candidates(problem.variant).model)
+        model._network = b""
+        every, listed = (np.sort(model.time_us(pack_problem(problem), x)) for x in (0, SHORTLIST))
+        assert (listed[:SHORTLIST] == every[:SHORTLIST]).all(), problem
+        assert (listed[SHORTLIST:] == np.inf).all()
+
+
+def test_unaligned_widths_share_a_choice_that_heads_each_ones_ranking(pack):
+    dispatcher = Dispatcher(pack, replace(packs.h100(), name="a card with no pins"))
+    for n in range(241, 281):
+        problem = GemmProblem.dense(1, n, 128, 32)
+        assert dispatcher.choose(problem) == dispatcher.ranking(problem)[0][0]
+        is_exact = pack_problem(problem, rounded=True) == pack_problem(problem)
+        assert is_exact == (n <= 256 or n % 8 in (0, 7))
+    assert dispatcher.cheapest.cache_info().misses == 16 + 3 * 2
 
 
 def test_a_config_that_is_not_baked_lists_those_that_are():

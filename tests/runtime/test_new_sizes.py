@@ -9,7 +9,6 @@ from support import packs
 from support.resized import SERIES, draw_series, plan_without_memory
 
 from quack_aot import batch_invariant, gemm, gemm_act, linear_func, rmsnorm
-from quack_aot._launcher import replay
 from quack_aot.core.tracing import Trace
 from quack_aot.runtime import launch, traces
 from quack_aot.runtime.device import use_pack
@@ -45,7 +44,7 @@ def failures(monkeypatch):
     def note_miss(tree, place, function, argument):
         before = tree.code
         real_note(tree, place, function, argument)
-        if tree.code != before and type(replay(tree.code, tree.constants, argument)) is int:
+        if tree.code != before and type(tree.replay(argument)) is int:
             errors.append(argument)
 
     def record(*arguments):

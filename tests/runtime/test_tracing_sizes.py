@@ -1,6 +1,7 @@
 """A replayed trace gives what Python gives, or else says that it does not hold."""
 
 import functools
+import gc
 import operator
 import random
 import sys
@@ -9,7 +10,6 @@ from typing import NamedTuple
 
 import pytest
 
-from quack_aot._launcher import replay
 from quack_aot.core.tracing import Constants, Trace, Untraceable, fixed, maximum, minimum, opaque
 from quack_aot.runtime.traces import TraceTree
 
@@ -40,7 +40,7 @@ def traced(function, *arguments):
             tree.note_miss(repr(argument), function, argument)
 
     def replayed(argument):
-        found = replay(tree.code, tree.constants, argument)
+        found = tree.replay(argument)
         return None if type(found) is int else found
 
     return replayed
@@ -77,7 +77,7 @@ def test_each_input_follows_its_own_branches():
     inputs = [(rng.choice([*range(40), "x", None]), *range(rng.randrange(3))) for _ in range(600)]
     tree, hits = TraceTree(), 0
     for x in inputs:
-        if type(found := replay(tree.code, tree.constants, x)) is int:
+        if type(found := tree.replay(x)) is int:
             tree.note_miss(found, steps, x)
         else:
             assert repr(found) == repr(steps(x))
@@ -89,7 +89,7 @@ def test_threads_may_grow_and_replay_one_tree():
     tree = TraceTree()
 
     def check(size):
-        if type(found := replay(tree.code, tree.constants, (size,))) is int:
+        if type(found := tree.replay((size,))) is int:
             tree.note_miss(found, steps, (size,))
         return type(found) is int or found == steps((size,))
 
@@ -135,12 +135,29 @@ def test_an_interrupt_is_not_taken_for_a_miss():
         traced(lambda x: (opaque(interrupted, x),), 0)(1)
 
 
-def test_a_replay_keeps_no_reference():
+def test_a_tree_that_is_gone_keeps_no_reference():
     held = object()
-    replayed = traced(lambda x: (opaque(lambda _: held, x), 12 // x), 3)
-    replayed(5)
     before = sys.getrefcount(held)
+    replayed = traced(lambda x: (opaque(lambda _: held, x), 12 // x), 3)
     for size in range(-50, 50):  # one of them fails after the call
         replayed(size)
-    replayed(5)
+    del replayed
+    gc.collect()
     assert sys.getrefcount(held) == before
+
+
+def test_a_call_is_skipped_while_its_arguments_stay():
+    calls = []
+    replayed = traced(lambda x: (opaque(lambda y: calls.append(y) or y, x // 8), 12 // (x % 9)), 1)
+    calls.clear()
+    for size in range(1, 25):  # after a miss, what follows it is run again
+        assert replayed(size) == ((size // 8, 12 // (size % 9)) if size % 9 else None)
+    assert calls == [0, 1, 2, 3]
+
+
+def test_a_tree_may_be_replayed_from_inside_one_of_its_calls():
+    def inner(x):
+        return replayed(x - 1)[0] if x else 0
+
+    replayed = traced(lambda x: (x * 2 + opaque(inner, x) + x,), 0)
+    assert replayed(4) == (3 * (4 + 3 + 2 + 1),)

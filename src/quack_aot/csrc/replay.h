@@ -4,31 +4,44 @@
  * A register holds an integer or an object, and each instruction that succeeds fills the next one.
  * An instruction fails if it is a guard that does not hold, if Python's result would not fit 64
  * bits, or if Python raises. The run then goes on at its `otherwise`, or ends if there is none.
+ *
+ * From one call to the next, most of a plan stays the same. So a tree keeps its registers, and an
+ * instruction whose operands have not changed is skipped. All of them are pure.
  */
 #include <Python.h>
 #include <stdint.h>
+#include <string.h>
 
-enum { MAX_LENGTH = 4096 };
+enum { MAX_LENGTH = 4096, NEVER_CHANGES = MAX_LENGTH, ALWAYS_CHANGES };
 
 enum {
-  /* These give integers. `a` and `b` are registers, but for INTEGER's `a`. */
-  INTEGER, ADD, SUBTRACT, MULTIPLY, DIVIDE, REMAINDER, AND, OR, SHIFT_LEFT, SHIFT_RIGHT,
-  LESS, AT_MOST, EQUAL, UNEQUAL, MINIMUM, MAXIMUM, BIT_LENGTH, UNBOX,
-  /* These give objects. */
-  INPUT, CONSTANT_OBJECT, COPY, BOX_INT, BOX_BOOL, TUPLE, ITEM, ATTRIBUTE, CALL,
-  /* These test register `a` against `b`, which is a number or that of a constant. */
-  GUARD_INTEGER, GUARD_TYPE, GUARD_LENGTH, GUARD_VALUE,
-  RETURN,
+  /* `a` and `b` are registers. */
+  ADD, SUBTRACT, MULTIPLY, DIVIDE, REMAINDER, AND, OR, SHIFT_LEFT, SHIFT_RIGHT,
+  LESS, AT_MOST, EQUAL, UNEQUAL, MINIMUM, MAXIMUM, CALL,
+  /* `a` is a register. Any `b` is a number, or that of a constant. */
+  BIT_LENGTH, UNBOX, COPY, BOX_INT, BOX_BOOL, ITEM, ATTRIBUTE,
+  GUARD_INTEGER, GUARD_TYPE, GUARD_LENGTH, GUARD_VALUE, RETURN,
+  /* Any `a` is a number, or that of a constant. */
+  INTEGER, CONSTANT_OBJECT, INPUT, TUPLE,
 };
 
 typedef struct {
   int64_t opcode, a, b, otherwise;
 } Instruction;
 
-typedef union {
+typedef struct {
   int64_t integer;
-  PyObject *object; /* borrowed */
+  PyObject *object;  /* a reference of its own, or NULL */
+  int32_t place;     /* of the instruction that filled it */
+  uint16_t reads[2]; /* the registers that it came from */
 } Register;
+
+/* The registers of a tree's last run. */
+typedef struct {
+  int length, filled; /* how many that run reached, and how many any run has */
+  int is_busy;        /* a thread is inside one of its calls; others get a memory of their own */
+  Register registers[MAX_LENGTH];
+} Memory;
 
 /* Python's `//` and `%`, which round down. */
 static inline int divide(int64_t x, int64_t y, int64_t *quotient, int64_t *remainder) {
@@ -58,82 +71,137 @@ static inline PyObject *tuple_of(const Register *items, Py_ssize_t count) {
   return tuple;
 }
 
-/* Returns the result, or else the place of the instruction that failed. `made` gets the objects
- * that the registers borrow. */
+static void remember(Memory *memory, int length) {
+  memory->length = length;
+  if (memory->filled < length) memory->filled = length;
+}
+
+/* The registers that an instruction reads. A tuple's are tested apart. */
+static inline void note_reads(const Instruction *at, uint16_t *reads) {
+  reads[0] = at->opcode < INTEGER ? at->a : at->opcode < INPUT ? NEVER_CHANGES : ALWAYS_CHANGES;
+  reads[1] = at->opcode <= CALL ? at->b : reads[0];
+}
+
+/* Returns the result, or else the place of the instruction that failed. */
 static PyObject *run_traces(const Instruction *code, PyObject *constants, PyObject *input,
-                            PyObject **made, int *made_count) {
-  Register registers[MAX_LENGTH], *next = registers;
-  int64_t unused;
+                            Memory *memory) {
+  Register *registers = memory->registers, *own = registers;
+  const Register *known_end = registers + memory->length;
+  uint8_t changed[] = {[ALWAYS_CHANGES] = 1}; /* for each register, since the last run */
 #define A registers[at->a]
 #define B registers[at->b]
 #define NAMED(number) PyList_GetItem(constants, number)
 #define REQUIRE(condition) if (condition) break; else goto failed
-#define MAKE(new) REQUIRE((next->object = (new)) && (made[(*made_count)++] = next->object))
+#define NEW(reference) REQUIRE((object = (reference)))
+#define BORROWED(reference) object = (reference); Py_XINCREF(object); REQUIRE(object)
   for (const Instruction *at = code;;) {
+    int32_t place = at - code;
+    int is_known;
+    while ((is_known = own < known_end && own->place == place) &&
+           !(changed[own->reads[0]] | changed[own->reads[1]])) {
+      own++, place++;
+    }
+    at = code + place;
+    uint8_t *own_change = changed + (own - registers);
+    if (is_known && at->opcode == TUPLE && !memchr(own_change - at->a, 1, at->a)) {
+      at++, own++;
+      continue;
+    }
+    int64_t integer = 0, unused;
+    PyObject *object = NULL;
     switch (at->opcode) {
-      case INTEGER: next->integer = at->a; break;
-      case ADD: REQUIRE(!__builtin_add_overflow(A.integer, B.integer, &next->integer));
-      case SUBTRACT: REQUIRE(!__builtin_sub_overflow(A.integer, B.integer, &next->integer));
-      case MULTIPLY: REQUIRE(!__builtin_mul_overflow(A.integer, B.integer, &next->integer));
-      case DIVIDE: REQUIRE(divide(A.integer, B.integer, &next->integer, &unused));
-      case REMAINDER: REQUIRE(divide(A.integer, B.integer, &unused, &next->integer));
-      case AND: next->integer = A.integer & B.integer; break;
-      case OR: next->integer = A.integer | B.integer; break;
+      case ADD: REQUIRE(!__builtin_add_overflow(A.integer, B.integer, &integer));
+      case SUBTRACT: REQUIRE(!__builtin_sub_overflow(A.integer, B.integer, &integer));
+      case MULTIPLY: REQUIRE(!__builtin_mul_overflow(A.integer, B.integer, &integer));
+      case DIVIDE: REQUIRE(divide(A.integer, B.integer, &integer, &unused));
+      case REMAINDER: REQUIRE(divide(A.integer, B.integer, &unused, &integer));
+      case AND: integer = A.integer & B.integer; break;
+      case OR: integer = A.integer | B.integer; break;
       case SHIFT_LEFT:
         REQUIRE((uint64_t)B.integer < 63 &&
-                !__builtin_mul_overflow(A.integer, (int64_t)1 << B.integer, &next->integer));
+                !__builtin_mul_overflow(A.integer, (int64_t)1 << B.integer, &integer));
       case SHIFT_RIGHT:
-        next->integer = A.integer >> (B.integer & 63);
+        integer = A.integer >> (B.integer & 63);
         REQUIRE((uint64_t)B.integer < 64);
-      case LESS: next->integer = A.integer < B.integer; break;
-      case AT_MOST: next->integer = A.integer <= B.integer; break;
-      case EQUAL: next->integer = A.integer == B.integer; break;
-      case UNEQUAL: next->integer = A.integer != B.integer; break;
-      case MINIMUM: next->integer = A.integer < B.integer ? A.integer : B.integer; break;
-      case MAXIMUM: next->integer = A.integer > B.integer ? A.integer : B.integer; break;
-      case BIT_LENGTH: next->integer = bit_length(A.integer); break;
-      case UNBOX: REQUIRE(unbox(A.object, &next->integer));
-      case INPUT: next->object = input; break;
-      case CONSTANT_OBJECT: REQUIRE((next->object = NAMED(at->a)));
-      case COPY: *next = A; break;
-      case BOX_INT: MAKE(PyLong_FromLongLong(A.integer));
-      case BOX_BOOL: next->object = A.integer ? Py_True : Py_False; break;
-      case TUPLE: MAKE(tuple_of(next - at->a, at->a));
-      case ITEM: REQUIRE((next->object = PyTuple_GetItem(A.object, at->b)));
-      case ATTRIBUTE: MAKE(PyObject_GetAttr(A.object, NAMED(at->b)));
-      case CALL: MAKE(PyObject_Call(A.object, B.object, NULL));
+      case LESS: integer = A.integer < B.integer; break;
+      case AT_MOST: integer = A.integer <= B.integer; break;
+      case EQUAL: integer = A.integer == B.integer; break;
+      case UNEQUAL: integer = A.integer != B.integer; break;
+      case MINIMUM: integer = A.integer < B.integer ? A.integer : B.integer; break;
+      case MAXIMUM: integer = A.integer > B.integer ? A.integer : B.integer; break;
+      case CALL: NEW(PyObject_Call(A.object, B.object, NULL));
+      case BIT_LENGTH: integer = bit_length(A.integer); break;
+      case UNBOX: REQUIRE(unbox(A.object, &integer));
+      case COPY: BORROWED(A.object);
+      case BOX_INT: NEW(PyLong_FromLongLong(A.integer));
+      case BOX_BOOL: BORROWED(A.integer ? Py_True : Py_False);
+      case ITEM: BORROWED(PyTuple_GetItem(A.object, at->b));
+      case ATTRIBUTE: NEW(PyObject_GetAttr(A.object, NAMED(at->b)));
       case GUARD_INTEGER: REQUIRE(A.integer == at->b);
       case GUARD_TYPE: REQUIRE((PyObject *)Py_TYPE(A.object) == NAMED(at->b));
       case GUARD_LENGTH: REQUIRE(PyObject_Size(A.object) == at->b);
       case GUARD_VALUE: REQUIRE(PyObject_RichCompareBool(A.object, NAMED(at->b), Py_EQ) > 0);
-      case RETURN: return Py_NewRef(A.object);
-      default: return PyErr_Format(PyExc_ValueError, "not a trace");
+      case INTEGER: integer = at->a; break;
+      case CONSTANT_OBJECT: BORROWED(NAMED(at->a));
+      case INPUT: BORROWED(input);
+      case TUPLE: NEW(tuple_of(own - at->a, at->a));
+      case RETURN: remember(memory, own - registers); return Py_NewRef(A.object);
+      default: goto failed;
     }
-    at++, next++;
+    PyObject *old = own->object;
+    *own_change = !is_known || integer != own->integer || object != old;
+    own->integer = integer, own->object = object, own->place = place;
+    if (!is_known) note_reads(at, own->reads);
+    Py_XDECREF(old);
+    at++, own++;
     continue;
   failed:
-    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return NULL;
-    PyErr_Clear(); /* the planner raises it again */
-    if (!at->otherwise) return PyLong_FromSsize_t(at - code);
+    if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception)) {
+      PyErr_Clear(); /* the planner raises it again */
+    }
+    if (PyErr_Occurred() || !at->otherwise) {
+      remember(memory, own - registers);
+      return PyErr_Occurred() ? NULL : PyLong_FromSsize_t(at - code);
+    }
     at = code + at->otherwise;
   }
 #undef A
 #undef B
 #undef NAMED
 #undef REQUIRE
-#undef MAKE
+#undef NEW
+#undef BORROWED
+}
+
+static void free_memory(PyObject *capsule) {
+  Memory *memory = PyCapsule_GetPointer(capsule, NULL);
+  for (int i = 0; i < memory->filled; i++) Py_XDECREF(memory->registers[i].object);
+  PyMem_Free(memory);
+}
+
+static PyObject *new_memory(PyObject *module, PyObject *none) {
+  (void)module, (void)none;
+  Memory *memory = PyMem_Calloc(1, sizeof(Memory));
+  PyObject *capsule = memory ? PyCapsule_New(memory, NULL, free_memory) : PyErr_NoMemory();
+  if (!capsule) PyMem_Free(memory);
+  return capsule;
 }
 
 static PyObject *replay(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-  (void)module;
-  if (count != 3 || !PyBytes_Check(args[0]) || !PyList_Check(args[1])) {
-    return PyErr_Format(PyExc_TypeError, "replay takes code, a list of constants and an input");
+  if (count != 4 || !PyBytes_Check(args[0]) || !PyList_Check(args[1]) ||
+      !PyCapsule_CheckExact(args[2])) {
+    return PyErr_Format(PyExc_TypeError, "replay takes code, constants, a memory and an input");
   }
   if (PyBytes_Size(args[0]) == 0) return PyLong_FromLong(0);
-  PyObject *made[MAX_LENGTH];
-  int made_count = 0;
+  Memory *memory = PyCapsule_GetPointer(args[2], NULL);
+  if (!memory) return NULL;
+  PyObject *capsule = memory->is_busy ? new_memory(module, NULL) : Py_NewRef(args[2]);
+  if (!capsule) return NULL;
+  memory = PyCapsule_GetPointer(capsule, NULL);
+  memory->is_busy = 1;
   const Instruction *code = (const Instruction *)PyBytes_AsString(args[0]);
-  PyObject *result = run_traces(code, args[1], args[2], made, &made_count);
-  while (made_count--) Py_DECREF(made[made_count]);
+  PyObject *result = run_traces(code, args[1], args[3], memory);
+  memory->is_busy = 0;
+  Py_DECREF(capsule);
   return result;
 }

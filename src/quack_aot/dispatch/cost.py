@@ -150,17 +150,23 @@ class Candidate(NamedTuple):
 
 def rounded_m(m: int) -> int:
     """The most rows that share a choice with so many. Every tile is a multiple of 8 rows."""
-    return m + 7 & -8 if m > 8 else m
+    return m + (m > 8) * (-m % 8)
 
 
-def pack_problem(problem: GemmProblem, round_m: bool = False) -> bytes:
+def rounded_n(n: int) -> int:
+    """As `rounded_m`. Only unaligned sizes share, and only where they differ by under 3%."""
+    return n | 7 * ((n > 256) & (n % 8 > 0))
+
+
+def pack_problem(problem: GemmProblem, rounded: bool = False) -> bytes:
     """As `Problem` in cost.c.
 
     K is counted in the 16-bit words that a kernel loads. The groups' sizes are known only on the
     device, so they are priced as a batch of the mean group, of those that random routing fills.
     """
-    form, layout, n = FORMS[problem.form], problem.layout, problem.n
-    m: float = rounded_m(problem.m) if round_m else problem.m
+    form, layout = FORMS[problem.form], problem.layout
+    m: float = rounded_m(problem.m) if rounded else problem.m
+    n = rounded_n(problem.n) if rounded else problem.n
     k: float = problem.k if form is DENSE else ceil_div(problem.k, form.a.per_word)
     batch: float = problem.batch
     varlen = form.grouped and problem.variant.varlen

@@ -21,7 +21,7 @@ from ..core.tracing import minimum, opaque
 from ..packs.layers import Layer
 from ..packs.pack import Kernel, Pack
 from ..packs.table import Table
-from .cost import SHORTLIST, GemmModel, pack_network, rounded_m
+from .cost import SHORTLIST, GemmModel, pack_network, rounded_m, rounded_n
 from .counterparts import counterpart, describe_counterpart, sum_alike
 from .estimators import ESTIMATORS
 from .row_cost import RowModel, as_asked, rounded
@@ -71,9 +71,10 @@ def is_heavy(problem: Problem) -> bool:
     The others tie in the tuner's short measurements. But they draw more power, and where the
     operands far exceed the L2 they wait for memory. Only persistent blocks stay together.
     """
-    if not isinstance(problem, GemmProblem) or problem.k < 2048 or problem.m * problem.n < 2**25:
+    if not isinstance(problem, GemmProblem) or problem.variant.varlen:
         return False
-    return minimum(problem.m, problem.n) >= 1024 and not problem.variant.varlen
+    m, n, k = problem.m, problem.n, problem.k
+    return (k >= 2048) & (m * n >= 2**25) & (minimum(m, n) >= 1024)  # `and` would fork a trace
 
 
 class Dispatcher:
@@ -296,11 +297,11 @@ class Dispatcher:
         return leader._replace(reason=f"{leader.reason}, for {other}")
 
     def _fastest_gemm(self, problem: GemmProblem, split_k: int | None, in_order: bool) -> Choice:
-        m, heavy = rounded_m(problem.m), is_heavy(problem)
-        return opaque(self.cheapest, GemmProblem, m, problem[1:], split_k, in_order, heavy)
+        m, n, heavy = rounded_m(problem.m), rounded_n(problem.n), is_heavy(problem)
+        return opaque(self.cheapest, GemmProblem, m, (n, *problem[2:]), split_k, in_order, heavy)
 
     def _cheapest(self, problem_type: Any, size: int, key: tuple[Any, ...], *limits: Any) -> Choice:
-        """The problem comes in parts, as for `_pins`, with its first size rounded."""
+        """The problem comes in parts, as for `_pins`, with its sizes rounded."""
         problem = problem_type(size, *key)
         variant = problem.variant
         priced = self.candidates(variant, *limits)

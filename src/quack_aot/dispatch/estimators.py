@@ -20,7 +20,7 @@ class Estimator(NamedTuple):
     pack_candidate: Callable[[Any, Any, Kernel, Gpu], bytes]
     """From a config, its variant and its kernel."""
     pack_problem: Callable[[Any], bytes]
-    """It rounds the first size, so that near sizes share a choice."""
+    """It rounds the sizes, so that near ones share a choice."""
     fits_unchanged: Callable[[Any, Gpu], bool]
     """Whether the card holds the clusters that a pinned config was measured with."""
     pin_reason: str
@@ -38,7 +38,7 @@ GEMMS = Estimator(
     pack_candidate=lambda config, variant, kernel, gpu: cost.Candidate.of(
         config, variant.layout, kernel, gpu
     ).pack(gpu),
-    pack_problem=lambda problem: cost.pack_problem(problem, round_m=True),
+    pack_problem=lambda problem: cost.pack_problem(problem, rounded=True),
     fits_unchanged=cost.fits_unchanged,
     pin_reason="pinned for M of {} to {}",
 )

@@ -49,7 +49,7 @@ def choose_joined(
     shipped = dispatcher.last_layer if len(dispatcher.layers) > 1 else dispatcher
     if (priced := shipped.joined(whole.variant, invariant)) is None:
         return None
-    times = priced.model.time_us(pack_problem(whole, round_m=True))
+    times = priced.model.time_us(pack_problem(whole, rounded=True))
     usable = {
         x.config: (x, time_us)
         for x, time_us in zip(priced.choices, times, strict=True)

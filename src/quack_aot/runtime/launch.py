@@ -16,7 +16,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from .._launcher import describe, is_set, launch, replay
+from .._launcher import describe, is_set, launch
 from ..core.errors import DriverError, UnsupportedDeviceError
 from ..core.settings import PRINT_AUTOTUNING, RECORD, print_autotuning, record_file
 from ..core.tracing import fixed, opaque
@@ -156,19 +156,21 @@ def new_plan(
     if announces or _untraced_scopes or not isinstance(op, Traceable):
         return run_planner(op, described, options, any_order)
     tree = tree_of(op, options, any_order, in_group)
-    found = replay(tree.code, tree.constants, described)
+    found = tree.replay(described)
     if type(found) is tuple:
         return Prepared(*found)
-
-    def plan_symbols(symbol: Any) -> tuple[Any, ...]:
-        """Only sizes and strides may vary."""
-        items = tuple(tuple(x) if isinstance(x, tuple) else fixed(x) for x in symbol)
-        return fields_of(run_planner(op, items, options, any_order))
-
     prepared = run_planner(op, described, options, any_order)
     if prepared.steps:
-        tree.note_miss(found, plan_symbols, described)
+        tree.note_miss(found, functools.partial(plan_symbols, op, options, any_order), described)
     return prepared
+
+
+def plan_symbols(
+    op: Launchable, options: Hashable, any_order: bool, symbol: Any
+) -> tuple[Any, ...]:
+    """A plan's fields. `symbol` stands for a description, of which only sizes and strides vary."""
+    described = tuple(tuple(x) if isinstance(x, tuple) else fixed(x) for x in symbol)
+    return fields_of(run_planner(op, described, options, any_order))
 
 
 def run_planner(

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from .._launcher import new_memory, replay
 from ..core.tracing import Constants, Instruction, Trace
 
 MAX_INSTRUCTIONS = 2**16
@@ -21,15 +22,19 @@ _INSTRUCTION = struct.Struct("4q")
 class TraceTree:
     """Traces share their instructions up to the first guard in which they differ.
 
-    `replay(tree.code, tree.constants, argument)` gives the function's result, or else an int: the
-    place at which the argument left the tree.
+    `replay(argument)` gives the function's result, or else an int: the place at which the argument
+    left the tree.
     """
 
     def __init__(self) -> None:
-        self._numbered = Constants()
-        self.code, self.constants = b"", self._numbered.objects
+        self._constants, self._memory = Constants(), new_memory()
+        self._take(b"")
         self._misses: Counter[int] = Counter()
         self._lock = threading.Lock()
+
+    def _take(self, code: bytes) -> None:
+        self.code = code
+        self.replay = functools.partial(replay, code, self._constants.objects, self._memory)
 
     def note_miss(self, place: int, function: Callable[[Any], Any], argument: Any) -> None:
         """Trace a call that left the tree, if another did at that place.
@@ -43,7 +48,8 @@ class TraceTree:
             if has_room and (misses := self._misses[place]) > 1 and misses.bit_count() == 1:
                 # The function has just worked on these very values, so only tracing can fail.
                 with contextlib.suppress(Exception):
-                    self.code = grafted(self.code, Trace(self._numbered).record(function, argument))
+                    trace = Trace(self._constants).record(function, argument)
+                    self._take(grafted(self.code, trace))
 
 
 @functools.lru_cache(maxsize=MAX_TREES)

@@ -82,10 +82,7 @@ def plan_grid(
     cluster = config.cluster_m * config.cluster_n * split.cluster_k
     resident = opaque(resident_clusters, gpu, kernel, cluster)
     work = split.tiles + split.cut_tiles * (split.clusters - 1)
-    along_m, group = opaque(raster, config, rows, cols, resident, cuts_m)
-    if not cuts_m and opaque(goes_by_rows, config, rows, cols, steps):
-        along_m, group = (True, rows) if config.swap_ab else (False, cols)
-    grouped, swept = (rows, cols) if along_m else (cols, rows)
+    along_m, group, grouped, swept = opaque(tile_order, config, rows, cols, steps, resident, cuts_m)
     running = minimum(work, resident) * cluster
     values = {
         "grouped": grouped,
@@ -193,6 +190,17 @@ def operand_map(x: Operand, batch: int, box: list[int], tile_rows: int) -> tuple
     sizes = x.inner, x.outer, batch if x.batch_bytes else 1
     strides = x.pitch_bytes, x.batch_bytes or x.pitch_bytes
     return tensor_map(x.address, sizes, strides, (width, height), 2 * width), tile_rows
+
+
+def tile_order(
+    config: GemmConfig, rows: int, cols: int, steps: int, resident: int, cuts_m: bool
+) -> tuple[int, int, int, int]:
+    """The parameters `along_m`, `raster_group`, `grouped` and `swept`."""
+    if not cuts_m and goes_by_rows(config, rows, cols, steps):
+        along_m, group = (True, rows) if config.swap_ab else (False, cols)
+    else:
+        along_m, group = raster(config, rows, cols, resident, cuts_m)
+    return (1, group, rows, cols) if along_m else (0, group, cols, rows)
 
 
 def raster(

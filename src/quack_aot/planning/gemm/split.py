@@ -58,10 +58,12 @@ def count_tiles(config: GemmConfig, call: GemmCall) -> int:
 
 def is_dynamic(gpu: Gpu, config: GemmConfig, call: GemmCall, request: Request, blocks: int) -> bool:
     """Whether blocks draw their tiles from a counter. `blocks` is the work, in blocks' tiles."""
+    if not config.is_persistent:
+        return False
     asked = request.dynamic_scheduler or config.is_dynamic_persistent
     is_uneven = call.groups is not None and blocks > gpu.sms
     drifts = not request.config and blocks >= DRIFT_WAVES * gpu.sms and call.k >= DRIFT_DEPTH
-    return config.is_persistent and (asked or is_uneven or drifts)
+    return asked or is_uneven or drifts
 
 
 def plan_split(
@@ -91,9 +93,9 @@ def plan_split(
     warps = cut_tiles * multicast * cluster_k * choice.kernel.metadata.get("consumer_warps", 0)
     room_bytes = MAX_SPLIT_SCRATCH_BYTES - (0 if separate else 4 * warps)
     if clusters > 1 and copy_bytes * (1 if atomic else clusters) > room_bytes:
-        clusters = max(1, room_bytes // copy_bytes)
+        clusters = maximum(1, room_bytes // copy_bytes)
     is_uneven = has_tail and call.form.op != SCALED.op
-    long_steps = long_part(k_tiles, clusters, cut_tiles, wave) if is_uneven else 0
+    long_steps = opaque(long_part, k_tiles, clusters, cut_tiles, wave) if is_uneven else 0
     if long_steps * (clusters - 1) >= k_tiles:  # nothing is left for the short part
         clusters, long_steps = clusters - 1, 0
 

@@ -36,6 +36,14 @@ def test_a_config_of_one_layout_takes_single_rows_and_any_output(make, layout):
         check(a, b, out=make.out(m, n, view=View("t")), config=config)
 
 
+def test_sizes_that_grow_by_one(make):
+    """All but the first few are planned by a replayed trace."""
+    a, b = make.pair(80, 280, 64, "nt")
+    for step in range(20):
+        check(a[: 60 + step], b)
+        check(a[:1], b[:, : 250 + step])
+
+
 def test_gemm_tuned_takes_quacks_arguments(make):
     a, b = make.pair(40, 48, 56)
     found = gemm_tuned(a, b, out_dtype=torch.float32, tuned=False, cu_seqlens_m=None)

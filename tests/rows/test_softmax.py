@@ -16,6 +16,14 @@ def test_each_probability_is_right_to_its_last_bit(make, n, scale):
     torch.testing.assert_close(found.double(), expected, rtol=2**-8 + 2e-5, atol=2**-125)
 
 
+def test_sizes_that_grow_by_one(make):
+    """All but the first few are planned by a replayed trace."""
+    x = make.normal(12, 80)
+    for step in range(12):
+        part = x[: 1 + step, : 60 + step]
+        assert_rounded(softmax(part), part.double().softmax(-1))
+
+
 def test_the_gradient_is_that_of_the_rounded_result(make):
     x, dy = leaf(make.normal(5, 131)), make.normal(5, 131)
     y = softmax(x)

@@ -43,5 +43,5 @@ def test_that_holds_with_headers_that_rename_nothing(tmp_path):
 
 def test_no_singleton_is_returned_by_a_macro():
     """From 3.12 those add no reference, so an older Python runs out of them and aborts."""
-    code = "".join((SOURCES / x).read_text() for x in ("cost.c", "launcher.c"))
+    code = "".join(x.read_text() for x in SOURCES.glob("*.[ch]"))
     assert not re.findall(r"\bPy_RETURN_\w+\s*[;(]", code)

@@ -82,7 +82,8 @@ static inline double summing_us(const Problem *p, const Candidate *o, const Coef
   return o->groups > 1 ? c->scratch + c->scratch_part * (o->groups - 1) : 0;
 }
 
-static inline Estimate estimate(const Problem *p, const Candidate *o, const Coefficients *c, Tiling t) {
+static inline Estimate estimate(const Problem *p, const Candidate *o, const Coefficients *c,
+                                Tiling t) {
   Estimate e = {.rows = t.rows, .cols = t.cols};
   double tiles = t.tiles, steps = t.steps;
   double whole_waves = o->tail ? ceil((tiles + 1) / o->lanes) - 1 : 0, whole_steps = whole_waves * steps;

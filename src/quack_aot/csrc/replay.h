@@ -10,6 +10,7 @@
  */
 #include <Python.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 
 enum { MAX_LENGTH = 4096, NEVER_CHANGES = MAX_LENGTH, ALWAYS_CHANGES };
@@ -176,14 +177,14 @@ static PyObject *run_traces(const Instruction *code, PyObject *constants, PyObje
 static void free_memory(PyObject *capsule) {
   Memory *memory = PyCapsule_GetPointer(capsule, NULL);
   for (int i = 0; i < memory->filled; i++) Py_XDECREF(memory->registers[i].object);
-  PyMem_Free(memory);
+  free(memory);
 }
 
 static PyObject *new_memory(PyObject *module, PyObject *none) {
   (void)module, (void)none;
-  Memory *memory = PyMem_Calloc(1, sizeof(Memory));
+  Memory *memory = calloc(1, sizeof(Memory));
   PyObject *capsule = memory ? PyCapsule_New(memory, NULL, free_memory) : PyErr_NoMemory();
-  if (!capsule) PyMem_Free(memory);
+  if (!capsule) free(memory);
   return capsule;
 }
 

@@ -45,7 +45,7 @@ LOSING = 0.95
 class Field(NamedTuple):
     """A measurement's candidates."""
 
-    count: int
+    size: int
     trusted: int
     """So many are the model's first."""
     blur: float

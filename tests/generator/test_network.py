@@ -4,7 +4,7 @@ from support import packs
 from support.timed_gpu import measurements_of
 
 from quack_aot.dispatch.cost import MAX_CORRECTION, SHORTLIST
-from quack_aot.generator.spaces.ops import gemm
+from quack_aot.generator.spaces.ops import gemm, op_of
 from quack_aot.generator.tuning.stages import network
 from quack_aot.generator.tuning.stages.fit import fit
 
@@ -103,3 +103,22 @@ def test_the_shortlist_holds_the_least_estimates(estimate, trained):
     assert kept.sum() == SHORTLIST < len(CANDIDATES)
     assert estimates[kept].max() <= estimates[~kept].min()
     assert (listed[kept] == model.time_us(problem)[kept]).all()
+
+
+@pytest.mark.parametrize(
+    "problem, feature",
+    [
+        ("grouped_bf16_tn_2048x1024x4096_l8", "gather"),
+        ("grouped_bf16_nt_4096x1024x2048_l8", "gather"),
+        ("scaled_bf16_nt_4096x1024x2048", "blocks"),
+    ],
+)
+def test_the_network_sees_a_problems_feature(problem, feature):
+    op, gpu = op_of(problem), packs.h100()
+    kernel = next(x for x in packs.h100_table().kernels if op.variant(x) == op.variant(problem))
+    candidate = op.pack_candidate(op.spec(kernel, gpu.arch), op.candidates(kernel)[0], gpu)
+    model = op.model(candidate, np.ones((1, len(op.COEFFICIENTS))), [])
+    without, with_it = (
+        model.features(op.pack_problem(x)) for x in (problem, f"{problem}_{feature}")
+    )
+    assert (without != with_it).any()

@@ -182,6 +182,8 @@ def pack_problem(problem: GemmProblem, rounded: bool = False) -> bytes:
         m //= batch
     if form is not DENSE and form.is_scaled:
         pitches = k, problem.feature == "blocks"  # B's equals A's, so its place is free for this
+    if problem.feature == "gather":  # A's rows then lie anywhere, which the network must be told
+        pitches = 1, pitches[1]
     store, has_short_parts = problem.plain_store, form.op != SCALED.op
     return _PROBLEM.pack(m, n, k, batch, store, *pitches, uneven, b_entries, has_short_parts)
 

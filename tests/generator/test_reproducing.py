@@ -121,6 +121,14 @@ def test_with_baked_no_kernel_is_new(folders, table):
     assert set(select(folders, GPU).kernels) - set(table.kernels)
 
 
+def test_with_baked_a_kernel_that_is_offered_may_join(folders, table):
+    new = set(select(folders, GPU).kernels) - set(table.kernels)
+    folders.save_table(table)
+    again = select(folders, GPU, baked=True, offered=new)
+    assert set(table.kernels) | new >= set(again.kernels) and new & set(again.kernels)
+    assert new & set(again.provenance["gemm"].pool)
+
+
 def test_timings_of_a_former_cubin_teach_but_leave_verifys_record(folders, table):
     verified = dict.fromkeys(table.kernels, "newer")
     folders.save_table(replace(table, verified=verified))

@@ -43,8 +43,12 @@ def select(
     baked: bool = False,
     seeds: Sequence[int] = (0,),
     speedups: bool = True,
+    offered: Collection[str] = (),
 ) -> Table:
-    """`quack-aot select --help` describes the arguments. Other ops keep what the old table has."""
+    """`quack-aot select --help` describes the arguments. Other ops keep what the old table has.
+
+    With `shared` or `baked`, the kernels that are `offered` may be chosen too.
+    """
     ops, old = named_ops(op_names, gpu.arch), folders.table(gpu) or Table(gpu, {})
     if not ((is_timed := folders.timings(gpu).exists()) or estimate):
         remedy = "run `quack-aot measure`, or pass --estimate"
@@ -58,7 +62,7 @@ def select(
     table = replace(table, source="measured" if is_timed else "estimated")
     flags = Provenance(list(seeds), max_kernels, shared, baked, estimate)
     for name, op in ops.items():
-        record = with_inputs(flags, folders, gpu, op)
+        record = with_inputs(flags, folders, gpu, op, offered)
         table.provenance[name] = rebuild(table, folders, name, record)
         if held_out := for_scoring(sources_of(folders, gpu, op, record).own):
             scores = zip(
@@ -111,7 +115,9 @@ def lent_kernels(folders: Folders, gpu: Gpu) -> set[str]:
     return {name for x in (others if takes_any else stand_ins or others) for name in x.kernels}
 
 
-def with_inputs(flags: Provenance, folders: Folders, gpu: Gpu, op: TunableOp) -> Provenance:
+def with_inputs(
+    flags: Provenance, folders: Folders, gpu: Gpu, op: TunableOp, offered: Collection[str]
+) -> Provenance:
     """Add what the folder holds today: the shards to fit to, and the other tables' kernels."""
     kernels = legal_kernels(op, gpu)
     cards = {x.slug: x for x in (*folders.gpus(), gpu)}
@@ -120,6 +126,7 @@ def with_inputs(flags: Provenance, folders: Folders, gpu: Gpu, op: TunableOp) ->
     teacher = choose_teacher(gpu, kernels, timed)
 
     pool, measured = pool_of(folders, gpu, flags.shared, flags.baked), variants_in(op, timed[gpu])
+    pool.update(offered)
     pooled = {op.variant(x) for x in kernels if x in pool}
     lent = (x for x in lent_kernels(folders, gpu).intersection(kernels) if not flags.shared)
     pool.update(x for x in lent if op.variant(x) not in measured | pooled)

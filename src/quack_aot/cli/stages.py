@@ -135,6 +135,9 @@ def select(
     baked: Annotated[
         bool, typer.Option("--baked", help="Only kernels of this and other tables.")
     ] = False,
+    candidates: Annotated[
+        Path | None, typer.Option(help="With --baked: a pack whose kernels may be chosen too.")
+    ] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**31, help="That of the first fit.")] = 0,
     fits: Annotated[
         int, typer.Option(min=1, help="Seeds to try; held-out timings pick one.")
@@ -154,14 +157,16 @@ def select(
 
     if check and (kernels or shared or estimate or baked or seed or fits != FITS or not speedups):
         raise ValueError("--check takes its flags from the table: give only --gpu and --op")
+    if candidates and not baked:
+        raise ValueError("--candidates needs --baked. Without, any timed kernel may be chosen")
     folders = Folders(build, tables)
     card = target_gpu(folders, gpu, "select")
     if check:
         check_table(folders, card, tuple(op or ()))
         print(f"the table of {card.name} is what its record gives")
     else:
-        seeds = range(seed, seed + fits)
-        select(folders, card, kernels, shared, op or (), estimate, baked, seeds, speedups)
+        seeds, offered = range(seed, seed + fits), Pack(candidates).kernels if candidates else ()
+        select(folders, card, kernels, shared, op or (), estimate, baked, seeds, speedups, offered)
 
 
 def bake(cold: Cold = False, build: Build = BUILD, tables: Tables = TABLES) -> None:

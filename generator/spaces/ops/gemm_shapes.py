@@ -23,7 +23,7 @@ KNOWN_CAPS = {
     ("nt", None): 156,
     ("nn", None): 110,
     ("tn", None): 80,
-    ("tt", None): 39,
+    ("tt", None): 54,
     ("nt", "gated"): 30,
     ("nt", "act"): 20,
     ("nn", "dgated"): 13,

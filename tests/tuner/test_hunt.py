@@ -25,6 +25,7 @@ def test_the_whole_space_has_narrow_problems_of_each_layout_and_large_batches():
         sizes = [getattr(x, size) for x in problems if x.layout == layout]
         assert min(sizes) == 8 and max(sizes) > 30_000 and not any(x % 8 for x in sizes)
     assert max(x.batch for x in problems) > 4000
+    assert sum(x.k % 16 != 0 for x in problems) > len(problems) / 3
 
 
 def test_it_closes_in_on_a_loss_to_cublas(tuner, monkeypatch, capsys):

@@ -16,7 +16,7 @@ from quack_aot.workloads.suites import (
     read_rows,
 )
 
-from .sampling import size_between
+from .sampling import any_size_between, size_between
 from .variants import tuned_variants
 
 KNOWN_CAPS = {
@@ -62,13 +62,17 @@ def problems(count: int, seed: int) -> list[str]:
 
 
 def anywhere(count: int, seed: int) -> list[str]:
-    """Plain GEMMs from the whole space: every layout alike, sizes from 8, and large batches."""
+    """Plain GEMMs from the whole space: every layout alike, sizes from 8, and large batches.
+
+    In half of them no size is round, so most rows start inside a cache line.
+    """
     rng = random.Random(seed)
     chosen: dict[str, None] = {}
     while len(chosen) < count:
         batch = size_between(rng, 2, MAX_BATCH) if rng.random() < 0.35 else 1
         largest = MAX_SIZE if batch == 1 else MAX_BATCHED_SIZE
-        m, n, k = (8 * size_between(rng, 1, largest // 8) for _ in range(3))
+        draw = rng.choice((size_between, any_size_between))
+        m, n, k = (8 * draw(rng, 1, largest // 8) for _ in range(3))
         if is_worth_timing(x := GemmProblem.dense(m, n, k, batch, layout=rng.choice(LAYOUTS))):
             chosen[str(x)] = None
     return list(chosen)

@@ -4,6 +4,11 @@ import math
 import random
 
 
+def any_size_between(rng: random.Random, low: int, high: int) -> int:
+    """Log-uniform."""
+    return round(math.exp(rng.uniform(math.log(low), math.log(high))))
+
+
 def size_between(rng: random.Random, low: int, high: int) -> int:
     """Log-uniform. Most sizes are round, as most real ones are."""
     size = math.exp(rng.uniform(math.log(low), math.log(high)))

@@ -9,6 +9,8 @@ racecheck's reports are summed up in races.txt. With cuobjdump and nvdisasm, eac
 its instruction, and the nearest barrier or fence on either side of it in the code.
 """
 
+import contextlib
+import functools
 import os
 import shlex
 import shutil
@@ -18,13 +20,15 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from sanitizer import races
+from sanitizer import false_races, races
 from sanitizer.families import families
 from sanitizer.jobs import CANARY, TOOLS, ToolRun, ToolRunner
 from sanitizer.verdict import ToolVerdict, judge
 
 from quack_aot.core.archs import DEFAULT_ARCH, STAND_INS
 from quack_aot.packs.pack import Pack, shipped_packs
+
+NO_CODE = typer.BadParameter, subprocess.CalledProcessError
 
 
 def chosen(names: Sequence[str] | None, known: Collection[str], option: str) -> list[str]:
@@ -68,22 +72,37 @@ def print_table(results: Sequence[tuple[ToolRun, ToolVerdict]]) -> None:
         for kind, count in x.reports.most_common():
             first, *others = sorted(x.blamed[kind])
             print(f"    {count} x {kind}, in {first}{f' and {len(others)} more' * bool(others)}")
+        if x.false_reports:
+            print(f"    {x.false_reports} reports are of the false kind; see false_races.py")
         for fault in x.faults:
             print(f"    {fault}")
 
 
+@functools.cache
+def code_of(arch: str, kernel: str) -> races.Code:
+    (cuobjdump,) = find("cuobjdump")
+    return races.disassemble(cuobjdump, shipped_packs()[arch] / "kernels" / f"{kernel}.fatbin")
+
+
+def is_false(job: ToolRun, message: str) -> bool:
+    """With no instructions to go by, a report stands."""
+    with contextlib.suppress(*NO_CODE):
+        is_known = job.family == false_races.FAMILY
+        return is_known and false_races.is_false_race(message, functools.partial(code_of, job.arch))
+    return False
+
+
 def race_lines(job: ToolRun, log: str, folder: Path) -> Iterator[str]:
     """It also saves each blamed kernel's whole code in the folder."""
-    found, pack = races.races_in(log), Pack(shipped_packs()[job.arch])
+    found = races.races_in(log)
     for kernel in sorted({x.kernel for x in found}):
         yield f"{kernel}, of {job.family}"
         code: races.Code = {}
         try:
-            (cuobjdump,) = find("cuobjdump")
-            code = races.disassemble(cuobjdump, pack.folder / "kernels" / f"{kernel}.fatbin")
+            code = code_of(job.arch, kernel)
             listing = "".join(f"{races.spelt(code, x)}\n" for x in code)
             (folder / f"{job.arch}-{kernel}.sass").write_text(listing)
-        except (typer.BadParameter, subprocess.CalledProcessError) as error:
+        except NO_CODE as error:
             yield f"  no instructions: {getattr(error, 'stderr', '').strip() or error}"
         own = {race: x for race, x in found.items() if race.kernel == kernel}
         yield from (f"  {x}" for x in races.summary(own, code))
@@ -111,7 +130,7 @@ def main(
     raced: list[str] = []
     for job, status in zip(planned, statuses, strict=True):
         log, output = (x.read_text(errors="replace") for x in runner.logs(job))
-        results.append((job, judge(job, log, output, status)))
+        results.append((job, judge(job, log, output, status, functools.partial(is_false, job))))
         if job.tool == "racecheck" and job.family != CANARY:
             raced += race_lines(job, f"{log}\n{output}", logs)
     print_table(results)

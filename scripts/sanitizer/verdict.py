@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from .jobs import CANARY, PREFIX, ToolRun
@@ -29,6 +29,7 @@ class ToolVerdict(NamedTuple):
     """The kernels that each kind names."""
     faults: list[str]
     """Whatever else fails the job."""
+    false_reports: int = 0
 
     @property
     def passed(self) -> bool:
@@ -50,12 +51,20 @@ def kind_of(message: str) -> str:
     return f"{first} and {', '.join(others)}" if others else first
 
 
-def judge(job: ToolRun, log: str, output: str, status: int | None) -> ToolVerdict:
-    reports, faults, totals = Counter[str](), [], []
+def judge(
+    job: ToolRun,
+    log: str,
+    output: str,
+    status: int | None,
+    is_false: Callable[[str], bool] = lambda message: False,
+) -> ToolVerdict:
+    reports, faults, totals, false_reports = Counter[str](), [], [], 0
     blamed: dict[str, set[str]] = {}
     for message in messages(f"{log}\n{output}"):
         if summary := SUMMARY.match(message):
             totals.append(int(summary[1]))
+        elif is_false(message):
+            false_reports += 1
         elif kernel := SYMBOL.search(message):
             reports[kind := kind_of(message)] += 1
             blamed.setdefault(kind, set()).add(kernel[1])
@@ -75,7 +84,7 @@ def judge(job: ToolRun, log: str, output: str, status: int | None) -> ToolVerdic
 
     if status is not None and not totals:
         faults.append("the sanitizer printed no summary")
-    if sum(totals) and not reports:
+    if sum(totals) > false_reports and not reports:
         faults.append(f"the summary counts {sum(totals)} errors, and no report names a kernel")
     lines = [json.loads(x) for x in re.findall(r'^\{"(?:planned|case)".*\}$', output, re.MULTILINE)]
     cases, planned = [x for x in lines if "case" in x], sum(x.get("planned", 0) for x in lines)
@@ -84,4 +93,4 @@ def judge(job: ToolRun, log: str, output: str, status: int | None) -> ToolVerdic
     if missing := [x for x in job.kernels if x not in launched]:
         faults.append(f"{len(missing)} of its kernels finished no case, such as {missing[0]}")
     ran = len(job.kernels) - len(missing)
-    return ToolVerdict(ran, f"{len(cases)}/{planned}", reports, blamed, faults)
+    return ToolVerdict(ran, f"{len(cases)}/{planned}", reports, blamed, faults, false_reports)

@@ -125,6 +125,20 @@ def test_each_race_is_printed_and_saved(sanitize, logs, tmp_path, monkeypatch, w
     assert len(list(logs.glob("*.sass"))) == len(kernels) * works
 
 
+@pytest.mark.parametrize(
+    "family, write, passes",
+    [("fp8", "LDGSTS.E", True), ("fp8", "STS.64", False), ("gemv", "LDGSTS.E", False)],
+)
+def test_only_races_on_fp8s_scales_are_taken_as_false(
+    sanitize, tmp_path, monkeypatch, family, write, passes
+):
+    (tmp_path / "cuobjdump").write_text(f'#!/bin/sh\necho "{SASS.replace("STS.64", write)}"\n')
+    (tmp_path / "cuobjdump").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    status, lines = sanitize(f"--tool racecheck --family {family}", "errors")
+    assert (status == 0) is passes is any("of the false kind" in x for x in lines)
+
+
 def test_the_summary_of_races_loses_no_access():
     log = """\
 Warning: Race reported between Read access at {0}+0x10 in a.py:3

@@ -1,5 +1,6 @@
 """The PTX of the fp8 op's kernels, interpreted on their edge cases."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -64,4 +65,19 @@ def test_a_missing_signal_is_noticed(monkeypatch, removed):
     monkeypatch.setattr(interpreted, "program", program)
     name = required("fp8_blocks_bf16_nt")[0]
     with pytest.raises(Fault, match="deadlock"):
+        fault_in(name, cases(name)[:1])
+
+
+def test_a_release_that_speaks_for_only_one_lane_is_noticed(monkeypatch):
+    """racecheck reports these scales with or without the barrier, so this is their only check."""
+
+    def program(own, cubin):
+        pattern = r"bar\.warp\.sync[^;]+;(?=[^{]*\{ \.reg \.pred p; [^}]*@p mbarrier\.arrive)"
+        broken, count = re.subn(pattern, "", interpreted.ptx_of(own, cubin))
+        assert count
+        return Program(broken)
+
+    monkeypatch.setattr(interpreted, "program", program)
+    name = required("fp8_lines_bf16_nt")[0]
+    with pytest.raises(Fault, match="race: write"):
         fault_in(name, cases(name)[:1])

@@ -6,7 +6,10 @@ import random
 import pytest
 import torch
 from support import packs
-from support.resized import SERIES, draw_series, plan_without_memory
+from support.forms import FORMS
+from support.operands import Operands
+from support.resized import SERIES, altered, draw_series, plan_without_memory, with_gradient
+from support.row_ops import OPS
 
 from quack_aot import batch_invariant, gemm, gemm_act, linear_func, rmsnorm
 from quack_aot.core.tracing import Trace
@@ -81,6 +84,40 @@ def test_a_replayed_plan_is_the_planners(monkeypatch, planned, failures, series,
     assert sum(replayed) > len(replayed) / 3 > 200
 
 
+def call_once(name):
+    make = Operands("cpu")
+    if name in FORMS:
+        FORMS[name].run(FORMS[name].arguments(make, 40, 48, 64))
+    elif name in OPS:
+        with_gradient(OPS[name].ours, *OPS[name].tensors(make, make.normal(40, 64)))
+    else:
+        with_gradient(rmsnorm, empty(40, 3, 64), empty(3, 64))
+
+
+@pytest.mark.parametrize("name", [*FORMS, *OPS, "norm of heads"])
+def test_no_altered_call_gets_past_the_guards(monkeypatch, planned, failures, name):
+    """Many of these calls are wrong, and no replay may take one that the planner refuses."""
+    plan_without_memory(monkeypatch)
+    calls, real, rng = [], launch.new_plan, random.Random(0)
+    monkeypatch.setattr(launch, "new_plan", lambda *call: calls.append(call) or real(*call))
+    call_once(name)
+
+    def outcome(plan, *call):
+        try:
+            return contents(plan(*call))
+        except (TypeError, ValueError) as error:
+            return str(error)
+
+    replays = 0
+    for op, described, options, any_order, in_group in calls:
+        for other in [described] * 3 + [altered(rng, described) for _ in range(300)]:
+            call = op, other, options, any_order
+            expected, before = outcome(launch.run_planner, *call), len(planned)
+            assert outcome(real, *call, in_group) == expected, call
+            replays += len(planned) == before
+    assert replays > 20 and not failures
+
+
 @pytest.mark.parametrize(
     "call",
     [
@@ -116,6 +153,14 @@ def test_an_error_names_the_calls_own_sizes():
     warm_up()
     with pytest.raises(ValueError, match=r"A has shape \(24, 16\) and B \(8, 8\)"):
         gemm(empty(24, 16), empty(8, 8))
+
+
+@pytest.mark.parametrize(("right", "wrong"), [(2, 2.0), (1, True)])
+def test_a_trace_holds_only_for_its_options_types(right, wrong):
+    for rows in range(17, 24):
+        gemm(empty(rows, 256), empty(256, 8), split_k=right)
+    with pytest.raises(ValueError, match="split_k must be a positive int"):
+        gemm(empty(24, 256), empty(256, 8), split_k=wrong)
 
 
 def test_a_new_size_is_announced_though_a_trace_holds(monkeypatch, capsys):

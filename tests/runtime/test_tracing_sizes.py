@@ -5,6 +5,7 @@ import gc
 import operator
 import random
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -51,11 +52,15 @@ def test_arithmetic_is_pythons(function):
     def three_ways(x):
         return function(x[0], x[1]), function(x[0], 3), function(3, x[1])
 
-    replayed = traced(three_ways, (6, 4), (2, 4), (6, 0), (6, 1))
+    divides = function in (operator.floordiv, operator.mod, operator.truediv)
+    replayed = traced(three_ways, (6, 4), (2, 4), (6, 2 if divides else 0), (6, 1))
     is_shift = function is operator.lshift
     hits = 0
     for pair in ((x, y) for x in NUMBERS for y in NUMBERS if not (is_shift and y > 64)):
-        if (found := replayed(pair)) is not None:  # otherwise Python raises, or needs over 64 bits
+        if function is operator.truediv and pair[1] == 0:
+            with pytest.raises(ZeroDivisionError):
+                replayed((6, 0))
+        elif (found := replayed(pair)) is not None:  # or Python raises, or needs over 64 bits
             assert repr(found) == repr(three_ways(pair)), pair
             hits += 1
     assert hits >= 5 * len(SMALL)
@@ -126,13 +131,46 @@ def test_a_symbol_that_outlives_its_trace_cannot_be_used():
         function()
 
 
-def test_an_interrupt_is_not_taken_for_a_miss():
+@pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError])
+def test_what_a_signals_handler_raises_is_not_taken_for_a_miss(error):
     def interrupted(x):
-        if x:
-            raise KeyboardInterrupt
+        if x == 1:
+            raise error
+        return x
 
-    with pytest.raises(KeyboardInterrupt):
-        traced(lambda x: (opaque(interrupted, x),), 0)(1)
+    def function(x):
+        return x + 5, opaque(interrupted, x), x + 7
+
+    with pytest.raises(error):
+        traced(function, 1)
+    replayed = traced(function, 0)
+    assert replayed(2) == (7, 2, 9)
+    for _ in range(2):
+        with pytest.raises(error):
+            replayed(1)
+    assert replayed(2) == (7, 2, 9)
+
+
+def test_code_that_refuses_a_symbol_gets_no_trace():
+    assert traced(lambda x: (abs(x),), 3)(3) is traced(lambda x: ({x},), 3)(3) is None
+
+
+def test_a_miss_inside_a_trace_does_not_wait_for_it():
+    """As when a signal's handler, or a finalizer, runs an op."""
+    tree = TraceTree()
+
+    def function(x):
+        tree.note_miss(0, function, 4)
+        return (x + 1,)
+
+    def grow():
+        for _ in range(2):
+            tree.note_miss(0, function, 3)
+
+    thread = threading.Thread(target=grow, daemon=True)
+    thread.start()
+    thread.join(60)
+    assert tree.replay(5) == (6,)
 
 
 def test_a_tree_that_is_gone_keeps_no_reference():

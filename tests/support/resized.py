@@ -119,6 +119,23 @@ def draw_series(rng, series, length):
     return [functools.partial(call, size) for size in sizes]
 
 
+def altered(rng, described):
+    """A call's description with one number changed: in one place, or in every shape and stride."""
+    places = [
+        (i, j) for i, x in enumerate(described) if isinstance(x, tuple) for j in range(len(x))
+    ]
+    i, j = rng.choice(places)
+    old = described[i][j]
+    new = rng.choice([old + 1, old + 8, old + 16, 16 * old, rng.choice([*EDGES, 2**20, 2**31])])
+    changed = [(i, j)]
+    if rng.random() < 0.7:
+        changed = [(i, j) for i, j in places if described[i][j] == old]
+    items = list(described)
+    for i, j in changed:
+        items[i] = type(items[i])((*items[i][:j], new, *items[i][j + 1 :]))  # a type is guarded
+    return tuple(items)
+
+
 def plan_without_memory(monkeypatch):
     """Nothing is then launched, and no result is written to, so large calls cost little."""
 

@@ -4,11 +4,13 @@ A `Symbol` acts as its value does, and adds each operation on it to a `Trace`. W
 the value itself, as for an `if`, the trace gets a guard. The instructions then give the planner's
 own result for any sizes that pass the guards. `csrc/replay.h` runs them.
 
-Traced code is ordinary Python, with three rules:
+Traced code is ordinary Python, with these rules:
 
 - A symbol has no hash. Pass it to a cache or a set through `opaque`, or make it `fixed`.
 - A symbol may leave only in the result's tuples, lists, dicts and partials, and not in a closure.
 - `type(x)` and `is` see the symbol. `isinstance` and `is None` work.
+- No guard stands for an exception, so do not catch one from a symbol and go on.
+- Plans share the lists and dicts that go into `opaque` or come out of it. Do not change them.
 
 Each outcome of a branch takes another trace. So use `minimum`, `maximum` and `opaque` where the
 outcome varies from size to size.
@@ -50,8 +52,8 @@ class Constants:
 
     def number(self, x: Any) -> int:
         if (key := identity(x)) not in self._numbers:
-            self._numbers[key] = len(self.objects)
-            self.objects.append(x)
+            self.objects.append(x)  # first, or an interrupt would leave x another's number
+            self._numbers[key] = len(self.objects) - 1
         return self._numbers[key]
 
 

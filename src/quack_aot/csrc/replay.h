@@ -2,8 +2,9 @@
  * joins them into a tree. It is part of the launcher's module.
  *
  * A register holds an integer or an object, and each instruction that succeeds fills the next one.
- * An instruction fails if it is a guard that does not hold, if Python's result would not fit 64
- * bits, or if Python raises. The run then goes on at its `otherwise`, or ends if there is none.
+ * An instruction fails if it is a guard that does not hold, or if Python's result would not be an
+ * integer of 64 bits. The run then goes on at its `otherwise`, or ends if there is none. An
+ * exception goes to the caller: it is the planner's own, or that of a signal's handler.
  *
  * From one call to the next, most of a plan stays the same. So a tree keeps its registers, and an
  * instruction whose operands have not changed is skipped. All of them are pure.
@@ -96,6 +97,7 @@ static PyObject *run_traces(const Instruction *code, PyObject *constants, PyObje
 #define NEW(reference) REQUIRE((object = (reference)))
 #define BORROWED(reference) object = (reference); Py_XINCREF(object); REQUIRE(object)
   for (const Instruction *at = code;;) {
+    /* Skip ahead while the last run had the same instruction here, on the same operands. */
     int32_t place = at - code;
     int is_known;
     while ((is_known = own < known_end && own->place == place) &&
@@ -157,9 +159,6 @@ static PyObject *run_traces(const Instruction *code, PyObject *constants, PyObje
     at++, own++;
     continue;
   failed:
-    if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception)) {
-      PyErr_Clear(); /* the planner raises it again */
-    }
     if (PyErr_Occurred() || !at->otherwise) {
       remember(memory, own - registers);
       return PyErr_Occurred() ? NULL : PyLong_FromSsize_t(at - code);

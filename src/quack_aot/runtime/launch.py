@@ -87,7 +87,10 @@ fields_of = operator.attrgetter(*[x.name for x in fields(Prepared)])
 
 
 class Traceable:
-    """Marks an op whose `prepare` keeps the rules of `core/tracing.py` for tensors on a GPU."""
+    """Marks an op whose `prepare` keeps the rules of `core/tracing.py` for tensors on a GPU.
+
+    Its options are a tuple.
+    """
 
 
 class Launchable(Hashable, Protocol):
@@ -155,7 +158,7 @@ def new_plan(
     announces = is_set(PRINT_AUTOTUNING) and print_autotuning()
     if announces or _untraced_scopes or not isinstance(op, Traceable):
         return run_planner(op, described, options, any_order)
-    tree = tree_of(op, options, any_order, in_group)
+    tree = tree_of(op, any_order, in_group, *options)  # type: ignore[misc]
     found = tree.replay(described)
     if type(found) is tuple:
         return Prepared(*found)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from .._launcher import new_memory, replay
-from ..core.tracing import Constants, Instruction, Trace
+from ..core.tracing import Constants, Instruction, Trace, Untraceable
 
 MAX_INSTRUCTIONS = 2**16
 """About a hundred paths. The planner itself serves any others."""
@@ -17,6 +17,8 @@ MAX_TREES = 128
 
 _INSTRUCTION = struct.Struct("4q")
 """As in `csrc/replay.h`. The last field is where to go if it fails, or 0."""
+_REFUSALS = Untraceable, TypeError, ValueError, LookupError, AttributeError, struct.error
+"""How code that works on a value may refuse its symbol. A signal's `TimeoutError` is not one."""
 
 
 class TraceTree:
@@ -30,7 +32,7 @@ class TraceTree:
         self._constants, self._memory = Constants(), new_memory()
         self._take(b"")
         self._misses: Counter[int] = Counter()
-        self._lock = threading.Lock()
+        self._growing = threading.Lock()
 
     def _take(self, code: bytes) -> None:
         self.code = code
@@ -41,20 +43,26 @@ class TraceTree:
 
         A trace takes as long as some twenty plans, so a path that is taken once gets none. After a
         failure, the next try waits for twice as many misses.
+
+        A miss during another trace is dropped: a signal's handler would wait for that one for ever.
         """
-        with self._lock:
+        if self._growing.locked():
+            return
+        with self._growing:
             self._misses[place] += 1
             has_room = len(self.code) < MAX_INSTRUCTIONS * _INSTRUCTION.size
             if has_room and (misses := self._misses[place]) > 1 and misses.bit_count() == 1:
-                # The function has just worked on these very values, so only tracing can fail.
-                with contextlib.suppress(Exception):
+                with contextlib.suppress(*_REFUSALS):
                     trace = Trace(self._constants).record(function, argument)
                     self._take(grafted(self.code, trace))
 
 
-@functools.lru_cache(maxsize=MAX_TREES)
+@functools.lru_cache(maxsize=MAX_TREES, typed=True)
 def tree_of(*call: Hashable) -> TraceTree:
-    """For an op and all else that its plans depend on, beside its tensors."""
+    """For an op and all else that its plans depend on, beside its tensors.
+
+    Types count, as a planner that takes an option of 2 may refuse 2.0.
+    """
     return TraceTree()
 
 

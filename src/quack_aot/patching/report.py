@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..nn.children import has_hooks
-from ..nn.packed_modules import SCALE
+from ..nn.packed_modules import SCALE, PackedLinear
 from ..ops.packed.formats import BY_DTYPE
 from ..planning.tensors import type_name
 from ..runtime.takeover import MAX_TOKENS, ModelLayer, verdict
@@ -49,6 +49,9 @@ class PatchReport:
         """`like` is a parameter on the module's device. On some cards PyTorch keeps the work."""
         text = describe(module, recipe)
         gpu = None if like is None else cards.gpu_of(like)
+        if isinstance(module, PackedLinear):  # its own forward runs our kernels, on any card
+            self.swapped[name] = text
+            return
         if recipe.whole and like is not None and not cards.fuses_layers(like):
             self.skipped[name] = "it is fused only on Hopper GPUs whose table was measured"
             return

@@ -10,7 +10,7 @@ import math
 import sys
 from collections.abc import Iterable
 
-from ..core.archs import ARCHS, arch_of
+from ..core.archs import ARCHS, STAND_INS, arch_of
 from ..core.errors import DriverError, UnsupportedDeviceError
 from ..core.settings import record_file
 from ..dispatch.dispatcher import Dispatcher
@@ -163,8 +163,12 @@ def card_name(ordinal: int) -> str:
 
 @functools.cache
 def fuses_whole_layers(ordinal: int) -> bool:
-    """Fused decoder layers and losses are for the cards that are ours by default."""
+    """Fused decoder layers and losses are for the cards that are ours by default.
+
+    A stand-in is one of those, but has only the kernels of the card that it stands for.
+    """
     try:
-        return is_ours_by_default(get_device(ordinal).dispatcher)
+        dispatcher = get_device(ordinal).dispatcher
     except (UnsupportedDeviceError, DriverError):
         return False
+    return is_ours_by_default(dispatcher) and dispatcher.gpu.arch not in STAND_INS

@@ -6,8 +6,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from ...core.archs import ARCHS
+from ...core.errors import UnsupportedDeviceError
 from ...nn.moe import MoE
 from ...nn.packed_adapters import (
     ADAPTED,
@@ -22,6 +24,7 @@ from ...nn.packed_adapters import (
 from ...nn.packed_modules import packed_names
 from ...ops.packed.formats import WeightFormat, format_named
 from ...ops.packed.weight import FLOATS, pack_weight
+from ...runtime.launch import device_at
 from ..loss import NO_LOGITS
 from ..patch import check_model, matching, patch
 from ..recipe import FP8
@@ -165,3 +168,15 @@ def check_weights(name: str, module: nn.Module, conversion: Conversion, kind: We
         except ValueError as error:
             raise UnsupportedPattern(str(error)) from None
         kind.check_device(weight.device)
+        if not isinstance(module, nn.Linear):
+            check_runs_experts(label, weight)
+
+
+def check_runs_experts(label: str, weight: Tensor) -> None:
+    """Packed experts have no other way to run, and their 16 bits would be gone."""
+    device = device_at(weight.device, label)
+    if device is not None and "grouped" not in ARCHS[device.gpu.arch].ops:
+        raise UnsupportedDeviceError(
+            f"the {device.gpu.name} has no kernels for groups, so it could not run {label} once "
+            "that is packed. Name the experts in skip=, or quantize on the CPU for another card"
+        )

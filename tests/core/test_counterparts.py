@@ -21,7 +21,7 @@ from quack_aot.workloads.shapes import read_shapes
 PLAIN = GemmProblem(100, 4096, 1024, epilogue="gated")
 GENERAL = PLAIN._replace(plain_store=False)
 HALVES, THIRDS = (replace(PINGPONG, split_k=x) for x in (2, 3))
-IN_ORDER = packs.baked("split", epilogue="gated")[:2]
+IN_ORDER = packs.baked(packs.SPLIT, epilogue="gated")[:2]
 
 
 def order(config):

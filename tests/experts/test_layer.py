@@ -19,6 +19,7 @@ from quack_aot.testing.cases import is_right
 from quack_aot.testing.experts_case import ExpertsCase
 from quack_aot.testing.views import View
 
+pytestmark = packs.on_hopper
 real = layers.real
 BIASES = ("bias1", "bias2")
 EVERY = ("x", "top_k_weights", "weight1", "weight2", *BIASES)
@@ -295,7 +296,6 @@ def test_the_backward_pass_keeps_its_rows_in_the_unwritten_gradients(stand_in, m
     assert activations_bytes < sizes[-1][1] < 1.2 * activations_bytes
 
 
-@packs.on_hopper
 def test_a_card_without_grouped_kernels_is_named(stand_in, driver, monkeypatch, tmp_path):
     driver.cards[0] = cards.CARDS["a100"]
     pack = cards.paper_pack(tmp_path, arch_of(driver.cards[0].capability))

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import layers
+from support import layers, packs
 from support.experts_layer import FEW, MANY, assert_same, check, formula, operands, outcome
 from support.layers import Seen, assert_near, leaf, wide
 from support.operands import Operands
@@ -21,6 +21,7 @@ from quack_aot.nn import experts
 from quack_aot.ops.experts import layer_passes
 from quack_aot.runtime import collectives
 
+pytestmark = packs.on_hopper
 real, compiled = layers.real, layers.compiled
 ALL = ("bias1", "bias2", "plus")
 on_both_paths = pytest.mark.parametrize("tokens", [MANY, FEW])

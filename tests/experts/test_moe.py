@@ -5,13 +5,14 @@ import pickle
 
 import pytest
 import torch
-from support import layers
+from support import layers, packs
 from support.experts_layer import formula
 from support.layers import assert_near, leaf
 from support.operands import Operands
 
 from quack_aot import MoE
 
+pytestmark = packs.on_hopper
 real = layers.real
 
 

@@ -8,6 +8,7 @@ import weakref
 
 import pytest
 import torch
+from support import packs
 from support.decoders import LAYERS, tokens, transformers
 from support.generation import (
     PROMPT,
@@ -27,6 +28,8 @@ from support.generation import (
 
 from quack_aot.patching.generation import caches
 from quack_aot.runtime import launch
+
+pytestmark = packs.on_hopper
 
 
 def address(cache):

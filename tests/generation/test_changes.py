@@ -8,6 +8,7 @@ from collections import OrderedDict
 
 import pytest
 import torch
+from support import packs
 from support.decoders import LAYERS, transformers
 from support.generation import (
     BY_LAYER,
@@ -26,6 +27,7 @@ from torch import nn
 from quack_aot import unpatch
 from quack_aot.patching.generation import model_reading, reading
 
+pytestmark = packs.on_hopper
 ONE_LAYER, NONE = {"layer": LAYERS - 1}, {}
 
 

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from support import packs
 from support.generation import (
     BY_LAYER,
     FAMILIES,
@@ -31,6 +32,7 @@ def test_steps_agree_with_the_unpatched_model(family, kind, by_layer, make, call
     compare(family, make.device, kind, calls, kind != "whole", by_layer)
 
 
+@packs.on_hopper
 @pytest.mark.parametrize("by_layer", [False, True], ids=["whole", "by_layer"])
 def test_flash_attention_is_told_its_window_and_masks_only_padding(by_layer, make, calls):
     """Its package is not needed, as no step calls it."""

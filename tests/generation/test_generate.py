@@ -5,6 +5,7 @@ import functools
 
 import pytest
 import torch
+from support import packs
 from support.decoders import LAYERS, tokens, transformers
 from support.generation import (
     BY_LAYER,
@@ -33,7 +34,7 @@ LENGTH = {"min_new_tokens": NEW, "max_new_tokens": NEW}
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"do_sample": True}, {"cache_implementation": "static"}],
+    [{}, {"do_sample": True}, packs.hopper_case({"cache_implementation": "static"})],
     ids=["greedy", "sampling", "static"],
 )
 def test_generate_scores_its_own_text_as_the_unpatched_model_does(options, make, calls):
@@ -133,6 +134,7 @@ def test_the_forwards_own_options_work(make, calls):
     assert calls.take() == BY_LAYER
 
 
+@packs.on_hopper
 @pytest.mark.parametrize("family", ["mistral", "qwen3_moe"])
 def test_a_sequence_has_the_same_bits_in_any_batch(family, make, calls):
     """The prompt's keys are the same: the model's own attention makes no such promise."""
@@ -150,6 +152,7 @@ def test_a_sequence_has_the_same_bits_in_any_batch(family, make, calls):
             assert step(model, cache, all_ids, **inputs).logits[-1].equal(expected)
 
 
+@packs.on_hopper
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["dynamic", "static"])
 @pytest.mark.parametrize("family", ["llama", "qwen3"])

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from support import packs
 from support.decoders import tokens, transformers
 from support.generation import (
     BY_LAYER,
@@ -22,6 +23,8 @@ from support.generation import (
     step,
 )
 from support.patching import DEVICES, traces_transformers
+
+pytestmark = packs.on_hopper
 
 
 @pytest.fixture(autouse=True)

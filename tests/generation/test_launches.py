@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support import packs
 from support.generation import (
     Calls,
     assert_steps_alike,
@@ -15,6 +16,7 @@ from support.generation import (
 
 from quack_aot.patching import cards
 
+pytestmark = packs.on_hopper
 DENSE = ["linear", "attention", "linear", "linear", "linear"]
 LAUNCHES = {
     "llama": DENSE,

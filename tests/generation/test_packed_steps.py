@@ -4,10 +4,12 @@ import copy
 
 import pytest
 import torch
+from support import packs
 from support.decoders import tokens
 from support.generation import (
     BY_LAYER,
     PROMPT,
+    SPARSE,
     WHOLE,
     Calls,
     assert_as_accurate,
@@ -18,6 +20,7 @@ from support.generation import (
     prefilled,
     step,
 )
+from support.packs import if_fused
 from support.patching import DEVICES, traces_transformers
 
 from quack_aot import PackedWeight, quantize
@@ -63,12 +66,12 @@ def assert_steps(models, calls, expected, batch=2, runner=None):
     assert_as_accurate(ours, *(feed(x, new_cache(x, "static"), ids) for x in models[1:]))
 
 
-@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize("family", [packs.hopper_case(x) if x in SPARSE else x for x in MODELS])
 def test_a_step_is_fused_and_as_accurate_as_one_on_the_values(family, make, calls):
     assert_steps(sides(family, make.device), calls, WHOLE)
 
 
-@pytest.mark.parametrize("family", ["qwen2", "gpt_oss"])
+@pytest.mark.parametrize("family", ["qwen2", packs.hopper_case("gpt_oss")])
 def test_more_sequences_than_the_decode_kernels_take(family, make, calls):
     assert_steps(sides(family, make.device), calls, WHOLE, batch=33)
 
@@ -82,6 +85,7 @@ def test_generate(make, calls):
     assert_as_accurate(torch.stack(found.logits[1:], 1), *expected)
 
 
+@packs.on_hopper
 @traces_transformers
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_step_compiles_with_no_graph_break(device, monkeypatch):
@@ -93,7 +97,10 @@ def test_a_step_compiles_with_no_graph_break(device, monkeypatch):
 
 @pytest.mark.parametrize(
     ("family", "path", "name"),
-    [("llama", "mlp.down_proj", "weight"), ("gpt_oss", "mlp.experts", "gate_up_proj")],
+    [
+        ("llama", "mlp.down_proj", "weight"),
+        packs.hopper_case("gpt_oss", "mlp.experts", "gate_up_proj"),
+    ],
 )
 def test_a_layer_with_permuted_groups_is_right_and_leaves_the_others_fused(
     family, path, name, make, calls
@@ -104,13 +111,15 @@ def test_a_layer_with_permuted_groups_is_right_and_leaves_the_others_fused(
         order = torch.rand(*weight.shape[:-2], weight.shape[-1]).argsort().to(make.device).int()
         hold(module, name, PackedWeight(weight.data, weight.scale, order))
 
-    assert_steps(sides(family, make.device, permute), calls, {"layer": 1})
+    assert_steps(sides(family, make.device, permute), calls, if_fused({"layer": 1}))
 
 
 def test_a_layer_that_packs_only_some_of_its_weights(make, calls):
     """Those of one GEMM must all be packed, or none."""
     skip = "*.0.self_attn.k_proj", "*.1.mlp.down_proj"
-    assert_steps(sides("llama", make.device, skip=skip), calls, {"prologue": 1, "layer": 1})
+    assert_steps(
+        sides("llama", make.device, skip=skip), calls, if_fused({"prologue": 1, "layer": 1})
+    )
 
 
 def test_layers_that_differ_only_in_their_groups(make, calls):

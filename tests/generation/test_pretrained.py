@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from support.generation import Calls
+from support.packs import if_fused
 from support.patching import DEVICES
 from support.pretrained import load_pretrained
 
@@ -21,7 +22,7 @@ def test_greedy_text_is_the_unpatched_models_but_for_near_ties(device, monkeypat
     patch(model := copy.deepcopy(original.to(device)))
     inputs = tokenizer(PROMPTS, return_tensors="pt", padding=True, padding_side="left").to(device)
     text = model.generate(**inputs, max_new_tokens=NEW, min_new_tokens=NEW, do_sample=False)
-    assert calls.take(NEW - 1) == {"prologue": 1, "layer": 30, "head": 1}
+    assert calls.take(NEW - 1) == if_fused({"prologue": 1, "layer": 30, "head": 1})
     assert "Thursday, Friday" in tokenizer.decode(text[0]) and "Paris" in tokenizer.decode(text[1])
 
     mask = torch.nn.functional.pad(inputs.attention_mask, (0, NEW), value=1)

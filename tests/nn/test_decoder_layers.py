@@ -21,6 +21,7 @@ from support.decoders import (
     tokens,
     transformers,
 )
+from support.packs import if_fused
 from support.patching import DEVICES, HOOKS, assert_as_accurate, traces_transformers
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -130,7 +131,7 @@ def test_decoding_with_a_cache(family, cache, device, passes, no_decode_path):
 
     with torch.no_grad():
         assert_as_accurate(*map(decode, sides(build(family, device))))
-    assert directions(passes) == (4 * 2 * LAYERS, 0)
+    assert directions(passes) == if_fused((4 * 2 * LAYERS, 0))
 
 
 @each_structure

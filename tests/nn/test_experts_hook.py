@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from support import packs
 from support.decoders import (
     LAYERS,
     assert_gradients_as_accurate,
@@ -45,6 +46,7 @@ def test_importing_registers_it_in_either_order(imports):
     subprocess.run([sys.executable, "-c", imports + REGISTERED], check=True)
 
 
+@packs.on_hopper
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
@@ -235,6 +237,7 @@ def router_of(family, **options):
     return router
 
 
+@packs.on_hopper
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("family", "options"),

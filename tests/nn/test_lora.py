@@ -54,6 +54,9 @@ def test_patched_after_or_before(family, autocast, device, passes):
     assert directions(passes) == WHOLE_STEP
     early = build(family, device)
     patch(early)
+    if not packs.IS_HOPPER:  # outside fused layers, adapters that come later stay PyTorch's
+        compare([adapted(early), *models[1:]], autocast)
+        return
     assert_identical(step(adapted(early), autocast=autocast), step(models[0], autocast=autocast))
     assert directions(passes) == (4 * LAYERS, 4 * LAYERS)
 
@@ -72,7 +75,7 @@ CONFIGS = {
 @pytest.mark.parametrize("name", CONFIGS)
 def test_any_rank_and_targets(name, device, passes):
     compare(sides(adapted(build(device=device), **CONFIGS[name])))
-    assert directions(passes)[0] == 2 * LAYERS
+    assert directions(passes)[0] == WHOLE_STEP[0]
 
 
 @pytest.mark.parametrize("name", ["odd ranks", "q and v"])
@@ -112,6 +115,7 @@ def fixed_masks(monkeypatch):
     )
 
 
+@packs.on_hopper
 @pytest.mark.parametrize("family", ["qwen3", "olmo2"])
 def test_dropout(family, make, fixed_masks, passes):
     original = adapted(build(family, make.device, num_hidden_layers=1), lora_dropout=0.4, r=5)
@@ -120,6 +124,7 @@ def test_dropout(family, make, fixed_masks, passes):
     assert directions(passes) == (2, 2)
 
 
+@packs.on_hopper
 @pytest.mark.parametrize("device", DEVICES)
 def test_dropout_draws_new_masks_which_checkpointing_repeats(device, monkeypatch):
     model, masks, draw = (

@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+from support import packs
 from support.decoders import (
     VOCABULARY,
     assert_gradients_as_accurate,
@@ -61,7 +62,7 @@ def test_the_loss_and_its_gradients(family, device, logits):
     assert_as_accurate(*map(losses, models))
     assert_gradients_as_accurate(*map(step, models))
     x = tokens(device)
-    assert torch.is_tensor(models[0](x, labels=x).logits) == logits
+    assert torch.is_tensor(models[0](x, labels=x).logits) == (logits or not packs.IS_HOPPER)
 
 
 @with_and_without_logits

@@ -7,7 +7,9 @@ import weakref
 
 import pytest
 import torch
+from support import packs
 from support.model_benchmarks import tiny
+from support.packs import if_fused
 from support.patching import DEVICES, traces_transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -37,9 +39,9 @@ def run(name, compiles=False, device="cpu"):
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_the_sides_of_each_workload_agree(name, device):
     result, job = run(name, device=device), WORKLOADS[name].job
-    lean = ["ours_no_logits", "ours_fp8"] * (job.trains and "bert" not in name)
-    lean += ["ours_fp8", "ours_int4"] * (name in ("prefill_llama", "decode_llama"))
-    lean += ["ours_int4"] * (name == "train_lora")
+    lean = ["ours_no_logits", *if_fused(["ours_fp8"])] * (job.trains and "bert" not in name)
+    lean += if_fused(["ours_fp8", "ours_int4"]) * (name in ("prefill_llama", "decode_llama"))
+    lean += if_fused(["ours_int4"]) * (name == "train_lora")
     assert (list(result.sides), result.failures) == (["eager", "ours", *lean], {})
     assert all(x.right and x.step_ms > 0 < x.first_step_s for x in result.sides.values())
     assert not job.trains or all(
@@ -150,6 +152,7 @@ def test_sides_take_sustained_turns_in_an_order_that_flips(monkeypatch):
     assert [x.step_ms for x in result.sides.values()] == [250, 125]  # each of 3 tokens
 
 
+@packs.on_hopper
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_decode_step_keeps_its_sides_weights(device):
     model = steps.build_model(workload := tiny("decode_llama"), torch.device(device))

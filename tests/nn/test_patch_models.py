@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import packs
 from support.decoders import count_passes
 from support.patching import DEVICES, assert_as_accurate, count_calls, traces_transformers
 from support.pretrained import load_pretrained
@@ -183,7 +184,8 @@ def test_a_pretrained_model(device):
     tokenizer, original = load_pretrained()
     models = model, original, _ = sides(original.to(device))
     report = patch(model)
-    assert len(report.swapped) == 30 * 11 + 3 and not report.skipped
+    unfused = 0 if packs.IS_HOPPER else 30 + 1  # the decoder layers and the loss
+    assert (len(report.swapped), len(report.skipped)) == (30 * 11 + 3 - unfused, unfused)
 
     prompt = tokenizer("Monday, Tuesday, Wednesday,", return_tensors="pt").input_ids.to(device)
     ours, theirs = generate(model, prompt, 5), generate(original, prompt, 5)
@@ -212,7 +214,7 @@ def run_example(name, device, monkeypatch, *arguments):
     monkeypatch.setattr(sys, "argv", [name, *arguments])
     calls, passes = count_calls(monkeypatch), count_passes(monkeypatch)
     runpy.run_path(str(EXAMPLES / name), run_name="__main__")
-    assert passes and calls["linear_func"] and calls["norm"]
+    assert bool(passes) == packs.IS_HOPPER and calls["linear_func"] and calls["norm"]
 
 
 @pytest.mark.parametrize("device", DEVICES)

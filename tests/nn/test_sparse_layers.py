@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from support import packs
 from support.decoders import (
     LAYERS,
     WHOLE_STEP,
@@ -16,6 +17,7 @@ from support.decoders import (
     step,
     tokens,
 )
+from support.packs import if_fused
 from support.patching import DEVICES, HOOKS, assert_as_accurate, traces_transformers
 from support.sparse_models import FAMILIES, WITH_AUXILIARY_LOSS, build, routers
 
@@ -27,7 +29,7 @@ from quack_aot.patching.decoder.layer import DecoderLayer
 
 each_family = pytest.mark.parametrize("family", FAMILIES)
 each_device = pytest.mark.parametrize("device", DEVICES)
-FUSED = [True] * LAYERS
+FUSED = if_fused([True] * LAYERS)
 """In every layer the experts ran our kernels, and added the residual."""
 
 
@@ -60,8 +62,9 @@ def test_the_report_names_each_part(family):
 def test_outputs_and_gradients(family, autocast, device, passes, served):
     models = sides(build(family, device, torch.float32 if autocast else torch.bfloat16))
     assert_steps_as_accurate(models, autocast=autocast)
-    assert served == FUSED and routed_in_halves(passes) == LAYERS
-    assert directions(passes) == ((LAYERS, LAYERS) if family == "deepseek_v3" else WHOLE_STEP)
+    assert served == FUSED and routed_in_halves(passes) == if_fused(LAYERS)
+    halves = if_fused((LAYERS, LAYERS)) if family == "deepseek_v3" else WHOLE_STEP
+    assert directions(passes) == halves
 
     x, (model, original, exact) = tokens(device), models
     with torch.autocast(device, torch.bfloat16, enabled=autocast):
@@ -122,6 +125,7 @@ def test_a_dense_layer_among_them(family, options, passes, served):
     assert [x.feeds_experts for x in seconds] == [False, True] and served == [True]
 
 
+@packs.on_hopper
 @each_device
 def test_an_fp32_router_is_not_rounded(device, passes, served):
     original = build("deepseek_v3", device)
@@ -191,6 +195,7 @@ def test_a_second_derivative(family):
     assert_gradients_as_accurate(*map(penalised, sides(model)))
 
 
+@packs.on_hopper
 @each_device
 @pytest.mark.parametrize("reentrant", [False, True])
 @each_family
@@ -216,6 +221,7 @@ def test_a_recomputation_does_as_it_did_though_a_hook_has_gone(child):
     assert_identical(gradients(model), expected)
 
 
+@packs.on_hopper
 @traces_transformers
 @each_device
 @each_family
@@ -265,6 +271,7 @@ def test_generating(family, device, served, no_decode_path):
     assert_as_accurate(torch.cat(out.logits), *expected)
 
 
+@packs.on_hopper
 @each_device
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
 def test_one_token_takes_the_decode_kernels(family, device, request):
@@ -335,6 +342,7 @@ def late(monkeypatch):
     return begin
 
 
+@packs.on_hopper
 @each_device
 @pytest.mark.parametrize("reentrant", [None, False, True])
 @pytest.mark.parametrize(("family", "autocast"), [("qwen3_moe", False), ("gpt_oss", True)])

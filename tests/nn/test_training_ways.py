@@ -5,7 +5,7 @@ import functools
 
 import pytest
 import torch
-from support import data_parallel
+from support import data_parallel, packs
 from support.decoders import (
     LAYERS,
     WHOLE_STEP,
@@ -19,6 +19,7 @@ from support.decoders import (
     tokens,
     transformers,
 )
+from support.packs import if_fused
 from support.patching import DEVICES, assert_as_accurate, count_calls, traces_transformers
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
@@ -61,7 +62,7 @@ def test_the_trainer_with_autocast_accumulation_and_checkpointing(logits, device
 
     model, original, exact = sides(build("qwen3", device, torch.float32), logits=logits)
     assert_gradients_as_accurate(change(model, True), change(original, True), change(exact, False))
-    assert directions(passes) == ((4 * 2 + 1) * 2 * LAYERS, 4 * 2 * LAYERS)
+    assert directions(passes) == if_fused(((4 * 2 + 1) * 2 * LAYERS, 4 * 2 * LAYERS))
     accelerate.state.AcceleratorState._reset_state(True)
 
 
@@ -73,7 +74,7 @@ def test_gradient_accumulation(device, passes):
         return gradients(model)
 
     assert_gradients_as_accurate(*map(accumulated, sides(build(device=device))))
-    assert directions(passes) == (6 * LAYERS, 6 * LAYERS)
+    assert directions(passes) == if_fused((6 * LAYERS, 6 * LAYERS))
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -84,10 +85,11 @@ def test_checkpointing_changes_no_bit(reentrant, device, passes):
     passes.clear()
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_identical(step(model), expected)
-    assert directions(passes) == (4 * LAYERS, 2 * LAYERS)
+    assert directions(passes) == if_fused((4 * LAYERS, 2 * LAYERS))
     assert_gradients_as_accurate(expected, step(original), step(exact))
 
 
+@packs.on_hopper
 @pytest.mark.parametrize(
     ("family", "adapters"), [("qwen3", False), ("qwen3", True), ("olmo2", False), ("olmo2", True)]
 )
@@ -176,6 +178,7 @@ def dispatched(model, device, folder=None):
     return accelerate.dispatch_model(model, places, place, offload_dir=folder, force_hooks=True)
 
 
+@packs.on_hopper
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_a_device_map(when, device, passes):
@@ -199,6 +202,7 @@ def test_a_device_map(when, device, passes):
     assert_identical(model(tokens(device)).logits, original(tokens(device)).logits)
 
 
+@packs.on_hopper
 @pytest.mark.parametrize("device", DEVICES)
 def test_offloaded_weights(device, tmp_path, passes, monkeypatch):
     model, original, exact = sides(build("qwen3", device))

@@ -68,7 +68,6 @@ def samples(make):
         | head_samples(c.view(2, -1, 2, N))
         | half_layer_samples(make)
         | routing_samples(c, bias)
-        | experts_samples(make)
         | gemms
         | {
             **{f"grouped_{name}": (*grouping, *x) for name, x in gemms.items()},
@@ -211,15 +210,12 @@ def registered():
 
 @pytest.mark.parametrize("name", registered())
 def test_opcheck(real, name):
-    if (
-        real.device == "cuda"
-        and packs.ARCH != "sm_90a"
-        and re.search("grouped|scaled|fp8|pack|decode|experts", name)
-    ):
+    if not packs.IS_HOPPER and re.search("grouped|gathered|scaled|fp8|pack|decode|experts", name):
         pytest.skip("only Hopper has its kernels")
     checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
     checks += ["test_schema"] * (not re.search("scaled|fp8|pack", name))  # `allclose` takes no FP8
-    arguments = (packed_samples if re.search("pack|quantize", name) else samples)(real)[name]
+    usual = experts_samples if name.startswith("experts") else samples
+    arguments = (packed_samples if re.search("pack|quantize", name) else usual)(real)[name]
     torch.library.opcheck(getattr(OPS, name).default, arguments, test_utils=checks)
 
 

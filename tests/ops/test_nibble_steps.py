@@ -73,7 +73,7 @@ def test_weights_side_by_side(make, way, kinds):
     assert torch.equal(chained(step, weights, x=x, bias=bias, c=c)["out"], expected.float())
 
 
-@pytest.mark.parametrize("in_groups", [False, True])
+@pytest.mark.parametrize("in_groups", [False, packs.hopper_case(True)])
 @pytest.mark.parametrize("order", ["apart", "halves", "interleaved", "ungated"])
 def test_activated(make, way, order, in_groups):
     name, experts = "relu" if order == "ungated" else "reglu", (3,) * in_groups

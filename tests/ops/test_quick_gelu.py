@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import layers
+from support import layers, packs
 from support.layers import assert_near, compare, leaf, penalty_gradient
 from support.operands import Operands
 from torch.nn import functional as F
@@ -51,6 +51,7 @@ def test_gemm_dact(make):
     assert found[0] is pre
 
 
+@packs.on_hopper
 def test_an_output_keeps_its_rows_in_no_group(real):
     A, B = (x.detach() for x in tensors(real, (M, K), (2, K, N)))
     offsets, out = torch.tensor([0, 3, 8], device=real.device), A.new_full((M, N), 7)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import decoders, sparse_models
+from support import decoders, packs, sparse_models
 from support.decoders import assert_identical, tokens
 from support.packed import bits, dequantized, safetensors, transformers
 from support.patching import DEVICES, error
@@ -65,7 +65,9 @@ def rewritten(source, folder, change=lambda tensors: None, **fields):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ["auto_gptq", "autoawq", "gptqmodel_v1", SPARSE])
+@pytest.mark.parametrize(
+    "name", ["auto_gptq", "autoawq", "gptqmodel_v1", packs.hopper_case(SPARSE)]
+)
 def test_what_a_tool_wrote_has_its_values_and_is_saved_as_it_was(name, device, tmp_path):
     model = load_pretrained(WRITTEN / name, device_map=device)
     exact = in_fp32(model)
@@ -142,6 +144,7 @@ def test_compressed_tensors_reads_what_we_write(family, steps, tmp_path):
     assert_identical(bits(load_pretrained(tmp_path).state_dict()), bits(model.state_dict()))
 
 
+@packs.on_hopper
 @pytest.mark.skipif(
     torch.__version__ < "2.7", reason="transformers' MXFP4 code needs a newer torch"
 )
@@ -335,6 +338,7 @@ def test_a_cut_file_and_the_disk_are_refused(tmp_path):
         load_pretrained(tmp_path)
 
 
+@packs.on_hopper
 @pytest.mark.gpu
 @pytest.mark.parametrize(("family", "format"), [("mixtral", "int4"), ("gpt_oss", "mxfp4")])
 def test_peak_memory(family, format, tmp_path):

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from support import takeover
+from support import packs, takeover
 from support.decoders import assert_identical
 from support.patching import DEVICES, assert_as_accurate
 from torch.nn import functional as F
@@ -164,6 +164,7 @@ def test_mlp(layout, device):
     compare(mlp_func, exact_mlp, [x], layer(layout, device))
 
 
+@packs.on_hopper
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("tokens", [3, 150])
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -197,6 +198,7 @@ def test_other_cards_unpack_a_dense_weight_and_refuse_experts(card, stand_in, in
             experts_func(*routed(tokens, "cpu"), **layer(layout, "cpu", EXPERTS))
 
 
+@packs.on_hopper
 @pytest.mark.gpu
 def test_many_experts_take_little_scratch():
     """In 16 bits the first layer's weights would take 768 MiB."""

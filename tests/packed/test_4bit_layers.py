@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from support import decoders, sparse_models
+from support import decoders, packs, sparse_models
 from support.data_parallel import shard_packed
 from support.decoders import (
     assert_gradients_as_accurate,
@@ -16,6 +16,7 @@ from support.decoders import (
     tokens,
 )
 from support.packed import bits
+from support.packs import if_fused
 from support.patching import DEVICES, assert_as_accurate, mesh, traces_transformers  # noqa: F401
 
 from quack_aot import PackedWeight, batch_invariant, load_pretrained, quantize, trace_kernel
@@ -86,15 +87,15 @@ def way(request, monkeypatch):
         ("phi3", {}),
         ("gemma2", {"format": "mxfp4"}),
         ("llama", {"skip": ["*.k_proj", "*.down_proj"]}),
-        ("qwen3_moe", {}),
-        ("gpt_oss", {"format": "mxfp4"}),
+        packs.hopper_case("qwen3_moe", {}),
+        packs.hopper_case("gpt_oss", {"format": "mxfp4"}),
     ],
 )
 def test_fused_layers(family, options, device, monkeypatch):
     models = sides(family, device, **options)
     passes, x = count_passes(monkeypatch), tokens(device, (4, 12))
     step(models[0], x)
-    assert directions(passes) == (2, 2)
+    assert directions(passes) == if_fused((2, 2))
     compare(models, x)
 
 
@@ -106,20 +107,20 @@ def test_lora_in_fused_layers(family, length, device, way, monkeypatch):
     compare(models, x, autocast=True)
     passes = count_passes(monkeypatch)
     expected = step(models[0], x, autocast=True)
-    assert directions(passes) == (2, 2)
+    assert directions(passes) == if_fused((2, 2))
     assert len(expected) == {"llama": 14, "phi3": 8}[family]
     for reentrant in False, True:
         models[0].gradient_checkpointing_enable({"use_reentrant": reentrant})
         assert_identical(step(models[0], x, autocast=True), expected)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["llama", packs.hopper_case("qwen3_moe")])
 def test_permuted_groups_are_fused_for_many_tokens(family, make, monkeypatch):
     monkeypatch.setattr(parts, "LEAST_PERMUTED_TOKENS", 8)
     models = sides(family, make.device, lora={"target_modules": ATTENTION[:2]}, permuted=True)
     passes, x = count_passes(monkeypatch), tokens(make.device, (1, 8))
     ours, *others = (step(y, x) for y in models)
-    assert directions(passes) == (2, 2)
+    assert directions(passes) == if_fused((2, 2))
     assert_gradients_as_accurate(ours, *others)
     for few in x[:, :7], x.T:
         assert_as_accurate(*[y(few).logits for y in models])
@@ -128,6 +129,7 @@ def test_permuted_groups_are_fused_for_many_tokens(family, make, monkeypatch):
     assert not passes
 
 
+@packs.on_hopper
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("targets", [[], ["experts.gate_up_proj", "experts.down_proj"]])
 @pytest.mark.parametrize(("family", "format"), [("qwen3_moe", "int4"), ("gpt_oss", "mxfp4")])
@@ -146,6 +148,7 @@ def test_lora_over_experts_and_on_them(family, format, targets, device):
     assert_identical(bits(models[0].state_dict()), before)
 
 
+@packs.on_hopper
 @pytest.mark.parametrize("device", ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     ("family", "length", "counts"),
@@ -165,7 +168,7 @@ def test_only_the_backward_pass_unpacks(family, length, counts, device, request)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["llama", packs.hopper_case("qwen3_moe")])
 def test_inside_batch_invariant_the_other_sequences_change_no_bit(family):
     model = sides(family, "cuda", lora={"target_modules": ATTENTION})[0]
     x = tokens("cuda", (512, 1))  # over one token, attention gives its value
@@ -206,7 +209,7 @@ def test_pefts_preparation_for_training_changes_no_value(monkeypatch):
     model = peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
     passes = count_passes(monkeypatch)
     assert_identical(step(adapted(model), autocast=True), expected)
-    assert directions(passes) == (2, 2)
+    assert directions(passes) == if_fused((2, 2))
 
 
 @pytest.mark.parametrize("format", ["int4", "fp8"])

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from support import packs
 from support.decoders import assert_identical, count_passes, directions, step, tokens
 from support.packed import (
     E4M3,
@@ -19,6 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from quack_aot import load_pretrained, pack_weight, patch, quantize, unpatch
 
+pytestmark = packs.on_hopper
 Q, EXPERT = "model.layers.0.self_attn.q_proj.weight", "model.layers.0.mlp.experts.3.up_proj.weight"
 SCALE = "_scale_inv"
 

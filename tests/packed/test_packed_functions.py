@@ -21,6 +21,7 @@ from quack_aot import (
 )
 from quack_aot.packs.pack import shipped_packs
 
+pytestmark = packs.on_hopper
 BF16 = torch.bfloat16
 
 
@@ -195,7 +196,6 @@ def test_experts_under_autocast_and_twice_differentiated():
     assert_identical(*found)
 
 
-@packs.on_hopper
 def test_a_card_without_the_kernels_is_named(stand_in, driver, monkeypatch, tmp_path):
     driver.cards[0] = cards.CARDS["a100"]
     pack = cards.paper_pack(tmp_path, "sm_80")

@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from support import packs
 from support.decoders import (
     LAYERS,
     WHOLE_STEP,
@@ -20,6 +21,7 @@ from torch import nn
 
 from quack_aot import MLP, MoE, quantize, trace_kernel, unpatch
 
+pytestmark = packs.on_hopper
 peft = pytest.importorskip("peft")
 
 NEAR = 0.1

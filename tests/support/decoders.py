@@ -9,6 +9,7 @@ from quack_aot import patch
 from quack_aot.nn.blocks import passes
 from quack_aot.nn.blocks.spec import BACKWARD, FORWARD, START
 
+from .packs import if_fused
 from .patching import error
 
 transformers = pytest.importorskip("transformers")
@@ -112,4 +113,4 @@ def directions(calls):
     return counts
 
 
-WHOLE_STEP = 2 * LAYERS, 2 * LAYERS
+WHOLE_STEP = if_fused((2 * LAYERS, 2 * LAYERS))

@@ -12,6 +12,7 @@ from quack_aot.runtime.inspection import trace_kernel
 
 from . import decoders, sparse_models
 from .decoders import LAYERS, tokens, transformers
+from .packs import if_fused
 from .patching import error
 
 SPARSE = [x for x in sparse_models.FAMILIES if x != "deepseek_v3"]
@@ -19,7 +20,7 @@ FAMILIES = [*decoders.FAMILIES, *SPARSE]
 HEADS = {"head_dim": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
 """The smallest that the attention kernel takes."""
 PROMPT = 4
-WHOLE, BY_LAYER = {"prologue": 1, "layer": LAYERS, "head": 1}, {"layer": LAYERS}
+WHOLE, BY_LAYER = if_fused({"prologue": 1, "layer": LAYERS, "head": 1}), if_fused({"layer": LAYERS})
 """The native calls of a step."""
 
 

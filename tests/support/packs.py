@@ -23,18 +23,31 @@ if "TESTED_ARCH" not in os.environ:  # a test's own processes inherit it, and ne
     os.environ["TESTED_ARCH"] = (torch.cuda.is_available() and arch_for(0)) or DEFAULT_ARCH
 ARCH = os.environ["TESTED_ARCH"]
 """That of GPU 0. Where it is not Hopper's, only the tests marked `gpu` are meant to run."""
+IS_HOPPER = ARCH == DEFAULT_ARCH
 SPLIT = next(x for x in ("split", "warp", "warpcp") if x in ARCHS[ARCH].families)
 """The family whose blocks take one tile's share of K."""
 COOPERATIVE = GemmConfig(cluster_m=2)
 PINGPONG = GemmConfig.parse("persistent_128x128x64_c2x1_s6_pingpong")
 """These two are baked for every dtype and layout, whatever the tables choose."""
-if ARCH != DEFAULT_ARCH:
+if not IS_HOPPER:
     COOPERATIVE = PINGPONG = GemmConfig.parse(f"{SPLIT}_128x128x64_c1x1_s3")
-on_hopper = pytest.mark.skipif(ARCH != DEFAULT_ARCH, reason="it names Hopper's own kernels")
+on_hopper = pytest.mark.skipif(not IS_HOPPER, reason="it names Hopper's own kernels")
 DENSE_EPILOGUES = [name for name, x in EPILOGUES.items() if x not in GATHER_ONLY]
 """Those that have dense kernels of their own."""
 RELEASED = Path(__file__).parents[1] / "fixtures" / "dfc304d"
 """Files as that release wrote them. Never write them again."""
+
+
+def hopper_case(*values):
+    """One case of a parametrized test whose other cases run on any card."""
+    return pytest.param(*values, marks=on_hopper)
+
+
+def if_fused(counts):
+    """What a test expects to count of fused layers or steps. Other cards must run none."""
+    if IS_HOPPER:
+        return counts
+    return (0,) * len(counts) if isinstance(counts, tuple) else type(counts)()
 
 
 @functools.cache

@@ -4,7 +4,6 @@ The fake driver computes nothing, so these tests judge the launches. `pytest -m 
 judges the results.
 """
 
-from support import packs
 import copy
 
 import pytest

@@ -44,10 +44,15 @@ def usage(fatbin: Path) -> Usage:
 
 
 def main_loop_spills(sass: str) -> int:
-    """In the innermost loop round each MMA; with no MMA, round each load from shared memory."""
+    """In the innermost loop round each MMA; with no MMA, round each load from shared memory.
+
+    A kernel that loads from global memory and has no loop at all has none.
+    """
     code = [(int(at, 16), opcode, rest) for at, opcode, rest in INSTRUCTION.findall(sass)]
     jumps = [(re.search(r"0x[0-9a-f]+", x), at) for at, op, x in code if op.startswith("BRA")]
     loops = [(start, end) for to, end in jumps if to and (start := int(to[0], 16)) < end]
+    if not loops and any(op.startswith("LDG") for _, op, _ in code):
+        return 0
     work = [at for at, op, _ in code if "MMA" in op.partition(".")[0]]
     work = work or [at for at, op, _ in code if op.startswith("LDS.128")]
     around = ([x for x in loops if x[0] <= at <= x[1]] for at in work)

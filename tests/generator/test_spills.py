@@ -17,6 +17,10 @@ def test_only_the_innermost_loop_counts():
     assert count(sass("STL [R1], R2", *inner, "LDL R1, [R1]", "BRA 0x0")) == 1
 
 
+def test_a_kernel_with_no_loop_spills_in_none():
+    assert count(sass("LDG.E R4, [R2]", "STL [R1], R4", "EXIT", "BRA 0x30")) == 0
+
+
 def test_sass_that_it_cannot_read_is_no_pass():
     with pytest.raises(ValueError, match="no main loop"):
         count(sass("LDL R1, [R1]", "EXIT"))

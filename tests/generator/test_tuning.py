@@ -1,5 +1,6 @@
 """Prune, fit and select, on a made-up GPU whose times are known."""
 
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -90,7 +91,10 @@ def test_select_keeps_within_its_budget_and_leaves_out_a_wrong_kernel(folders, t
     save(folders, measurements)
     table = select(folders, GPU, max_kernels=60)
     check_coverage(table)
-    assert 16 < len(table.kernels) <= 60
+    counts = Counter(map(gemm.variant, table.kernels))
+    required = {x: len(gemm.required(x)) for x in gemm.VARIANTS}
+    assert all(counts[x] <= max(60 * share, required[x]) for x, share in gemm.VARIANTS.items())
+    assert counts.total() > sum(required.values())
     assert table.to_json() == folders.table(GPU).to_json()
 
     name = next(x for x in table.kernels if "bf16_nt_split" in x)

@@ -12,7 +12,7 @@ from quack_aot.core.problem import GemmProblem, parse_kernel_name
 from quack_aot.dispatch import cost
 from quack_aot.dispatch.cost import Array
 
-from .. import fp8, fused, gather, gemv, sm90, sm100, warp_mma
+from .. import fp8, fused, gather, gemv, joined, sm90, sm100, warp_mma
 from ..configs import configs_of, narrow_configs
 from ..spec import KernelSpec, Pruned
 from .gemm_prior import prior
@@ -75,9 +75,13 @@ def runs_anything(kernel: str) -> bool:
 
 
 def required(variant: str, arch: str = DEFAULT_ARCH) -> list[str]:
-    families, is_fused = ARCHS[arch].families, variant_record(variant).epilogue
-    default = [DEFAULT_CONFIG] if "persistent" in families and not is_fused else []
-    return [f"{variant}_{x}" for x in (*default, *(REQUIRED[x] for x in families if x in REQUIRED))]
+    families, record = ARCHS[arch].families, variant_record(variant)
+    configs = [REQUIRED[x] for x in families if x in REQUIRED]
+    if "persistent" in families:
+        default = [] if record.epilogue else [DEFAULT_CONFIG]
+        # A joined kernel is priced as the ordinary one of its config.
+        configs = [*default, *configs, *joined.CONFIGS.get(record._replace(dtype=TUNED_DTYPE), ())]
+    return [f"{variant}_{x}" for x in dict.fromkeys(configs)]
 
 
 def candidates(kernel: str) -> list[str]:

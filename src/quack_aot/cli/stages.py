@@ -126,7 +126,9 @@ def measure(
 
 def select(
     gpu: options.GpuName = None,
-    kernels: Annotated[int | None, typer.Option(min=1, help="The most kernels of an op.")] = None,
+    kernels: Annotated[
+        int | None, typer.Option(min=1, help="The most kernels of an op, unless it requires more.")
+    ] = None,
     op: Annotated[list[str] | None, typer.Option(help=f"Only this op: {', '.join(OPS)}.")] = None,
     shared: Annotated[bool, typer.Option("--shared", help="Only kernels of other tables.")] = False,
     estimate: Annotated[

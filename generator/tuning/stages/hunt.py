@@ -118,11 +118,9 @@ class Hunt:
         ranked = [(x, us) for x, us in ranking if suits(str(x.config))]
         owners, times = [x.kernel.name for x, _ in ranked], np.array([us for _, us in ranked])
         most, trusted, blur = CLOSE_FIELD if self.is_sustained else WIDE_FIELD
-        picks, taken = best_of(times, owners, trusted), set()
-        for i in (times * self.blurs.lognormal(0, blur, len(times))).argsort():
-            picks += [] if owners[i] in taken else [i]
-            taken.add(owners[i])
-        choices = [self.dispatcher.choose(problem), *(ranked[i][0] for i in picks[: 2 * most])]
+        blurred = times * self.blurs.lognormal(0, blur, len(times))
+        picks = best_of(times, owners, trusted) + best_of(blurred, owners, most, per_kernel=1)
+        choices = [self.dispatcher.choose(problem), *(ranked[i][0] for i in picks)]
         candidates = list(dict.fromkeys(str(x.config) for x in choices))[:most]
         entered = self.store.sound(name, candidates)
         return GpuRequest(self.pack.folder, name, entered, effort=self.effort)

@@ -130,13 +130,15 @@ def cover(times: Array, owners: list[str], cap: int) -> list[str]:
     return chosen
 
 
-def best_of(times: Array, owners: list[str], count: int) -> list[int]:
+def best_of(
+    times: Array, owners: list[str], count: int, per_kernel: int = CANDIDATES_PER_KERNEL
+) -> list[int]:
     best: list[int] = []
     taken: Counter[str] = Counter()
     for i in times.argsort():
         if len(best) == count or times[i] == np.inf:
             break
         taken[owners[i]] += 1
-        if taken[owners[i]] <= CANDIDATES_PER_KERNEL:
+        if taken[owners[i]] <= per_kernel:
             best.append(i)
     return best

@@ -91,6 +91,34 @@ def test_from_nothing_only_the_candidates_are_measured_and_twins_that_are_missin
     assert "left to the next pack" in tuner.report()
 
 
+def offer(tuner, lone=()):
+    """A pack of candidates: the shipped kernels, and made-up `lone` ones with no fp16 twins."""
+    shipped = packs.shipped()
+    baked = [(x, shipped.fatbin(name)) for name, x in shipped.kernels.items()]
+    made_up = [workers.fake_kernel(gemm.spec(x, "sm_90a")) for x in lone]
+    write_pack(tuner.folder / "pack", "sm_90a", baked + made_up)
+    return tuner.folder / "pack"
+
+
+def test_from_nothing_every_variant_gets_a_model_even_if_a_few_twins_are_missing(tuner):
+    space = [x for x, pruned in space_of(gemm, "sm_90a").items() if not pruned]
+    lone = [x for x in space if x.startswith("gemm_bf16_nt") and x not in packs.shipped().kernels]
+    tuner.simulate(spread=0.05)
+    tuner(max_problems=72, from_nothing=True, candidates=offer(tuner, lone := lone[::100]))
+    kernels = tuner.table().kernels
+    assert set(kernels) & set(lone) and "left to the next pack" not in tuner.report()
+    assert set(map(gemm.variant, kernels)) == {x for op in OPS.values() for x in op.VARIANTS}
+
+
+def test_from_nothing_no_time_is_kept_for_checks_that_have_passed(tuner, monkeypatch):
+    kept_s = []
+    monkeypatch.setattr(
+        for_model, "search", lambda session, _, until: kept_s.append(session.budget.end - until)
+    )
+    tuner(ops=["rows"], from_nothing=True, candidates=offer(tuner), seconds=300)
+    assert kept_s == [pytest.approx(for_model.FINISH_FROM_NOTHING_S)]
+
+
 def test_with_a_compiler_a_checkouts_table_is_whole_and_keeps_the_other_op(tuner, monkeypatch):
     tuner.simulate(gpu=H800, spread=0.3)
     monkeypatch.setattr(plan_sample, "COMPILING_ROUNDS", 2)

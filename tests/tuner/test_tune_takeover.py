@@ -116,6 +116,15 @@ def test_a_models_measurements_are_recorded_with_its_final_choices(tuner, b200, 
         assert takes(found, work, x[0]) == (x[0] < 200)
 
 
+@pytest.mark.parametrize(("name", "stays_ours"), [(packs.h100().name, True), ("H800", False)])
+def test_a_new_model_takes_no_layer_from_a_card_whose_own_table_won_them_all(
+    tuner, name, stays_ours
+):
+    tuner.simulate(gpu=replace(packs.h100(), name=name))  # PyTorch wins every measurement
+    tuner(ops=["rows"], max_problems=48, from_nothing=True)
+    assert tuner.table().kernels and verdict_after(tuner).always == stays_ours
+
+
 def test_an_earlier_timing_goes_only_if_its_choice_was_replaced(tuner, b200):
     norms = [NORM.replace("512x4096", f"{m}x{n}") for m in (3, 300, 30000) for n in (1000, 9000)]
     old = Table(tuner.sim.gpu, {}, speedups=dict.fromkeys([DECODE, *norms], Timing(2, 2)))
@@ -153,4 +162,4 @@ def test_a_large_sample_is_thinned_to_one_that_still_reaches_all_of_it():
 
 def test_the_report_says_if_nothing_that_patch_follows_was_timed(tuner):
     tuner("scaled_bf16_nt_16x1024x1024")
-    assert "patch: none of its problems was timed beside PyTorch, so it takes" in tuner.report()
+    assert "patch: the table has no timings beside PyTorch, so it takes" in tuner.report()

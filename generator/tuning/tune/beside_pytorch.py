@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from quack_aot.dispatch.speedups import Speedups, parse_timed
 from quack_aot.packs.table import Table, Timing
-from quack_aot.runtime.takeover import is_ours_by_default
+from quack_aot.runtime.takeover import is_ours_by_default, verdict_of
 
 from ...spaces.ops import op_of
 from ...spaces.ops.problems import Chooser, timed_as
@@ -28,9 +28,14 @@ class Comparison(NamedTuple):
 
 
 def compare(session: Session, studies: Sequence[Study], old: Table, choice: Chooser) -> Comparison:
-    """Set against PyTorch the user's shapes, or else a sample, and the problems that `old` has."""
+    """Set against PyTorch the user's shapes, or else a sample, and the problems that `old` has.
+
+    A card that is wholly ours by its own measured table gets no sample. A few short measurements
+    of other sizes always lose, and each would cost the decoder layers near it their fusion.
+    """
     measurements, shapes = session.store.measurements[:], session.job.shapes
-    ops = [] if shapes else [x.op for x in studies]
+    is_wholly_ours = session.before.own_table and verdict_of(session.before).always
+    ops = [] if shapes or is_wholly_ours else [x.op for x in studies]
     wanted = (x for x in measurements if x.problem in old.speedups or op_of(x.problem) in ops)
     fresh = thinned(timings_of(wanted, choice), old.speedups)
     for shape in sorted(shapes, key=lambda x: timed_as(x) == x):  # a problem's own choice goes last
@@ -47,7 +52,7 @@ def patch_note(session: Session, table: Table) -> str:
     count, losses = len(speedups.timings), speedups.losses
     elsewhere = "takes over" if is_ours_by_default(session.before) else "leaves the work to PyTorch"
     if not count:
-        return f"patch: none of its problems was timed beside PyTorch, so it {elsewhere}"
+        return f"patch: the table has no timings beside PyTorch, so it {elsewhere}"
     return (
         f"patch: of {count} problems timed beside PyTorch, ours win or tie {count - losses} and "
         f"lose {losses}. It follows those timings, and far from them it {elsewhere}"

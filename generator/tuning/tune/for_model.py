@@ -22,6 +22,8 @@ from .verdict import Gain, overall
 
 FINISH_S, FINISH_SHARES = 70, (0.12, 0.45)
 """The seconds kept for the last fit and the second measurements, and limits on their share."""
+FINISH_FROM_NOTHING_S = 50
+"""Its second measurements decide nothing, and only give the report its scores."""
 CHECK_S = 0.06
 """The seconds kept on top for each kernel that may need a check."""
 TIMED_SHARE, ENERGY_FINISH_SHARE = 0.3, 0.35
@@ -42,7 +44,8 @@ class ModelGoal:
         planner = SamplePlanner(session, self.studies)
         if session.job.objective == "time":
             least, most = (share * budget.seconds for share in FINISH_SHARES)
-            finish_s = FINISH_S + CHECK_S * sum(map(unchecked, self.studies)) / session.pool.workers
+            finish_s: float = FINISH_FROM_NOTHING_S if session.job.from_nothing else FINISH_S
+            finish_s += CHECK_S * sum(map(unchecked, self.studies)) / session.pool.workers
             search(session, planner, budget.end - min(max(finish_s, least), most))
             return
         search(session, planner, budget.after(TIMED_SHARE))
@@ -163,10 +166,11 @@ class ModelGoal:
 
 
 def unchecked(study: Study) -> int:
-    if not study.known:
-        return study.op.MAX_KERNELS
-    kernels = (name for x in study.known for name in (x, *study.op.twins(x)))
-    return sum(not study.session.has_passed(x) for x in kernels)
+    """About how many of the kernels that will be chosen have not passed their checks."""
+    session, op = study.session, study.op
+    kernels = (name for x in study.known or study.kernels for name in (x, *op.twins(x)))
+    usable = (x for x in kernels if session.is_ready(x) or session.may_compile(x))
+    return min(op.MAX_KERNELS, sum(not session.has_passed(x) for x in usable))
 
 
 def likely_kernels(study: Study) -> list[str]:

@@ -3,12 +3,15 @@
 from collections import Counter
 from dataclasses import replace
 
+import numpy as np
+
+from quack_aot.dispatch.cost import Array
 from quack_aot.packs.table import Table
 
 from ...spaces.ops import op_of
 from ...spaces.ops.variants import original
 from ..runner.timings import Measurement
-from ..stages.kernel_set import UNTIMED_PROBLEMS, add_variant, cap_of
+from ..stages.kernel_set import UNTIMED_PROBLEMS, add_variant, candidates_of, cap_of
 from ..stages.pins import Pins
 from ..stages.prune import by_variant
 from ..stages.select import without
@@ -17,6 +20,9 @@ from .study import Study
 PROBLEMS_PER_S, MIN_PROBLEMS = 400, 300
 """How many problems `select` is given, of the measured and of the untimed."""
 MIN_TIMINGS = 3
+MAX_LOSS, SAMPLED_PROBLEMS = 0.02, 600
+"""A variant is written without some of its kernels if that costs less than this share of the time,
+on its part of so many of the op's problems."""
 
 
 def choose_model(study: Study, measurements: list[Measurement], seconds: float) -> Table:
@@ -64,17 +70,19 @@ def only(model: Table, kernels: set[str]) -> Table:
 def writable(study: Study, model: Table) -> tuple[Table, list[str]]:
     """The model with only the kernels that passed their checks, and notes on what that cost.
 
-    In a pack, a variant that lacks some is left to the next layer. A whole table keeps the twins
-    that could not be checked here, as unverified, but is no use with a variant missing.
+    In a pack, a variant that would miss the others much is left to the next layer. A whole table
+    keeps the twins that could not be checked here, as unverified, but is no use with a variant
+    missing.
     """
     session, op, kept, lacking = study.session, study.op, set(), []
     faults, whole = session.store.faults, session.job.out is None
     for variant in op.VARIANTS:
         own = [x for x in model.kernels if op.variant(x) == variant]
         own = [x for x in own if x not in faults and original(x) not in faults]
-        checked = all(session.has_passed(original(x) if whole else x) for x in own)
-        if checked and any(map(op.runs_anything, own)):
-            kept.update(own)
+        passed = [x for x in own if session.has_passed(original(x) if whole else x)]
+        runs_all = any(map(op.runs_anything, passed))
+        if runs_all and (passed == own or (not whole and are_enough(study, passed, own))):
+            kept.update(passed)
         else:
             lacking.append(variant)
     if not lacking:
@@ -83,6 +91,20 @@ def writable(study: Study, model: Table) -> tuple[Table, list[str]]:
     fate = "its model stays" if whole or not kept else "they are left to the next pack"
     note = f"{len(lacking)} variants, such as {lacking[0]}, {cause}; {fate}"
     return only(model, set() if whole else kept), [note]
+
+
+def are_enough(study: Study, some: list[str], chosen: list[str]) -> bool:
+    """Whether some of a variant's chosen kernels are, by the model, about as fast as all."""
+    op, variant = study.op, study.op.variant(original(chosen[0]))
+    problems = [x for x in op.problems(SAMPLED_PROBLEMS, -1) if op.variant(x) == variant]
+    if not problems:
+        return False
+
+    def least_us(kernels: list[str]) -> Array:
+        candidates = candidates_of(op, list(map(original, kernels)))
+        return np.asarray(study.fitted.price(problems, candidates).min(axis=1))
+
+    return bool(np.log(least_us(some) / least_us(chosen)).mean() < MAX_LOSS)
 
 
 def with_model(table: Table, study: Study, model: Table) -> Table:

@@ -10,6 +10,7 @@ from support.simulated import Simulated
 from quack_aot.generator.spaces.ops import OPS, gemm
 from quack_aot.generator.toolchain.bake import check_coverage
 from quack_aot.generator.tuning.stages.fit import extend
+from quack_aot.generator.tuning.stages.network import MIN_MEASUREMENTS
 from quack_aot.generator.tuning.stages.space import space_of
 from quack_aot.generator.tuning.tune import for_model, models, plan_sample
 from quack_aot.packs.pack import write_pack
@@ -117,6 +118,13 @@ def test_from_nothing_no_time_is_kept_for_checks_that_have_passed(tuner, monkeyp
     )
     tuner(ops=["rows"], from_nothing=True, candidates=offer(tuner), seconds=300)
     assert kept_s == [pytest.approx(for_model.FINISH_FROM_NOTHING_S)]
+
+
+def test_a_short_budget_gives_the_grouped_gemms_enough_for_a_network():
+    weights = {name: plan_sample.weight_of(op) for name, op in OPS.items()}
+    counts = {name: 4500 * x / sum(weights.values()) for name, x in weights.items()}
+    assert counts["gemm"] > 1500 and counts["fp8"] < 150
+    assert min(counts["grouped"], counts["scaled"], counts["rows"]) > MIN_MEASUREMENTS
 
 
 def test_with_a_compiler_a_checkouts_table_is_whole_and_keeps_the_other_op(tuner, monkeypatch):

@@ -9,6 +9,7 @@ import numpy as np
 
 from quack_aot.dispatch.cost import Array
 
+from ...spaces.ops import TunableOp
 from ...spaces.ops.problems import floor_us
 from ..runner.worker_pool import Order
 from ..stages.prune import best_of, by_variant, cover
@@ -33,6 +34,15 @@ COMPILING_SHARE = 0.7
 """The share of the search in which it compiles. A later kernel would be timed too seldom."""
 
 
+def weight_of(op: TunableOp) -> float:
+    """An op's part of the measurements grows with the choices in its table, but more slowly.
+
+    A large op's model gains little from its last thousand, while a small op needs some hundreds
+    before its network can learn at all.
+    """
+    return math.sqrt(max(1, op.MAX_KERNELS - len(op.VARIANTS)))
+
+
 class SamplePlanner:
     def __init__(self, session: Session, studies: Sequence[Study]) -> None:
         self.session, self.studies = session, studies
@@ -43,13 +53,13 @@ class SamplePlanner:
         }
 
     def plan(self, count: int, share_spent: float) -> RoundPlan:
-        total, covering = sum(x.op.MAX_KERNELS for x in self.studies), []
+        total, covering = sum(weight_of(x.op) for x in self.studies), []
         requests: list[list[Order]] = []
         wishes: list[list[str]] = []
         for study in self.studies:
             op, asked, limit = study.op, self.asked[study.name], self.session.job.max_problems
             wanted = math.ceil(
-                min(count, MAX_MEASUREMENTS * self.session.pool.workers) * op.MAX_KERNELS / total
+                min(count, MAX_MEASUREMENTS * self.session.pool.workers) * weight_of(op) / total
             )
             if limit:  # kernels that are still to be compiled must get their turn
                 rounds = COMPILING_ROUNDS if self.session.kernel_cache.cubins else 1

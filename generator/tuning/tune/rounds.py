@@ -41,13 +41,10 @@ def in_turns(lists: Iterable[Sequence[T]]) -> list[T]:
 
 
 def refit(lessons: Mapping[Study, list[Measurement]], until: float) -> None:
-    """The smallest op goes first, and leaves the time that it does not need."""
-    left = sorted(lessons, key=lambda x: x.op.MAX_KERNELS)
+    """Each op gets time by its measurements. The smallest goes first, and leaves what it spares."""
+    left = sorted((x for x in lessons if lessons[x]), key=lambda x: len(lessons[x]))
     for i, study in enumerate(left):
-        share, now = (
-            study.op.MAX_KERNELS / sum(x.op.MAX_KERNELS for x in left[i:]),
-            time.monotonic(),
-        )
+        share, now = len(lessons[study]) / sum(len(lessons[x]) for x in left[i:]), time.monotonic()
         study.refit(lessons[study], now + share * (until - now))
 
 

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from torch.compiler import is_dynamo_compiling
 
 from ..runtime.launch import invariant_scopes
+from ..runtime.scopes import Scopes, opened
 
-traced_scopes: list[None] = []
+traced_scopes: Scopes = []
 """The scopes that dynamo has followed a function into. Each run of the graph writes back a list
 that its trace changed, which in `invariant_scopes` would lose another thread's entry."""
 
@@ -25,9 +26,5 @@ def batch_invariant() -> Iterator[None]:
     process, as autograd runs backward passes on threads of its own. A CUDA graph or an exported
     program that is made inside keeps the mode.
     """
-    entries = traced_scopes if is_dynamo_compiling() else invariant_scopes
-    entries.append(None)
-    try:
+    with opened(traced_scopes if is_dynamo_compiling() else invariant_scopes):
         yield
-    finally:
-        entries.pop()

@@ -5,16 +5,17 @@ those start late and still have all of their tiles to do. So a rank of a distrib
 dynamic scheduler, on which the blocks that are running take that work.
 """
 
-import contextlib
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch.distributed
 
+from .scopes import Scopes, opened
+
 C10D: Any = getattr(torch.distributed, "distributed_c10d", None)
 """None if this PyTorch was built without `torch.distributed`."""
 
-_alone_scopes: list[None] = []
+_alone_scopes: Scopes = []
 
 
 def expects_collectives() -> bool:
@@ -26,11 +27,6 @@ def expects_collectives() -> bool:
     return group is not None and group.size() > 1 and not _alone_scopes
 
 
-@contextlib.contextmanager
-def without_collectives() -> Iterator[None]:
+def without_collectives() -> AbstractContextManager[None]:
     """Inside, on every thread, calls are planned as in a process that is in no group."""
-    _alone_scopes.append(None)
-    try:
-        yield
-    finally:
-        _alone_scopes.pop()
+    return opened(_alone_scopes)

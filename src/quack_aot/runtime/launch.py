@@ -5,11 +5,11 @@ allocates its results, and fires all of its launches in one native call. New siz
 op are planned by replaying a trace of its planner.
 """
 
-import contextlib
 import functools
 import operator
 import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, fields
 from typing import Any, Protocol
 
@@ -26,6 +26,7 @@ from . import driver, tensors
 from .collectives import expects_collectives
 from .device import Device, get_device
 from .record import counting
+from .scopes import Scopes, opened
 from .traces import tree_of
 
 MAX_PLANS = 4096
@@ -36,9 +37,9 @@ Arguments = dict[str, Any]
 Allocator = tuple[str, Callable[[], Tensor], Layout]
 """A tensor's name, the function that makes it, and its layout."""
 
-invariant_scopes: list[None] = []
+invariant_scopes: Scopes = []
 """An entry for each open `batch_invariant`, on any thread."""
-_untraced_scopes: list[None] = []
+_untraced_scopes: Scopes = []
 
 
 @dataclass(slots=True)
@@ -191,14 +192,9 @@ def forget_plans() -> None:
     tree_of.cache_clear()
 
 
-@contextlib.contextmanager
-def without_traces() -> Iterator[None]:
+def without_traces() -> AbstractContextManager[None]:
     """Inside, on every thread, the planner itself makes each new plan."""
-    _untraced_scopes.append(None)
-    try:
-        yield
-    finally:
-        _untraced_scopes.pop()
+    return opened(_untraced_scopes)
 
 
 def read_description(described: tuple[Any, ...]) -> tuple[dict[str, Layout], list[str]]:

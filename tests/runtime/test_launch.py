@@ -1,7 +1,9 @@
 """What reaches the driver from a call, through the real cold path and the native launcher."""
 
 import gc
+import struct
 import threading
+import traceback
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -11,11 +13,12 @@ import torch
 from support import packs
 from support.fake_driver import GREEN, OUT_OF_RESOURCES, PRIMARY, TensorMap, require
 
-from quack_aot import DriverError, SplitKMode, gemm, gemm_add
+from quack_aot import DriverError, SplitKMode, gemm, gemm_add, topk
 from quack_aot._launcher import launch
+from quack_aot.core.tracing import opaque
 from quack_aot.planning.launch import MAX_ARGUMENTS, Launch, slot
 from quack_aot.runtime.device import get_device
-from quack_aot.runtime.launch import MAX_PLANS, prepare
+from quack_aot.runtime.launch import MAX_PLANS, Prepared, Traceable, look_up, prepare
 
 pytestmark = pytest.mark.usefixtures("stand_in")
 
@@ -167,6 +170,30 @@ def test_a_failed_launch_raises_and_ends_its_plan(driver):
     driver.on_launch = driver.launches.append
     call(dynamic_scheduler=True)
     assert len(driver.launches) == 2
+
+
+def test_a_stride_that_overflows_a_parameter_is_named(driver):
+    row = empty(64).as_strided((1, 64), (2**62, 1))
+    with pytest.raises(ValueError, match=rf"has shape \(1, 64\) and strides \({2**62}, 1\).*2\^63"):
+        topk(row, 2)
+    assert not driver.launches
+
+
+def test_a_replayed_plan_names_such_a_stride_too():
+    class Packing(Traceable):
+        scalars = ()
+
+        def prepare(self, layouts, options, invariant):
+            return Prepared(steps=opaque(struct.pack, "i", layouts["x"].strides[0]))
+
+    def plan(stride):
+        return look_up(op, {"small": empty(8), "x": empty(1).as_strided((1,), (stride,))}, ())
+
+    op = Packing()
+    assert [plan(x).steps for x in range(4)] == [struct.pack("i", x) for x in range(4)]
+    with pytest.raises(ValueError, match=rf"^x has shape \(1,\) and strides \({2**62},\)") as error:
+        plan(2**62)
+    assert "run_planner" not in "".join(traceback.format_tb(error.value.__cause__.__traceback__))
 
 
 def test_plans_are_bounded_and_keep_no_tensor(driver):

@@ -6,7 +6,9 @@ op are planned by replaying a trace of its planner.
 """
 
 import functools
+import math
 import operator
+import struct
 import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -157,16 +159,33 @@ def new_plan(
 ) -> Prepared:
     """From a trace, if one holds for these sizes. A trace would not announce its choice."""
     announces = is_set(PRINT_AUTOTUNING) and print_autotuning()
-    if announces or _untraced_scopes or not isinstance(op, Traceable):
-        return run_planner(op, described, options, any_order)
-    tree = tree_of(op, any_order, in_group, *options)  # type: ignore[misc]
-    found = tree.replay(described)
-    if type(found) is tuple:
-        return Prepared(*found)
-    prepared = run_planner(op, described, options, any_order)
+    try:
+        if announces or _untraced_scopes or not isinstance(op, Traceable):
+            return run_planner(op, described, options, any_order)
+        tree = tree_of(op, any_order, in_group, *options)  # type: ignore[misc]
+        found = tree.replay(described)
+        if type(found) is tuple:
+            return Prepared(*found)
+        prepared = run_planner(op, described, options, any_order)
+    except struct.error as error:
+        raise too_large(read_description(described)[0]) from error
     if prepared.steps:
         tree.note_miss(found, functools.partial(plan_symbols, op, options, any_order), described)
     return prepared
+
+
+def too_large(layouts: dict[str, Layout]) -> ValueError:
+    """For a call whose numbers overflow a launch's fields. It names the tensor that spans most."""
+
+    def span_bytes(x: Layout) -> int:
+        steps = (size * stride for size, stride in zip(x.shape, x.strides, strict=True))
+        return int(max(math.prod(x.shape), *steps, 0) * x.dtype.itemsize)
+
+    name, x = max(layouts.items(), key=lambda item: span_bytes(item[1]))
+    return ValueError(
+        f"{name} has shape {tuple(x.shape)} and strides {x.strides}, which are "
+        "too large for a kernel's parameters: a stride or an offset must be under 2^63 bytes"
+    )
 
 
 def plan_symbols(

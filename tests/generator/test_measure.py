@@ -85,6 +85,13 @@ def test_a_long_measurement_stands_for_a_short_one_but_not_the_reverse(run):
     assert run(effort="long")[1] == run()[1] == []
 
 
+def test_only_a_sustained_measurement_stands_for_a_sustained_one(run):
+    assert [x.sustained for x in run(effort="long", seconds=0)[1]] == [False]
+    found = [(x.long, x.sustained, len(x.us)) for x in run(effort="sustained")[1]]
+    assert found == 3 * [(True, True, 4)]
+    assert run(effort="sustained")[1] == run(effort="long")[1] == []
+
+
 def test_timings_belong_to_one_cubin_and_one_gpu(run, folders, monkeypatch):
     monkeypatch.setenv("FAULTS", f"{OPTIONS[0]}=wrong")
     assert list(run()[0]) == KERNELS[:1]

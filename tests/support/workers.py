@@ -8,7 +8,6 @@ from pathlib import Path
 
 from quack_aot.core.files import digest
 from quack_aot.generator.tuning.runner.gpu_work import Readings
-from quack_aot.generator.tuning.runner.timings import Measurement
 from quack_aot.packs.pack import Kernel
 
 
@@ -55,7 +54,7 @@ def fake_measurement(request, report):
         results[f"{candidate}@{cubin}"] = faults.get(
             candidate, 10 + zlib.crc32(candidate.encode()) % 10
         )
-    return Measurement(request.problem, 12.0, results, request.effort != "short")
+    return request.measured(12.0, results)
 
 
 def fake_check(request, report):

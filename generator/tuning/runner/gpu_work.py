@@ -31,7 +31,7 @@ KINDS = (CHECK, PLAYOFF, SECOND, ENERGY, SECOND_ENERGY)
 """The kinds of request that give `Readings`."""
 
 SHORT, LONG, SUSTAINED = "short", "long", "sustained"
-"""The efforts of a measurement. Any but a short one is stored as long."""
+"""The efforts of a measurement, from the least."""
 
 OBJECTIVES = {"time": (1, 0), "energy": (0, 1), "edp": (1, 1)}
 """The powers of the time and of the energy in the score."""
@@ -53,6 +53,15 @@ class GpuRequest(NamedTuple):
     def keyed(self, results: dict[str, Any]) -> dict[str, Any]:
         """The candidates' results, under `candidate@hash of its cubin`."""
         return {f"{x}@{self.candidates[x]}": result for x, result in results.items()}
+
+    def measured(self, baseline_us: float, us: dict[str, float | str]) -> Measurement:
+        long, sustained = self.effort != SHORT, self.effort == SUSTAINED
+        return Measurement(self.problem, baseline_us, us, long, sustained)
+
+
+def stands_for(measurement: Measurement, effort: str) -> bool:
+    """Whether it took at least that effort."""
+    return {SHORT: True, LONG: measurement.long, SUSTAINED: measurement.sustained}[effort]
 
 
 class Reading(NamedTuple):
@@ -151,9 +160,7 @@ def time_candidates(request: GpuRequest, report: Report) -> Measurement:
     entered = WithBaselines(trial, effort.calls(trial.estimate_us))
     results = timer.time_candidates(entered, [*entered.others, *request.candidates], report, effort)
     baseline_us = min(float(results.pop(x)) for x in (timer.BASELINE, *entered.others))
-    return Measurement(
-        request.problem, baseline_us, request.keyed(results), request.effort != SHORT
-    )
+    return request.measured(baseline_us, request.keyed(results))
 
 
 def check(request: GpuRequest, report: Report) -> dict[str, list[Reading] | str]:

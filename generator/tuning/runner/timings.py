@@ -42,6 +42,8 @@ class Measurement(NamedTuple):
     """`candidate@hash of its cubin`: its time, or what went wrong."""
     long: bool = False
     """Run by `measure --long` or `--sustained`."""
+    sustained: bool = False
+    """Run by the latter."""
 
     @classmethod
     def from_json(cls, fields: Any) -> "Measurement":

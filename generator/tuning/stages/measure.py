@@ -11,7 +11,7 @@ from quack_aot.packs.pack import Pack
 
 from ...toolchain.pool import Work
 from ..runner.folders import Folders
-from ..runner.gpu_work import SHORT, GpuRequest, run_request
+from ..runner.gpu_work import SHORT, GpuRequest, run_request, stands_for
 from ..runner.kernel_cache import KernelCache
 from ..runner.store import ResultsStore
 from ..runner.timings import current, faults, standings
@@ -88,12 +88,12 @@ def sealed(store: ResultsStore) -> dict[str, str]:
 def missing_requests(folders: Folders, store: ResultsStore, effort: str) -> list[GpuRequest]:
     """For each problem, the candidates that have no result for today's cubin, and its anchors.
 
-    A short measurement does not stand for a long one.
+    A short measurement does not stand for a long one, nor a long one for a sustained one.
     """
     requests = []
     for problem, candidates in folders.load("prune")["candidates"].items():
         hashes, earlier = store.sound(problem, candidates), store.by_problem[problem]
-        known = {x.candidate for y in earlier if y.long or effort == SHORT for x in y.entries()}
+        known = {x.candidate for y in earlier if stands_for(y, effort) for x in y.entries()}
         if new := [x for x in hashes if x not in known]:
             anchors = [x for x in standings(earlier) if x in hashes][:ANCHORS]
             entered = {x: hashes[x] for x in (*anchors, *new)}

@@ -10,8 +10,11 @@ from quack_aot import GemmConfig, batch_invariant, gemm_gated, trace_kernel
 from quack_aot.core.activations import GATED
 from quack_aot.core.joined import WIDE_GATED
 from quack_aot.core.problem import GemmProblem
+from quack_aot.dispatch.dispatcher import Dispatcher
+from quack_aot.dispatch.joined import Extent, choose_joined
 from quack_aot.ops.gemm import joined
 from quack_aot.ops.gemm.joined import Product
+from quack_aot.packs.pack import Pack, write_pack
 from quack_aot.runtime import collectives
 from quack_aot.runtime.chain import Chain, Steps
 from quack_aot.runtime.launch import run
@@ -242,6 +245,15 @@ class TestChoice:
         products = self.with_lora(8192, 6144, has_up=True)[:pieces]
         (kernel,) = self.kernels(joined.gated, products, "swiglu", store_preact=store_preact)
         assert kernel.startswith("joined_") and driver.launches[-1].params["by_tma"]
+
+    @pytest.mark.parametrize("is_pinned", [False, True])
+    def test_only_a_users_pin_takes_a_heavy_gated_gemm_from_that_kernel(self, tmp_path, is_pinned):
+        whole = GemmProblem.parse("gemm_gated_bf16_nt_8192x12288x2048_general")
+        pins = {str(whole._replace(m=0)): [(8192, 8192, str(packs.PINGPONG))]} if is_pinned else {}
+        write_pack(tmp_path, packs.ARCH, [], [packs.h100_table(pins=pins)])
+        dispatcher = Dispatcher(packs.shipped(), packs.h100(), [Pack(tmp_path)])
+        choice = choose_joined(dispatcher, whole, (Extent(0, whole.n, 0, whole.k),), False)
+        assert (choice and str(choice.config.compiled())) == (None if is_pinned else WIDE_GATED)
 
     def test_a_light_gated_gemm_takes_an_ordinary_kernel(self, stand_in):
         products = self.with_lora(512, 6144, has_up=True)[:1]

@@ -1,10 +1,13 @@
 from dataclasses import replace
 
 import pytest
+import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
+from support import packs
+from support.operands import Operands
 
-from quack_aot import GemmConfig
+from quack_aot import GemmConfig, explain, gemm
 from quack_aot.planning.gemm.kernel_launch import goes_by_rows, raster
 from quack_aot.planning.launch import fast_divisor
 
@@ -54,3 +57,28 @@ def test_a_large_output_of_a_short_k_is_written_row_after_row(config, m, n, k, b
     rows, cols = reversed(tiles) if config.swap_ab else tiles
     assert goes_by_rows(config, rows, cols, k // 64) is by_rows
     assert not goes_by_rows(replace(config, raster_order="m"), rows, cols, k // 64)
+
+
+@packs.on_hopper
+@pytest.mark.parametrize(
+    ("m", "n", "k", "is_dynamic"),
+    [
+        (16384, 2056, 256, True),
+        (16384, 2048, 256, False),
+        (16384, 2056, 1032, False),
+        (8192, 2056, 256, False),
+    ],
+)
+def test_tiles_that_share_a_large_outputs_lines_are_dynamic(stand_in, driver, m, n, k, is_dynamic):
+    a, b = (torch.empty(x, dtype=torch.bfloat16) for x in ((m, k), (k, n)))
+    gemm(a, b)
+    assert bool(driver.launches[-1].params["ticket"]) is is_dynamic
+    gemm(a, b, config=explain(m, n, k, layout="nn", gpu="h100").config)
+    assert not driver.launches[-1].params["ticket"]
+
+
+@pytest.mark.gpu
+def test_they_give_the_exact_product():
+    make = Operands("cuda")
+    a, b = make.ints(3, 5500, 72), make.ints(3, 72, 2056)
+    assert torch.equal(gemm(a, b), (a.float() @ b.float()).to(a.dtype))

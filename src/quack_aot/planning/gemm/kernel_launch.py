@@ -15,14 +15,14 @@ from .call import GemmCall
 from .groups import gathers, group_values
 from .operands import Operand
 from .scales import scale_values
-from .split import Split
+from .split import LARGE_OUT_BYTES, Split
 
 PREFETCH_BYTES = 6 * 2**20
 """What memory delivers between the end of one kernel and the first load of the next."""
 MAX_PREFETCH_STEPS = 16
 LEAD_BYTES, LEAD_US, LEAD_SHARE = 7.0 * 2**20, 2.1, 1 / 6
 """See `lead_bytes`."""
-SHORT_K, SMALL_B_BYTES, LARGE_OUT_BYTES = 256, 8 * 2**20, 64 * 2**20
+SHORT_K, SMALL_B_BYTES = 256, 8 * 2**20
 """See `goes_by_rows`."""
 
 

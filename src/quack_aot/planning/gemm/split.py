@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from ...core.config import GemmConfig, SplitKMode
-from ...core.formats import SCALED
+from ...core.epilogues import LINEAR
+from ...core.formats import DENSE, SCALED
 from ...core.gpu import Gpu
 from ...core.rounding import ceil_div
 from ...core.tracing import maximum, minimum, opaque
@@ -18,6 +19,10 @@ MAX_SPLIT_SCRATCH_BYTES = 256 * 2**20
 DRIFT_WAVES, DRIFT_DEPTH = 64, 2048
 """Over this many waves of this K, blocks on the static schedule drift apart and stop sharing
 operands in the L2. The dynamic one keeps them together."""
+LARGE_OUT_BYTES = 64 * 2**20
+"""An output of this size outgrows the L2."""
+SHARED_LINES_DEPTH, SHARED_LINES_WIDTH = 1024, 128
+"""The most K, and the N to exceed; see `tiles_share_lines`."""
 
 
 class Split(NamedTuple):
@@ -62,8 +67,22 @@ def is_dynamic(gpu: Gpu, config: GemmConfig, call: GemmCall, request: Request, b
         return False
     asked = request.dynamic_scheduler or config.is_dynamic_persistent
     is_uneven = call.groups is not None and blocks > gpu.sms
-    drifts = not request.config and blocks >= DRIFT_WAVES * gpu.sms and call.k >= DRIFT_DEPTH
-    return asked or is_uneven or drifts
+    if asked or is_uneven or request.config:
+        return asked or is_uneven
+    drifts = blocks >= DRIFT_WAVES * gpu.sms and call.k >= DRIFT_DEPTH
+    return drifts or (config.family == "persistent" and tiles_share_lines(call))
+
+
+def tiles_share_lines(call: GemmCall) -> bool:
+    """Whether a plain GEMM mostly writes a large output, whose rows start inside cache lines.
+
+    Neighbouring tiles then write parts of one line, and do best if they run at the same time.
+    """
+    if call.form is not DENSE or call.epilogue is not LINEAR:
+        return False
+    n, is_large = call.n, 2 * call.batch * call.m * call.n >= LARGE_OUT_BYTES
+    is_off_lines = (n > SHARED_LINES_WIDTH) & (n % 8 == 0) & (n % 64 != 0)
+    return is_large & is_off_lines & (call.k <= SHARED_LINES_DEPTH)  # `and` would fork a trace
 
 
 def plan_split(

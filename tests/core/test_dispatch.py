@@ -139,7 +139,7 @@ def test_the_native_network_is_the_tables(problem):
 
     *hidden, last = table.networks[problem.variant.op]
     values = model.features(packed).astype(float)
-    for layer in np.split(np.array(hidden), [values.shape[1] + 1]):
+    for layer in np.split(np.array(hidden), range(values.shape[1] + 1, len(hidden), 65)):
         values = np.maximum(0, values @ layer[:-1] + layer[-1])
     correction = (values @ last[:-1] + last[-1]).clip(-MAX_CORRECTION, MAX_CORRECTION)
     assert correction.std() > 0.01

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from support import packs
 from support.timed_gpu import measurements_of
 
@@ -24,15 +25,19 @@ def lesson(estimate):
     model = estimate.model(CANDIDATES)
     features = np.concatenate([model.features(gemm.pack_problem(x)) for x in PROBLEMS])
     errors = np.where(features[:, 10] > 0, 0.2, -0.1)
+    times = np.log(estimate.price(PROBLEMS, CANDIDATES)).ravel() + errors
     numbers = np.arange(len(errors)) // len(CANDIDATES)
-    return network.TrainingSet(features, errors, np.ones(len(errors)), numbers)
+    return network.TrainingSet(features, errors, times, np.ones(len(errors)), numbers)
 
 
-@pytest.fixture(scope="module")
-def trained(lesson):
+@pytest.fixture(scope="module", params=[2, 3], ids="{} layers".format)
+def trained(lesson, request):
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(network, "DEEP_MEASUREMENTS", len(PROBLEMS) + (request.param == 2))
         patch.setattr(network, "EPOCHS", 60)
-        return network.train(lesson, [])
+        rows = network.train(lesson, [])
+    assert len(rows) == 65 * request.param + 1
+    return rows
 
 
 def correction(estimate, rows):
@@ -56,23 +61,49 @@ def test_too_few_measurements_train_nothing(lesson):
     assert network.train(few, []) == []
 
 
+def random_batch(rng, measurements):
+    features = network.rounded(rng.randn(len(measurements), 64), network.VALUE_BITS)
+    errors, times = 0.1 * rng.randn(2, len(measurements))
+    return network.TrainingSet(features, errors, times, np.ones(len(errors)), measurements)
+
+
 def test_the_order_of_its_sums_changes_no_bit_of_the_gradient():
     """A BLAS on another CPU adds in another order, as this does with shuffled rows and units."""
     rng = np.random.RandomState(0)
-    x, owners = network.rounded(rng.randn(600, 56), network.VALUE_BITS), np.arange(600)
-    parameters, wanted = 0.2 * rng.randn(56 * 64 + 65 * 64 + 65), 0.1 * rng.randn(600)
+    batch, parameters = random_batch(rng, np.arange(600)), 0.2 * rng.randn(3 * 65 * 64 + 65)
+
+    def reorder(values, units):
+        (first, second, _), _ = network.layers_of(values, 64)
+        first[:], second[:-1] = first[:, units], second[units]
+        return values
 
     def gradient(rows, units):
-        first, second, _ = network.layers_of(shuffled := parameters.copy())
-        first[:], second[:-1] = first[:, units], second[units]
-        scratch = np.empty((3, 600, 64))
-        slopes = network.gradient(shuffled, x[rows], wanted[rows], np.ones(600), owners, scratch)
-        first, second, _ = network.layers_of(slopes)
-        first[:], second[:-1] = first[:, units.argsort()], second[units.argsort()]
-        return slopes
+        shuffled = batch._replace(features=batch.features[rows], errors=batch.errors[rows])
+        scratch = np.empty((4, 600, 64))
+        slopes = network.gradient(reorder(parameters.copy(), units), shuffled, scratch)
+        return reorder(slopes, units.argsort())
 
     plain = gradient(np.arange(600), np.arange(64))
     assert plain.any() and (plain == gradient(rng.permutation(600), rng.permutation(64))).all()
+
+
+def test_the_gradient_is_that_of_the_loss():
+    """With a true exponential for the chances, which training only approximates."""
+    rng = np.random.RandomState(0)
+    batch, parameters = random_batch(rng, np.arange(600) // 10), 0.1 * rng.randn(3 * 65 * 64 + 65)
+    tracked = torch.tensor(parameters, requires_grad=True)
+    values, last = torch.tensor(batch.features), tracked[-65:]
+    for layer in tracked[:-65].view(3, 65, 64):
+        values = (values @ layer[:-1] + layer[-1]).relu()
+    errors = (values @ last[:-1] + last[-1] - torch.tensor(batch.errors)).view(60, 10)
+    own = errors - network.SHARED_ERROR * errors.mean(1, keepdim=True)
+    scores = -torch.tensor(batch.times).view(60, 10) / network.NEAR
+    order = torch.nn.functional.cross_entropy(scores - errors / network.NEAR, scores.softmax(1))
+    loss = (own**2 + network.SMOOTHING**2).sqrt().mean()
+    (loss + network.ORDER_WEIGHT * network.NEAR * order / 10).backward()
+
+    slopes = network.gradient(parameters, batch, np.empty((4, 600, 64)))
+    assert np.linalg.norm(slopes - tracked.grad.numpy()) < 0.1 * np.linalg.norm(slopes)
 
 
 def test_a_fit_does_not_follow_the_last_bits_of_its_inputs(folders, truth, only_gemms):
@@ -93,14 +124,18 @@ def test_a_correction_is_bounded(estimate, trained):
     assert np.abs(correction(estimate, wild)).max() == pytest.approx(MAX_CORRECTION)
 
 
-def test_the_shortlist_holds_the_least_estimates(estimate, trained):
+@pytest.mark.parametrize("correction, is_longer", [(0.0, False), (0.4, True)])
+def test_the_shortlist_goes_on_while_an_estimate_beats_every_corrected_time(
+    estimate, trained, correction, is_longer
+):
     problem = gemm.pack_problem("gemm_bf16_nt_24x4096x8192")
     estimates = estimate.model(CANDIDATES).time_us(problem)
-    model = estimate._replace(network=trained).model(CANDIDATES)
+    model = estimate._replace(network=[*trained[:-1], [0] * 64 + [correction]]).model(CANDIDATES)
     listed = model.time_us(problem, SHORTLIST)
     kept = np.isfinite(listed)
 
-    assert kept.sum() == SHORTLIST < len(CANDIDATES)
+    assert kept.sum() == max(SHORTLIST, (estimates < listed.min()).sum()) < len(CANDIDATES)
+    assert (kept.sum() > SHORTLIST) == is_longer
     assert estimates[kept].max() <= estimates[~kept].min()
     assert (listed[kept] == model.time_us(problem)[kept]).all()
 

@@ -1,5 +1,8 @@
 """Training the cost model's network on what its estimates got wrong.
 
+Its loss has two parts: each timing's error, and how far the order of a measurement's leaders is
+from the measured one. Dispatch uses only that order.
+
 Training amplifies the smallest difference, and a BLAS adds in an order that depends on its build,
 the CPU and the threads. So every operand of a matrix product is first rounded to a multiple of a
 power of two, coarse enough for all the sums to be exact in float64. The rest is elementwise IEEE
@@ -21,7 +24,9 @@ Rows = list[list[float]]
 
 MIN_MEASUREMENTS = 500
 """With fewer, a new network would learn the noise."""
-EPOCHS, MAX_ROWS = 150, 50_000_000
+DEEP_MEASUREMENTS = 10_000
+"""From so many, a new network has three hidden layers instead of two."""
+EPOCHS, MAX_ROWS = 150, 30_000_000
 """A large training set gets fewer epochs, so that they pass over only so many rows in all."""
 MEASUREMENTS_PER_STEP = 48
 LEARNING_RATE, REFINING_RATE = 8e-3, 2e-3
@@ -32,8 +37,12 @@ SMOOTHING = 0.01
 """Errors beyond it count linearly."""
 SHARED_ERROR = 0.9
 """This much of a measurement's mean error is forgiven, as it does not change the order."""
-VALUE_BITS, WEIGHT_BITS = 10, 15
-"""The bits after the binary point. The finest product has 40, which leaves 13 before it."""
+ORDER_WEIGHT = 30
+"""The order of a measurement counts as much as so many timings' errors."""
+NEAR = 0.05
+"""Of a log time. A candidate that is so far behind has about 1 / e of the leader's chance."""
+VALUE_BITS, WEIGHT_BITS, SLOPE_BITS = 10, 15, 18
+"""The bits after the binary point. The finest product has 33, which leaves 20 before it."""
 
 
 class TrainingSet(NamedTuple):
@@ -42,6 +51,8 @@ class TrainingSet(NamedTuple):
     features: NDArray[np.float32]
     errors: Array
     """The log of the time over the estimate."""
+    times: Array
+    """The log of the time."""
     weights: Array
     measurements: NDArray[np.intp]
     """The number of each row's measurement, in rising order."""
@@ -51,11 +62,11 @@ def rounded(x: Any, bits: int) -> Array:
     return np.rint(x * 2.0**bits) * 2.0**-bits
 
 
-def layers_of(parameters: Array) -> tuple[Array, Array, Array]:
-    """Views of a table's rows, flattened. The last row of each layer is its bias."""
-    width = NETWORK_WIDTH
-    hidden = parameters[: -width - 1].reshape(-1, width)
-    return hidden[: -width - 1], hidden[-width - 1 :], parameters[-width - 1 :]
+def layers_of(parameters: Array, inputs: int) -> tuple[list[Array], Array]:
+    """Views of a table's rows, flattened: the hidden layers and the last. Each ends in a bias."""
+    step = NETWORK_WIDTH + 1
+    hidden = parameters[:-step].reshape(-1, NETWORK_WIDTH)
+    return np.split(hidden, range(inputs + 1, len(hidden), step)), parameters[-step:]
 
 
 def train(
@@ -72,39 +83,41 @@ def train(
     mean = rounded(data.features.mean(axis=0, dtype=np.float64), VALUE_BITS)
     deviation = rounded(data.features.std(axis=0, dtype=np.float64), VALUE_BITS)
     spread = np.maximum(deviation, 0.1)
-    inputs = np.ones((len(data.errors), len(mean) + 1), np.float32)  # the last one takes the bias
-    inputs[:, :-1] = rounded((data.features - mean) / spread, VALUE_BITS)
+    inputs = rounded((data.features - mean) / spread, VALUE_BITS).astype(np.float32)
     wanted = rounded(data.errors.clip(-MAX_CORRECTION, MAX_CORRECTION), WEIGHT_BITS)
+    times = rounded(data.times, WEIGHT_BITS)
 
     rng = np.random.RandomState(seed)  # unlike a Generator's, its stream is fixed for good
     if start:
         parameters = np.concatenate(start)
-        shift_inputs(layers_of(parameters)[0], -mean / spread, 1 / spread)
     else:
-        parameters = first_parameters(rng, deviation > 1e-3)
+        depth = 3 if len(members) >= DEEP_MEASUREMENTS else 2
+        parameters = first_parameters(rng, deviation > 1e-3, depth)
+    hidden, last = layers_of(parameters, len(mean))
+    if start:
+        shift_inputs(hidden[0], -mean / spread, 1 / spread)
     optimiser, peak = AdamW(parameters), REFINING_RATE if start else LEARNING_RATE
     epochs = math.ceil(effort * min(EPOCHS, MAX_ROWS / len(wanted)))
     most_rows = sum(sorted(map(len, members))[-MEASUREMENTS_PER_STEP:])
-    scratch = np.empty((3, most_rows, NETWORK_WIDTH))
-    for done, batch in batches(rng, len(members), epochs):
+    scratch = np.empty((len(hidden) + 1, most_rows, NETWORK_WIDTH))
+    for done, chosen in batches(rng, len(members), epochs):
         if not optimiser.steps or time.monotonic() - began < done * seconds:
-            rows = np.concatenate([members[i] for i in batch])
-            owners = np.repeat(np.arange(len(batch)), [len(members[i]) for i in batch])
-            x = inputs[rows].astype(np.float64)
-            slopes = gradient(parameters, x, wanted[rows], data.weights[rows], owners, scratch)
-            optimiser.step(slopes, peak * schedule(done))
+            rows = np.concatenate([members[i] for i in chosen])
+            owners = np.repeat(np.arange(len(chosen)), [len(members[i]) for i in chosen])
+            batch = TrainingSet(inputs[rows], wanted[rows], times[rows], data.weights[rows], owners)
+            optimiser.step(gradient(parameters, batch, scratch), peak * schedule(done))
 
-    first, second, last = layers_of(parameters)
-    shift_inputs(first, mean, spread)
-    return [[float(f"{x:.5g}") for x in row] for row in (*first, *second, last)]
+    shift_inputs(hidden[0], mean, spread)
+    return [[float(f"{x:.5g}") for x in row] for row in (*np.concatenate(hidden), last)]
 
 
-def first_parameters(rng: np.random.RandomState, varies: NDArray[np.bool_]) -> Array:
+def first_parameters(rng: np.random.RandomState, varies: NDArray[np.bool_], depth: int) -> Array:
     """They give no correction. An input that never varied here must not matter later."""
-    count = (len(varies) + NETWORK_WIDTH + 3) * NETWORK_WIDTH + 1
+    rows = len(varies) + 1 + (depth - 1) * (NETWORK_WIDTH + 1)
+    count = (rows + 1) * NETWORK_WIDTH + 1
     parameters = (2 * rng.random_sample(count) - 1) / math.sqrt(NETWORK_WIDTH)
-    first, _, last = layers_of(parameters)
-    first[:-1] *= varies[:, None]
+    hidden, last = layers_of(parameters, len(varies))
+    hidden[0][:-1] *= varies[:, None]
     last[:] = 0
     return parameters
 
@@ -126,39 +139,56 @@ def schedule(done: float) -> float:
     return x * x * (3 - 2 * x) + 0.04 * max(0, 1 - done / WARM_UP)
 
 
-def gradient(
-    parameters: Array,
-    x: Array,
-    wanted: Array,
-    weights: Array,
-    owners: NDArray[np.intp],
-    scratch: Array,
-) -> Array:
-    """Of the weighted mean of the smoothed absolute errors. `owners` number the measurements."""
-    first, second, last = layers_of(rounded(parameters, WEIGHT_BITS))
-    unit, counts = 2.0**-VALUE_BITS, np.bincount(owners)
+def gradient(parameters: Array, batch: TrainingSet, scratch: Array) -> Array:
+    """Of the mean loss. The batch is rounded already, and its measurements count from 0."""
+    hidden, last = layers_of(rounded(parameters, WEIGHT_BITS), batch.features.shape[1])
+    unit, fine, count = 2.0**-VALUE_BITS, 2.0**-SLOPE_BITS, len(batch.errors)
+    *outputs, slopes = scratch[:, :count]  # new arrays would cost as much as the arithmetic
+
+    # Values count in `unit` and slopes in `fine`, so that each rounding takes one pass.
+    values = [np.divide(batch.features, unit, dtype=np.float64), *outputs]
+    for layer, given, made in zip(hidden, values, outputs, strict=False):
+        np.matmul(given, layer[:-1], out=made)
+        made += layer[-1] / unit
+        np.maximum(np.rint(made, out=made), 0, out=made)
+    errors = values[-1] @ last[:-1] * unit + last[-1] - batch.errors
+    pull = rounded(pull_of_errors(errors, batch) + pull_of_order(errors, batch), VALUE_BITS)
+
+    parts = [np.append(pull @ values[-1] * unit, pull.sum())]
+    np.multiply.outer(pull / fine, last[:-1], out=slopes)
+    for i in reversed(range(len(hidden))):
+        np.rint(slopes, out=slopes)
+        slopes *= outputs[i] > 0
+        parts += [slopes.sum(axis=0) * fine, (values[i].T @ slopes).ravel() * (unit * fine)]
+        if i:
+            slopes = np.matmul(slopes, hidden[i][:-1].T, out=outputs[i])
+    return np.concatenate(parts[::-1]) / count
+
+
+def pull_of_errors(errors: Array, batch: TrainingSet) -> Array:
+    """The slope of the smoothed absolute errors, for each prediction."""
+    owners, counts = batch.measurements, np.bincount(batch.measurements)
 
     def within(values: Array) -> Array:
         return values - (SHARED_ERROR * np.bincount(owners, values) / counts)[owners]
 
-    lower, upper, back = scratch[:, : len(x)]  # new arrays would cost as much as the arithmetic
-    np.matmul(x, first / unit, out=lower)  # in units, so that rounding takes one pass
-    np.maximum(np.rint(lower, out=lower), 0, out=lower)
-    np.matmul(lower, second[:-1] * unit, out=upper)
-    upper += second[-1]
-    np.maximum(upper, 0, out=upper)
-    errors = within(upper @ last[:-1] + last[-1] - wanted)
-    pull = weights * errors / np.sqrt(errors * errors + SMOOTHING * SMOOTHING)
-    pull = rounded(within(pull), VALUE_BITS)
+    errors = within(errors)
+    return within(batch.weights * errors / np.sqrt(errors * errors + SMOOTHING * SMOOTHING))
 
-    of_last = np.append(pull @ upper, pull.sum())
-    upper[:] = upper > 0
-    of_bias = (pull @ upper) * last[:-1]
-    upper *= pull[:, None]
-    of_second = (lower.T @ upper) * (unit * last[:-1])
-    np.matmul(upper, rounded(second[:-1] * last[:-1], WEIGHT_BITS).T, out=back)
-    back *= lower > 0
-    return np.concatenate([(x.T @ back).ravel(), of_second.ravel(), of_bias, of_last]) / len(x)
+
+def pull_of_order(errors: Array, batch: TrainingSet) -> Array:
+    """The slope of the cross-entropy between the measured and the predicted chances to lead."""
+    owners = batch.measurements
+    starts = np.flatnonzero(np.diff(owners, prepend=-1))
+
+    def chances(times: Array) -> Array:
+        odds = 1 / (1 + (times - np.minimum.reduceat(times, starts)[owners]) / (16 * NEAR))
+        for _ in range(4):  # nearly an exponential, whose last bit would depend on the library
+            odds *= odds
+        return odds / np.bincount(owners, odds)[owners]
+
+    weights = ORDER_WEIGHT * np.maximum.reduceat(batch.weights, starts)[owners]
+    return weights * (chances(batch.times) - chances(batch.times + errors))
 
 
 class AdamW:

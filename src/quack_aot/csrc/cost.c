@@ -15,7 +15,9 @@ PyAPI_FUNC(int) _PyArg_ParseTuple_SizeT(PyObject *, const char *, ...);
 #define PyArg_ParseTuple _PyArg_ParseTuple_SizeT
 #endif
 
-enum { TRAITS = 18, FEATURES = 37 + TRAITS, WIDTH = 64, MAX_SHORTLIST = 64 };
+/* The network's inputs come in three groups. */
+enum { OF_SCHEDULE = 37, TRAITS = 18, OF_TRAFFIC = 9, FEATURES = OF_SCHEDULE + TRAITS + OF_TRAFFIC,
+       WIDTH = 64, MAX_SHORTLIST = 64 };
 _Static_assert(FEATURES <= WIDTH, "`layer` lists up to WIDTH inputs");
 static const float MAX_CORRECTION = 0.5f;
 static const double DEPOSIT_STEPS = 7;
@@ -49,8 +51,8 @@ typedef struct {
 
 /* Each layer's last row is its bias. */
 typedef struct {
-  const float (*first)[WIDTH], (*second)[WIDTH], *last;
-  int inputs;
+  const float (*hidden)[WIDTH], *last;
+  int inputs, layers;
 } Network;
 
 typedef struct {
@@ -130,10 +132,11 @@ static double least(double x, double y) { return x < y ? x : y; }
 /* Capped where the tuner's problems end, so that the network never extrapolates. */
 static float capped_log(double x, double cap) { return logf((float)least(x, cap)); }
 
-static void describe(const Problem *p, const Candidate *o, const Estimate *e, float *features) {
+static void describe_schedule(const Problem *p, const Candidate *o, const Estimate *e,
+                              float *features) {
   double clusters = e->clusters > 0 ? e->clusters : o->lanes;
   double waves = clusters / o->lanes, occupancy = clusters / o->lone;
-  const float own[FEATURES - TRAITS] = {
+  const float own[OF_SCHEDULE] = {
       capped_log(e->us, 1000), capped_log(e->part_steps, 256), capped_log(p->batch, 64),
       capped_log(e->rows, 32), capped_log(e->cols, 32),
       capped_log(waves, 8), capped_log(ceil(waves), 8), least(waves, 1), waves <= 0.5,
@@ -150,9 +153,36 @@ static void describe(const Problem *p, const Candidate *o, const Estimate *e, fl
       divides(16, p->n), divides(64, p->n), p->plain_store,
   };
   memcpy(features, own, sizeof own);
-  for (int i = 0; i < TRAITS; i++) features[FEATURES - TRAITS + i] = (float)o->traits[i];
 }
 
+/* What a row costs beyond its bytes: most if rows start inside a sector, none on a cache line. */
+static double straddling(double pitch) { return divides(64, pitch) ? 0 : divides(16, pitch) ? 0.6 : 1; }
+
+static void describe_traffic(const Problem *p, const Candidate *o, float *features) {
+  /* The rows of A and the columns of B that a block loads itself, and not by multicast. */
+  double a = least(o->tile_m, p->m) * o->tile_n / o->span_n;
+  double b = least(o->tile_n, p->n) * o->tile_m / o->span_m;
+  double a_extra = a * straddling(p->a_pitch), b_extra = b * straddling(p->b_pitch);
+  double area = o->tile_m * o->tile_n, stored = p->m * p->n / (p->m * p->n + p->k * (p->m + p->n));
+  /* How many clusters read each 64 rows of the narrower operand. */
+  double readers = 64 * fmax(ceil(p->n / o->span_n) / fmax(p->m, 64),
+                             ceil(p->m / o->span_m) / fmax(p->n, 64));
+  const float own[OF_TRAFFIC] = {
+      logf((a + b) / area), logf((a + b + a_extra + b_extra) / area),
+      a_extra / (a + b), b_extra / (a + b),
+      stored, stored * straddling(p->n) * 64 / fmax(8, least(o->tile_n, p->n)),
+      stored * !divides(64, o->tile_n), capped_log(p->k, 64), capped_log(fmax(1, readers), 128),
+  };
+  memcpy(features, own, sizeof own);
+}
+
+static void describe(const Problem *p, const Candidate *o, const Estimate *e, float *features) {
+  describe_schedule(p, o, e, features);
+  for (int i = 0; i < TRAITS; i++) features[OF_SCHEDULE + i] = (float)o->traits[i];
+  describe_traffic(p, o, features + OF_SCHEDULE + TRAITS);
+}
+
+/* `in` may be `out`. */
 static inline void layer(const float (*weights)[WIDTH], int count, const float *in, float *out) {
   typedef float Eight __attribute__((vector_size(32), aligned(4), may_alias));
   int used[WIDTH], total = 0; /* listed first, as a branch on each input would be mispredicted */
@@ -168,19 +198,23 @@ static inline void layer(const float (*weights)[WIDTH], int count, const float *
 }
 
 static inline double corrected(double us, const float *features, const Network *network) {
-  float first[WIDTH], second[WIDTH], sum = network->last[WIDTH];
-  layer(network->first, network->inputs, features, first);
-  layer(network->second, WIDTH, first, second);
-  for (int j = 0; j < WIDTH; j++) sum += second[j] * network->last[j];
+  float units[WIDTH], sum = network->last[WIDTH];
+  layer(network->hidden, network->inputs, features, units);
+  const float(*weights)[WIDTH] = network->hidden + network->inputs + 1;
+  for (int i = 1; i < network->layers; i++, weights += WIDTH + 1) layer(weights, WIDTH, units, units);
+  for (int j = 0; j < WIDTH; j++) sum += units[j] * network->last[j];
   return us * expf(sum > MAX_CORRECTION ? MAX_CORRECTION : sum < -MAX_CORRECTION ? -MAX_CORRECTION : sum);
 }
 
-/* False unless the weights are those of a network with so many inputs. */
+/* False unless the weights are those of a network with so many inputs, and two layers or more. */
 static int read_network(const float *weights, size_t bytes, size_t inputs, Network *network) {
-  size_t rows = inputs + 1 + WIDTH + 1;
-  if (inputs > WIDTH || bytes != (rows * WIDTH + WIDTH + 1) * sizeof(float)) return 0;
-  const float(*first)[WIDTH] = (const float(*)[WIDTH])weights;
-  *network = (Network){first, first + inputs + 1, weights + rows * WIDTH, (int)inputs};
+  size_t ends = ((inputs + 1) * WIDTH + WIDTH + 1) * sizeof(float);
+  size_t middle = (WIDTH + 1) * WIDTH * sizeof(float);
+  if (inputs > WIDTH || bytes <= ends || (bytes - ends) % middle) return 0;
+  *network = (Network){.hidden = (const float(*)[WIDTH])weights,
+                       .last = weights + bytes / sizeof(float) - (WIDTH + 1),
+                       .inputs = (int)inputs,
+                       .layers = 1 + (int)((bytes - ends) / middle)};
   return 1;
 }
 
@@ -236,9 +270,13 @@ static inline int has_same_tiles(const Candidate *x, const Candidate *y) {
   return x->span_m == y->span_m && x->span_n == y->span_n && x->tile_k == y->tile_k;
 }
 
-/* Only the candidates that the estimate ranks first go through the network. The rest cost infinity. */
-WITH_AVX2 static void price_shortlist(const Inputs *in, double *times) {
-  struct { double us; Py_ssize_t index; } best[MAX_SHORTLIST + 1];
+typedef struct {
+  double us;
+  Py_ssize_t index;
+} Ranked;
+
+/* Lists the `most` least estimates that are under `limit`, in order, and returns their number. */
+static inline Py_ssize_t rank(const Inputs *in, Py_ssize_t most, double limit, Ranked *best) {
   Py_ssize_t kept = 0;
   Tiling t = {0};
   for (Py_ssize_t i = 0; i < in->count; i++) {
@@ -246,15 +284,31 @@ WITH_AVX2 static void price_shortlist(const Inputs *in, double *times) {
     const Candidate *o = in->candidates + i;
     const Coefficients *c = in->coefficients + i;
     if (!i || in->problem_step || !has_same_tiles(o, o - 1)) t = tiling_of(p, o);
-    times[i] = INFINITY;
-    if (kept == in->shortlist && exceeds(p, o, c, t, best[kept - 1].us)) continue;
+    if (kept == most) limit = best[kept - 1].us;
+    if (exceeds(p, o, c, t, limit)) continue;
     double us = estimate(p, o, c, t).us;
+    if (us >= limit) continue;
     Py_ssize_t place = kept;
     for (; place > 0 && us < best[place - 1].us; place--) best[place] = best[place - 1];
-    best[place].us = us, best[place].index = i;
-    kept += kept < in->shortlist;
+    best[place] = (Ranked){us, i};
+    kept += kept < most;
   }
-  for (Py_ssize_t i = 0; i < kept; i++) times[best[i].index] = price_one(in, best[i].index);
+  return kept;
+}
+
+/* Only the candidates that the estimate ranks first go through the network. The rest cost infinity.
+ * If it finds them all slower than the next estimate, the list goes on until one is not. */
+WITH_AVX2 static void price_shortlist(const Inputs *in, double *times) {
+  Ranked best[MAX_SHORTLIST + 1];
+  double fastest = INFINITY;
+  for (Py_ssize_t i = 0; i < in->count; i++) times[i] = INFINITY;
+  Py_ssize_t kept = rank(in, in->shortlist, INFINITY, best), i = 0;
+  for (; i < kept; i++) fastest = least(fastest, times[best[i].index] = price_one(in, best[i].index));
+  if (kept < in->shortlist || fastest <= best[kept - 1].us) return;
+  kept = rank(in, MAX_SHORTLIST, fastest, best);
+  for (; i < kept && best[i].us < fastest; i++) {
+    fastest = least(fastest, times[best[i].index] = price_one(in, best[i].index));
+  }
 }
 
 WITH_AVX2 static void price_all(const Inputs *in, double *times) {

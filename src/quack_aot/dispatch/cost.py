@@ -40,7 +40,8 @@ NETWORK_WIDTH = 64
 MAX_CORRECTION = 0.5
 """Of the log time."""
 SHORTLIST = 16
-"""Of a GEMM's candidates, dispatch runs the network only on so many with the least estimates."""
+"""Of a GEMM's candidates, dispatch runs the network on so many with the least estimates. It goes
+on, up to 64, while the next estimate is less than every corrected time."""
 
 TAIL_SPLITS = (2, 3, 4, 6, 8)
 CLUSTER_GROUPS = (2, 4, 8, 16)

@@ -14,7 +14,7 @@ from ..core.ops import AnyVariant, Problem, parse_problem
 if TYPE_CHECKING:
     from .pack import Kernel
 
-TABLE_FORMAT = 1
+TABLE_FORMAT = 2
 TABLE_FILE = "table.json"
 
 
@@ -119,9 +119,6 @@ class Table:
     def to_json(self) -> bytes:
         """One line a kernel, pin, hash or row of weights, so that a retune reads as a diff."""
         fields = {"format": TABLE_FORMAT, **asdict(self)}
-        for name in ("speedups", "provenance"):
-            if not fields[name]:
-                del fields[name]  # so that a release from before that field opens the table
         text = ",\n".join(_section(*item) for item in fields.items()).replace("], [", "],\n   [")
         return f"{{\n{text}\n}}\n".encode()
 
@@ -129,13 +126,12 @@ class Table:
     def from_json(cls, data: bytes, path: object) -> "Table":
         try:
             fields = json.loads(data)
-            check_format(fields.pop("format"), TABLE_FORMAT, path)
-            fields.pop("retired", None)  # older releases listed the kernels that a table had lost
+            check_format(found := fields.pop("format"), TABLE_FORMAT, path)
+            if found == 1:
+                upgrade_format_1(fields)
             if unknown := sorted(set(fields) - set(cls.__dataclass_fields__)):
                 newer = "it is damaged, or from a newer release"
                 raise PackError(f"{path} has the unknown field {unknown[0]!r}: {newer}")
-            for costs in (x for x in fields["kernels"].values() if "general_tile" in x):
-                costs.setdefault("ragged_tile", costs["general_tile"])
             fields["speedups"] = {k: Timing(*x) for k, x in fields.get("speedups", {}).items()}
             for name, timing in fields["speedups"].items():
                 if not all(0 < x < math.inf for x in timing):
@@ -145,6 +141,17 @@ class Table:
             return cls(**{**fields, "gpu": Gpu.from_json(fields["gpu"])})
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise PackError(f"{path} is damaged: {error!r}") from error
+
+
+def upgrade_format_1(fields: dict[str, Any]) -> None:
+    """Make its fields those of format 2, which then price every candidate as they did."""
+    fields.pop("retired", None)  # the kernels that the table had lost
+    for costs in (x for x in fields["kernels"].values() if "general_tile" in x):
+        costs.setdefault("ragged_tile", costs["general_tile"])
+    old_inputs, new_inputs = 55, 9  # of a GEMM's network; the new ones get no weight
+    for op, rows in fields.get("networks", {}).items():
+        if op != "rows":
+            rows[old_inputs:old_inputs] = [[0.0] * len(x) for x in rows[:new_inputs]]
 
 
 def check_format(found: int, known: int, path: object) -> None:

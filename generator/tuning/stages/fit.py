@@ -180,7 +180,7 @@ def fit_coefficients(
 
     order, left = numbers.argsort(kind="stable"), target - log_times(correction[seen])
     inputs = np.concatenate([model.features(x) for model, x in models(correction[seen])])
-    data = TrainingSet(*(x[order] for x in (inputs, left, target, weights, numbers)))
+    data = TrainingSet(inputs[order], left[order], target[order], weights[order], numbers[order])
     return fitted._replace(coefficients=np.exp(prior + correction)), data
 
 

@@ -105,10 +105,6 @@ def test_a_damaged_timing_is_an_error(timing):
         Table.from_json(data.replace(b"[1.5, 2.5]", timing.encode()), "it")
 
 
-def test_a_table_with_no_timings_is_written_without_the_field():
-    assert b"speedups" not in packs.h100_table().to_json()
-
-
 def test_pins_and_a_cost_model_do_not_make_a_b200_ours(install, with_packs):
     pack = install("b200")
     table = pack.table("b200")

@@ -209,3 +209,14 @@ def test_a_table_lists_the_pinned_problems_of_one_variant():
     table = packs.h100_table(pins={name: [(1, 2, str(PINNED))] for name in names})
     assert [*table.pinned_problems(own.variant)] == [own]
     assert [*table.pinned_problems(rows.variant)] == [rows]
+
+
+@pytest.mark.parametrize(
+    "name", ["grouped_bf16_nn_16384x4096x28672_l8", "grouped_bf16_tn_28672x4096x32768_l8"]
+)
+def test_a_long_grouped_gemm_takes_the_tile_of_least_power(name):
+    """They are gradients of Mixtral's experts."""
+    dispatcher, problem = Dispatcher(packs.shipped(), packs.h100()), GemmProblem.parse(name)
+    config = dispatcher.choose(problem).config
+    assert (config.tile_m, config.tile_n, config.suits_heavy) == (128, 256, True)
+    assert dispatcher.ranking(problem)[0][0].config == config

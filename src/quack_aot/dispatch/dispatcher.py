@@ -21,13 +21,15 @@ from ..core.tracing import minimum, opaque
 from ..packs.layers import Layer
 from ..packs.pack import Kernel, Pack
 from ..packs.table import Table
-from .cost import SHORTLIST, GemmModel, pack_network, rounded_m, rounded_n
+from .cost import SHORTLIST, Array, GemmModel, pack_network, rounded_m, rounded_n
 from .counterparts import counterpart, describe_counterpart, sum_alike
 from .estimators import ESTIMATORS
 from .row_cost import RowModel, as_asked, rounded
 
 FORCED = "forced by config="
 MODELLED = "cost model"
+LONG_FLOPS, SMALL_TILE_PENALTY = 1.2e12, 1.04
+"""See `at_power_limit`. The tuner times no larger problem."""
 
 
 class Choice(NamedTuple):
@@ -75,6 +77,20 @@ def is_heavy(problem: Problem) -> bool:
         return False
     m, n, k = problem.m, problem.n, problem.k
     return (k >= 2048) & (m * n >= 2**25) & (minimum(m, n) >= 1024)  # `and` would fork a trace
+
+
+def at_power_limit(problem: Problem, choices: list[Choice], times: Array) -> Array:
+    """The choices' predicted times, with what a long grouped GEMM loses to a lower clock.
+
+    Small tiles, and those without multicast, move more bytes for each product. That costs no time
+    in the tuner's short measurements, but it costs power.
+    """
+    if not isinstance(problem, GemmProblem) or problem.variant.op != "grouped":
+        return times
+    if problem.flops_in_16_bits <= LONG_FLOPS:
+        return times
+    frugal = [x.config.suits_heavy and x.config.tile_m * x.config.tile_n >= 2**15 for x in choices]
+    return np.where(frugal, times, SMALL_TILE_PENALTY * times)
 
 
 class Dispatcher:
@@ -156,7 +172,8 @@ class Dispatcher:
             heavy = bool(shortlist) and is_heavy(problem)
             priced = self.candidates(problem.variant, split_k, invariant, heavy)
         packed = ESTIMATORS[type(problem.variant)].pack_problem(problem)
-        return priced.choices, priced.model.time_us(packed, shortlist)
+        times = priced.model.time_us(packed, shortlist)
+        return priced.choices, at_power_limit(problem, priced.choices, times)
 
     def predict_us(self, problem: Problem, choice: Choice) -> float | None:
         """None for a kernel that no cost model has, or that cannot run the problem as it is."""
@@ -306,7 +323,8 @@ class Dispatcher:
         variant = problem.variant
         priced = self.candidates(variant, *limits)
         packed = ESTIMATORS[type(variant)].pack_problem(problem)
-        return priced.choices[priced.model.time_us(packed, SHORTLIST).argmin()]
+        times = priced.model.time_us(packed, SHORTLIST)
+        return priced.choices[at_power_limit(problem, priced.choices, times).argmin()]
 
     def _candidates(
         self,

@@ -48,7 +48,7 @@ def plot_models(output: Path, rows: list[Row], card: str) -> None:
     times: dict[str, dict[str, float]] = {row["workload"]: {} for row in rows}
     for row in rows:
         if row.get("right", "True") == "True":
-            times[row["workload"]][row["side"]] = float(row.get("step_ms") or row["ms"])
+            times[row["workload"]][row["side"]] = float(row["step_ms"])
     models = []
     for name, sides in times.items():
         if OURS not in sides:

@@ -212,7 +212,7 @@ def test_a_table_lists_the_pinned_problems_of_one_variant():
 
 
 @pytest.mark.parametrize(
-    "name", ["grouped_bf16_nn_16384x4096x28672_l8", "grouped_bf16_tn_28672x4096x32768_l8"]
+    "name", ["grouped_bf16_nn_16384x4096x28672_l8", "grouped_bf16_tn_28672x4096x16384_l8"]
 )
 def test_a_long_grouped_gemm_takes_the_tile_of_least_power(name):
     """They are gradients of Mixtral's experts."""

@@ -28,7 +28,7 @@ from .row_cost import RowModel, as_asked, rounded
 
 FORCED = "forced by config="
 MODELLED = "cost model"
-LONG_FLOPS, SMALL_TILE_PENALTY = 1.2e12, 1.04
+LONG_FLOPS, SMALL_TILE_PENALTY = 1.2e12, 1.1
 """See `at_power_limit`. The tuner times no larger problem."""
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from quack_aot.core.epilogue import Epilogue
 from quack_aot.core.problem import LAYOUTS, GemmProblem, Variant
+from quack_aot.dispatch.cost import MAX_TIMED_FLOPS
 from quack_aot.workloads.shapes import operand_bytes
 from quack_aot.workloads.suites import (
     benchmark_suite,
@@ -34,7 +35,6 @@ CAPS = {x: KNOWN_CAPS.get((x.layout, x.epilogue), DEFAULT_CAP) for x in tuned_va
 """The most kernels of each variant, for each dtype. Fused ones are drawn in that proportion."""
 SHARDS = (1, 1, 2, 4, 8)
 MAX_TOKENS = 32_768
-MAX_FLOPS = 1.2e12
 MAX_ELEMENTS = 5e8
 """Larger problems take long to time, and rank the kernels as these do."""
 MIN_TRAINING_TOKENS, MIN_TRAINING_FLOPS = 4096, 1.2e11
@@ -93,7 +93,7 @@ def in_training(count: int, seed: int) -> list[str]:
 
 def is_worth_timing(x: GemmProblem) -> bool:
     flops, elements = 2 * x.m * x.n * x.k, x.k * (x.m + x.n) + x.m * x.n
-    small = x.batch * flops <= MAX_FLOPS and x.batch * elements <= MAX_ELEMENTS
+    small = x.batch * flops <= MAX_TIMED_FLOPS and x.batch * elements <= MAX_ELEMENTS
     # Repacking costs every kernel the same, so it would only blur their differences.
     pitches = x.k if x.layout[0] == "n" else x.m, x.k if x.layout[1] == "t" else x.n
     return small and not in_benchmark(x) and not any(pitch % 8 for pitch in pitches)
@@ -182,7 +182,7 @@ def expert_problem(rng: random.Random, variant: Variant) -> GemmProblem:
         feature = rng.choice((None, "blocks" if variant.is_scaled else "gather"))
         feature = None if variant.always_gathers else feature
         x = GemmProblem(*sizes, experts, plain_store=alone, feature=feature, **variant._asdict())
-        small = x.flops_in_16_bits <= MAX_FLOPS and operand_bytes(x) <= MAX_EXPERT_BYTES
+        small = x.flops_in_16_bits <= MAX_TIMED_FLOPS and operand_bytes(x) <= MAX_EXPERT_BYTES
         if small and not in_benchmark(x):
             return x
 

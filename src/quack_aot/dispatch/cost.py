@@ -42,6 +42,8 @@ MAX_CORRECTION = 0.5
 SHORTLIST = 16
 """Of a GEMM's candidates, dispatch runs the network on so many with the least estimates. It goes
 on, up to 64, while the next estimate is less than every corrected time."""
+MAX_TIMED_FLOPS = 1.2e12
+"""The tuner draws no larger problem, so beyond it the model extrapolates."""
 
 TAIL_SPLITS = (2, 3, 4, 6, 8)
 CLUSTER_GROUPS = (2, 4, 8, 16)

@@ -21,15 +21,15 @@ from ..core.tracing import minimum, opaque
 from ..packs.layers import Layer
 from ..packs.pack import Kernel, Pack
 from ..packs.table import Table
-from .cost import SHORTLIST, Array, GemmModel, pack_network, rounded_m, rounded_n
+from .cost import MAX_TIMED_FLOPS, SHORTLIST, Array, GemmModel, pack_network, rounded_m, rounded_n
 from .counterparts import counterpart, describe_counterpart, sum_alike
 from .estimators import ESTIMATORS
 from .row_cost import RowModel, as_asked, rounded
 
 FORCED = "forced by config="
 MODELLED = "cost model"
-LONG_FLOPS, SMALL_TILE_PENALTY = 1.2e12, 1.1
-"""See `at_power_limit`. The tuner times no larger problem."""
+SMALL_TILE_PENALTY = 1.1
+"""See `at_power_limit`."""
 
 
 class Choice(NamedTuple):
@@ -59,6 +59,11 @@ class PricedChoices(NamedTuple):
     choices: list[Choice]
     model: GemmModel | RowModel
 
+    def times_us(self, problem: Problem, shortlist: int) -> Array:
+        """The predicted time of each choice, by which dispatch ranks them."""
+        packed = ESTIMATORS[type(problem.variant)].pack_problem(problem)
+        return at_power_limit(problem, self.choices, self.model.time_us(packed, shortlist))
+
 
 class ModelMetadata(NamedTuple):
     objective: str
@@ -87,7 +92,7 @@ def at_power_limit(problem: Problem, choices: list[Choice], times: Array) -> Arr
     """
     if not isinstance(problem, GemmProblem) or problem.variant.op != "grouped":
         return times
-    if problem.flops_in_16_bits <= LONG_FLOPS:
+    if problem.flops_in_16_bits <= MAX_TIMED_FLOPS:
         return times
     frugal = [x.config.suits_heavy and x.config.tile_m * x.config.tile_n >= 2**15 for x in choices]
     return np.where(frugal, times, SMALL_TILE_PENALTY * times)
@@ -171,9 +176,7 @@ class Dispatcher:
         else:
             heavy = bool(shortlist) and is_heavy(problem)
             priced = self.candidates(problem.variant, split_k, invariant, heavy)
-        packed = ESTIMATORS[type(problem.variant)].pack_problem(problem)
-        times = priced.model.time_us(packed, shortlist)
-        return priced.choices, at_power_limit(problem, priced.choices, times)
+        return priced.choices, priced.times_us(problem, shortlist)
 
     def predict_us(self, problem: Problem, choice: Choice) -> float | None:
         """None for a kernel that no cost model has, or that cannot run the problem as it is."""
@@ -320,11 +323,8 @@ class Dispatcher:
     def _cheapest(self, problem_type: Any, size: int, key: tuple[Any, ...], *limits: Any) -> Choice:
         """The problem comes in parts, as for `_pins`, with its sizes rounded."""
         problem = problem_type(size, *key)
-        variant = problem.variant
-        priced = self.candidates(variant, *limits)
-        packed = ESTIMATORS[type(variant)].pack_problem(problem)
-        times = priced.model.time_us(packed, SHORTLIST)
-        return priced.choices[at_power_limit(problem, priced.choices, times).argmin()]
+        priced = self.candidates(problem.variant, *limits)
+        return priced.choices[priced.times_us(problem, SHORTLIST).argmin()]
 
     def _candidates(
         self,

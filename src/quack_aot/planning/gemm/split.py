@@ -67,8 +67,10 @@ def is_dynamic(gpu: Gpu, config: GemmConfig, call: GemmCall, request: Request, b
         return False
     asked = request.dynamic_scheduler or config.is_dynamic_persistent
     is_uneven = call.groups is not None and blocks > gpu.sms
-    if asked or is_uneven or request.config:
-        return asked or is_uneven
+    if asked or is_uneven:
+        return True
+    if request.config:
+        return False
     drifts = blocks >= DRIFT_WAVES * gpu.sms and call.k >= DRIFT_DEPTH
     return drifts or (config.family == "persistent" and tiles_share_lines(call))
 

@@ -37,8 +37,10 @@ class Choice(NamedTuple):
     config: Any
     """A `GemmConfig` or a `RowConfig`, as suits the problem."""
     reason: str
+    """For people to read."""
     pack: Path
     """The one whose table chose it; if it was forced, the one that holds the kernel."""
+    is_pinned: bool = False
 
     def __hash__(self) -> int:
         """A kernel's metadata has none, and a config's is slow."""
@@ -281,7 +283,8 @@ class Dispatcher:
                 kernel = self.pack.kernels[variant.kernel(text)]
                 if estimator.fits_unchanged(config, self.gpu) and self.may_choose(kernel):
                     reason = estimator.pin_reason.format(low, high)
-                    pins.append(Pin(low, high, Choice(kernel, config, reason, layer.pack.folder)))
+                    choice = Choice(kernel, config, reason, layer.pack.folder, is_pinned=True)
+                    pins.append(Pin(low, high, choice))
         return pins
 
     def _pinning_layers(self, variant: AnyVariant) -> list[Layer]:

@@ -13,7 +13,7 @@ from ..core.config import GemmConfig
 from ..core.joined import PREFIX, WIDE_GATED
 from ..core.problem import GemmProblem
 from .cost import pack_problem
-from .dispatcher import MODELLED, Choice, Dispatcher, is_heavy
+from .dispatcher import Choice, Dispatcher, is_heavy
 
 PARTIAL_BYTES = 6
 """For each element of the result: what an fp32 partial sum moves, beyond a 16-bit store."""
@@ -63,7 +63,7 @@ def choose_joined(
     fastest, time_us = min(usable.values(), key=lambda pair: pair[1])
     choice = ordinary if ordinary.config in usable else fastest
     # No cost model has timed the wide kernel, so only a user's pin goes before it.
-    is_users_pin = ordinary.pack != shipped.pack.folder and not ordinary.reason.startswith(MODELLED)
+    is_users_pin = ordinary.is_pinned and ordinary.pack != shipped.pack.folder
     if not is_users_pin and (wide := wide_gated(shipped, whole, usable.values(), invariant)):
         choice = wide
     elif len(extents) == 1 or MARGIN * separate_us(shipped, whole, extents, invariant) < time_us:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from ...core.formats import FP8_BLOCKS, FP8_BLOCKS_GROUPED, FP8_FAST, FP8_LINES, SCALED, Form
 from ...core.problem import SCALE_BLOCK, GemmProblem
 from ...core.rounding import ceil_div
-from ...dispatch.dispatcher import MODELLED, Dispatcher
+from ...dispatch.dispatcher import Dispatcher
 from ..tensors import Layout
 from .call import Request, Scales
 from .scales import scales_of
@@ -101,6 +101,6 @@ def best_problem(
         return special if other and not own else problem
     if form is FP8_FAST:
         return special if request.invariant or is_large(problem) else problem
-    if not is_large(problem) or (dispatcher and dispatcher.choose(problem).reason != MODELLED):
+    if not is_large(problem) or (dispatcher and dispatcher.choose(problem).is_pinned):
         return problem
     return special
